@@ -1,0 +1,5 @@
+import sys
+
+from kcli.cli.app import main
+
+sys.exit(main())

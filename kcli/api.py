@@ -1,0 +1,178 @@
+"""The plugin API: all that a kernel's plugin may use of the toolkit. docs/plugins.md is its manual."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+__all__ = [
+    "DTYPES",
+    "DType",
+    "Inputs",
+    "Part",
+    "Plugin",
+    "Provider",
+    "Stage",
+    "Unsupported",
+    "Wrong",
+    "in_each_dtype",
+    "itemsize",
+    "option_name",
+    "require_at_least",
+    "to_torch",
+    "with_changed_input",
+]
+
+CaseT = TypeVar("CaseT")
+Inputs = dict[str, Any]
+DType = Literal["fp16", "bf16", "fp32"]
+
+DTYPES: Mapping[str, torch.dtype] = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+}
+
+
+def to_torch(dtype: str) -> torch.dtype:
+    return DTYPES[dtype]
+
+
+def itemsize(dtype: str) -> int:
+    return DTYPES[dtype].itemsize
+
+
+def option_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def require_at_least(least: int, case: object, *field_names: str) -> None:
+    """For a case's `__post_init__`. A field may be an integer, a tuple of them, or None."""
+    for name in field_names:
+        value = getattr(case, name)
+        numbers = value if isinstance(value, tuple) else (value,)
+        if value is not None and min(numbers) < least:
+            shown = "x".join(map(str, numbers))
+            raise ValueError(f"{option_name(name)} is {shown}, but must be at least {least}")
+
+
+def in_each_dtype(*cases: Any) -> list[Any]:
+    """The cases with their `dtype` field set to fp16, fp32 and bf16 in turn."""
+    return [replace(case, dtype=dtype) for dtype in ("fp16", "fp32", "bf16") for case in cases]
+
+
+def with_changed_input(
+    reference: Callable[..., Any], name: str, change: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """A mutant that misreads one input."""
+    return lambda **inputs: reference(**inputs | {name: change(inputs[name])})
+
+
+class Unsupported(Exception):
+    """A provider does not take this case. The message says why."""
+
+
+class Wrong(Exception):
+    """A result breaks a rule. The message says which, and where."""
+
+
+@dataclass(frozen=True)
+class Provider:
+    """One implementation. A bare function stands for `Provider(function)`."""
+
+    run: Callable[..., Any]
+    """Called with the inputs as keywords. This call is what is timed."""
+    prepare: Callable[..., Inputs] | None = None
+    """Untimed: turns the inputs into `run`'s keywords, by planning or by copying into another layout."""
+    note: str = ""
+    """Shown beside its figures: whatever a reader must know to compare them."""
+    requires: str | None = None
+    """A top-level module without which it is reported as missing. Import it inside the functions."""
+    triton: bool = False
+    """Without a GPU it is checked in the interpreter, and not timed."""
+    gpu_only: bool = False
+    compile: bool = False
+    """Put `run` through `torch.compile`, afresh for each case."""
+    floor: bool = False
+    """Not an implementation, but a bound to show beside them: timed, and neither checked nor raced."""
+
+
+ProviderLike = Provider | Callable[..., Any] | Mapping[str, Provider]
+"""A mapping names one library's alternative paths. All are timed, and the fastest is its row."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """The piece of a large case that is checked, where the whole truth would not fit."""
+
+    label: str
+    """Says what is checked, such as "sequences 0 and 15"."""
+    inputs: Inputs
+    """What the reference takes to compute this piece."""
+    index: Mapping[str, Any]
+    """By output name, and by input name for gradients: where the piece lies in the whole tensor."""
+    reference: Callable[..., Any] | None = None
+    """Replaces the stage's reference."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage(Generic[CaseT]):
+    """One operation to check and time."""
+
+    inputs: Callable[[CaseT, torch.device], Inputs]
+    """Draws a case's arguments, in their final dtypes, from torch's seeded generator."""
+    providers: Mapping[str, ProviderLike]
+    """The first is the kernel under test; the others are its peers."""
+    reference: Callable[..., Any] | None = None
+    """Returns the outputs in plain PyTorch. It gets the inputs without the output buffers."""
+    outputs: Sequence[str] = ("out",)
+    """Names the returned tensors, by position, key or attribute. An input so named is written in place."""
+    gradients: Sequence[str] = ()
+    """The inputs that have gradients."""
+    incoming: Callable[[CaseT, Tensor], Tensor] | None = None
+    """Alters an output's random incoming gradient before a check."""
+    invariants: Callable[[Inputs, Mapping[str, Tensor]], Mapping[str, float] | None] | None = None
+    """Raises `Wrong`, or returns figures to report. With it, integer outputs need not match the reference."""
+    part: Callable[[CaseT, Inputs], Part | None] | None = None
+    """Returns None where the whole case can be checked."""
+    mutants: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """Plausible wrong versions of the reference, which `verify --audit` must catch."""
+    bytes_moved: Callable[[CaseT], int] | None = None
+    """The least traffic that the forward pass needs."""
+    flops: Callable[[CaseT], int] | None = None
+    backward_bytes_moved: Callable[[CaseT], int] | None = None
+    backward_flops: Callable[[CaseT], int] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.providers:
+            raise ValueError("providers is empty, but must start with the kernel under test")
+        if self.reference is None and (self.invariants is None or self.gradients or self.part):
+            raise ValueError("reference is missing: only invariants on whole outputs can stand in for it")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plugin(Stage[CaseT]):
+    """A kernel: its main operation and its cases. An entry point in `kcli.plugins` names one of these."""
+
+    case: type[CaseT]
+    """A frozen dataclass whose fields all have defaults. Each becomes an option."""
+    verify_cases: Sequence[CaseT]
+    full_cases: Sequence[CaseT] = ()
+    """Added by `verify --full`."""
+    bench_cases: Sequence[CaseT] = ()
+    """What `bench --all` runs on a GPU; the default case if empty."""
+    cpu_bench_cases: Sequence[CaseT] = ()
+    """What it runs without one; the first of `verify_cases` if empty."""
+    stages: Mapping[str, Stage[CaseT]] = field(default_factory=dict)
+    """Pieces of the operation, checked and timed on the same cases."""
+    summary: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.verify_cases:
+            raise ValueError("verify_cases is empty, so nothing would be checked")

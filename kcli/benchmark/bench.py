@@ -1,0 +1,79 @@
+"""Benchmarking one case of a kernel, in each stage and mode."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kcli import cases, machine
+from kcli.benchmark import ceiling, environment, nvml
+from kcli.benchmark.clocks import clock_for
+from kcli.benchmark.race import Race, Report
+from kcli.benchmark.rows import Ceilings, make_rows
+from kcli.contenders import DeviceLost, contenders, forget_compiled
+from kcli.correctness.calls import modes_of
+from kcli.correctness.verify import repeat_command
+from kcli.registry import Kernel
+from kcli.results.schema import Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What a run's cases share. No providers, or no modes, means all of them."""
+
+    run_id: str
+    device: torch.device
+    seed: int = 0
+    tag: str | None = None
+    providers: Sequence[str] = ()
+    modes: Sequence[str] = ()
+
+
+def standard_cases(kernel: Kernel, device: torch.device) -> Sequence[Any]:
+    plugin = kernel.plugin
+    if device.type == "cuda":
+        return plugin.bench_cases or [plugin.case()]
+    return plugin.cpu_bench_cases or plugin.verify_cases[:1]
+
+
+def plan_races(kernel: Kernel, case: Any, settings: Settings) -> list[tuple[str | None, Race]]:
+    races = []
+    for stage_name, stage in kernel.stages.items():
+        entrants = contenders(stage, settings.providers)
+        for mode in modes_of(stage):
+            if entrants and (not settings.modes or mode in settings.modes):
+                races.append((stage_name, Race(stage, case, mode, entrants, settings.device)))
+    return races
+
+
+def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) -> Iterator[list[Row]]:
+    """Yields each race's rows as soon as they exist."""
+    device = settings.device
+    races = plan_races(kernel, case, settings)
+    forget_compiled([lane.contender for _, race in races for lane in race.lanes])
+    while races:
+        stage_name, race = races.pop(0)  # a finished race must let go of its tensors
+        with machine.memory_guard(device, f"{kernel.name} ({cases.summarise(case)})", race.stage, case):
+            report("measuring the device's ceilings")
+            ceilings = Ceilings(ceiling.bytes_per_second(device), ceiling.flops_per_second(device))
+            clock = clock_for(device)
+            blank = functools.partial(
+                Row, run_id=settings.run_id, tag=settings.tag, kernel=kernel.name, stage=stage_name,
+                mode=race.mode, params=dataclasses.asdict(case), seed=settings.seed, timing_method=clock.method,
+                device=environment.device_name(device), driver=nvml.driver_version(device),
+                git_commit=environment.git_commit(type(case)),
+            )  # fmt: skip
+            lost = None
+            try:
+                race.run(clock, settings.seed, report)
+            except DeviceLost as error:
+                lost = error
+        rows = make_rows(race, blank, ceilings)
+        for row in rows:
+            if (seed := row.extra.pop("failing_seed", None)) is not None:
+                row.extra["repeat"] = repeat_command(kernel, case, row.provider, seed, race.mode != "forward")
+        yield rows
+        if lost:
+            raise lost

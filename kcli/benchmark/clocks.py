@@ -1,0 +1,97 @@
+"""Timing one batch of calls from a cold cache, on a GPU or a CPU."""
+
+import collections
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from kcli.benchmark.nvml import is_throttled
+
+Call = Callable[[], object]
+
+
+class Reading(NamedTuple):
+    """Times are for one call."""
+
+    device_us: float
+    host_us: float
+    gapless: bool = True
+    throttled: bool = False
+
+
+class Clock(Protocol):
+    method: str
+    cache_bytes: int
+    min_samples: int
+    noise_target: float
+
+    def measure(self, calls: Sequence[Call], keep: int, expected_host_us: float) -> Reading:
+        """Time the calls back to back. The last `keep` results stay alive, so that outputs rotate too."""
+
+    def peak_memory(self, call: Call) -> int | None: ...
+
+
+def clock_for(device: torch.device) -> Clock:
+    return CudaClock(device) if device.type == "cuda" else CpuClock()
+
+
+def _issue(calls: Sequence[Call], keep: int) -> float:
+    """Make the calls, and return the host's microseconds for one."""
+    results: collections.deque[object] = collections.deque(maxlen=keep)
+    start = time.perf_counter()
+    for call in calls:
+        results.append(call())
+    return (time.perf_counter() - start) * 1e6 / len(calls)
+
+
+class CudaClock:
+    method = "cuda-events/blocker/cold-l2"
+    min_samples = 20
+    noise_target = 0.002
+
+    _SPIN_CYCLES_PER_US = 2500  # at or above any GPU's clock, so that the blocker is never too short
+    _BLOCKER_SLACK_US = 300
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.cache_bytes = int(torch.cuda.get_device_properties(device).L2_cache_size)
+        self._flush = torch.zeros(self.cache_bytes, dtype=torch.float32, device=device)
+
+    def measure(self, calls: Sequence[Call], keep: int, expected_host_us: float) -> Reading:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # The GPU spins while the host queues the whole batch, and then runs it without waiting for a launch.
+        blocker_us = 2 * expected_host_us * len(calls) + self._BLOCKER_SLACK_US
+        torch.cuda._sleep(int(blocker_us * self._SPIN_CYCLES_PER_US))
+        self._flush.sum()  # reading, unlike writing, leaves no dirty lines for the timed calls to pay for
+        start.record()
+        host_us = _issue(calls, keep)
+        end.record()
+        gapless = not start.query()
+        end.synchronize()
+        return Reading(start.elapsed_time(end) * 1e3 / len(calls), host_us, gapless, is_throttled(self.device))
+
+    def peak_memory(self, call: Call) -> int | None:
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_allocated(self.device)
+        call()
+        return torch.cuda.max_memory_allocated(self.device) - before
+
+
+class CpuClock:
+    method = "cpu-wall/cold-cache"
+    cache_bytes = 32 << 20
+    min_samples = 5
+    noise_target = 0.02
+
+    def __init__(self) -> None:
+        self._flush = torch.ones(self.cache_bytes, dtype=torch.float32)
+
+    def measure(self, calls: Sequence[Call], keep: int, expected_host_us: float) -> Reading:
+        self._flush.sum()
+        wall_us = _issue(calls, keep)
+        return Reading(wall_us, wall_us)
+
+    def peak_memory(self, call: Call) -> int | None:
+        return None  # PyTorch keeps no statistics of CPU memory

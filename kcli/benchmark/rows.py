@@ -1,0 +1,88 @@
+"""From a finished race to its rows: one a provider, with rates, ceilings and speed-ups."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kcli.benchmark.environment import library_versions
+from kcli.benchmark.race import Lane, Race
+from kcli.results.schema import Row
+
+CEILING_TOLERANCE = 1.02  # the ceiling is a measurement too
+# Of paths that all failed, the one to report.
+_BY_GRAVITY = ("ok", "wrong", "crashed", "oom", "unsupported", "skipped", "missing")
+
+
+class Ceilings(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+
+def make_rows(race: Race, blank: Callable[..., Row], ceilings: Ceilings) -> list[Row]:
+    """`blank` makes a row with the columns that the whole race shares."""
+    by_provider: dict[str, dict[str | None, Row]] = {}
+    for lane in race.lanes:
+        contender = lane.contender
+        row = blank(
+            provider=contender.name, role=contender.role, status=lane.status, reason=lane.reason,
+            note=contender.provider.note or None, versions=library_versions(contender.provider.requires),
+        )  # fmt: skip
+        _add_measurements(row, lane)
+        _add_rates(row, race, ceilings)
+        by_provider.setdefault(contender.name, {})[contender.path] = row
+    rows = [_best_path(paths) for paths in by_provider.values()]
+
+    times = {row.provider: row.median_us for row in rows if row.median_us and row.role != "floor"}
+    for row in rows:
+        others = [time for provider, time in times.items() if provider != row.provider]
+        if row.provider in times and others:
+            row.speedup = min(others) / times[row.provider]
+    return rows
+
+
+def _add_measurements(row: Row, lane: Lane) -> None:
+    if lane.status == "wrong":
+        row.extra["failing_seed"] = lane.seed
+    if not (sampler := lane.sampler):
+        return
+    row.samples_us = sampler.samples_us
+    row.p20_us, row.median_us, row.p80_us = map(float, np.percentile(row.samples_us, (20, 50, 80)))
+    row.host_us, row.peak_memory_bytes, row.flags = sampler.host_us, sampler.peak_memory, sampler.flags
+    row.extra["calls_per_sample"] = sampler.calls_per_sample
+    if verdict := lane.verdict:
+        row.max_error, row.margin, row.checked_part = verdict.max_error, verdict.margin, verdict.part
+        if verdict.figures:
+            row.extra["figures"] = verdict.figures
+
+
+def _add_rates(row: Row, race: Race, ceilings: Ceilings) -> None:
+    if not row.median_us:
+        return
+    seconds, shares = row.median_us / 1e6, []
+    if moved := _work(race, race.stage.bytes_moved, race.stage.backward_bytes_moved):
+        row.gb_per_s = moved / seconds / 1e9
+        shares.append(moved / seconds / ceilings.bytes_per_second)
+    if flops := _work(race, race.stage.flops, race.stage.backward_flops):
+        row.tflop_per_s = flops / seconds / 1e12
+        shares.append(flops / seconds / ceilings.flops_per_second)
+    row.ceiling_share = max(shares, default=None)
+    row.extra["ceilings"] = ceilings._asdict()
+    if row.role != "floor" and any(share > CEILING_TOLERANCE for share in shares):
+        row.flags.append("above-ceiling")
+
+
+def _work(race: Race, forward: Callable[[Any], int] | None, backward: Callable[[Any], int] | None) -> int | None:
+    counts = {"forward": [forward], "backward": [backward], "full": [forward, backward]}[race.mode]
+    return sum(count(race.case) for count in counts if count) if all(counts) else None
+
+
+def _best_path(paths: dict[str | None, Row]) -> Row:
+    best = min(paths, key=lambda path: (_BY_GRAVITY.index(paths[path].status), paths[path].median_us or math.inf))
+    row = paths[best]
+    if best is None:
+        return row
+    tried = {path: r.median_us or f"{r.status}: {r.reason}" for path, r in paths.items()}
+    return dataclasses.replace(row, extra=row.extra | {"path": best, "paths": tried})

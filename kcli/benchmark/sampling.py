@@ -1,0 +1,73 @@
+"""Collecting one provider's samples, and deciding when there are enough."""
+
+import math
+import statistics
+
+import numpy as np
+
+from kcli.benchmark.clocks import Clock, Reading
+from kcli.benchmark.workload import Workload
+
+SAMPLE_US = 1000  # long enough that the few microseconds between two events do not count
+SECONDS_PER_PROVIDER = 1.0
+MAX_SAMPLES = 500
+
+
+class Sampler:
+    def __init__(self, workload: Workload, clock: Clock) -> None:
+        """Warms up on every input set, and sizes the batches."""
+        self._workload, self._clock = workload, clock
+        self._sets = len(workload.rotation.sets)
+        for _ in range(self._sets):
+            workload.batch(1)[0]()
+        self._host_us = clock.measure(workload.batch(1), 1, 0).host_us
+        one_call_us = clock.measure(workload.batch(1), 1, self._host_us).device_us
+        self.calls_per_sample = min(workload.rotation.max_calls, math.ceil(SAMPLE_US / max(one_call_us, 1)))
+        self.peak_memory = clock.peak_memory(workload.batch(1)[0])
+        self._readings: list[Reading] = []
+        if self.calls_per_sample > 1:
+            self._measure()  # lets the allocator grow to a whole batch
+
+    def _measure(self) -> Reading:
+        return self._clock.measure(self._workload.batch(self.calls_per_sample), self._sets, self._host_us)
+
+    def sample(self) -> None:
+        self._readings.append(self._measure())
+
+    @property
+    def readings(self) -> list[Reading]:
+        """Without those that a hiccup on the host spoilt, unless the provider always waits for the GPU."""
+        gapless = [reading for reading in self._readings if reading.gapless]
+        return gapless if 2 * len(gapless) >= len(self._readings) else self._readings
+
+    @property
+    def samples_us(self) -> list[float]:
+        return [reading.device_us for reading in self.readings]
+
+    @property
+    def host_us(self) -> float:
+        return statistics.median(reading.host_us for reading in self.readings)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the median's 95% confidence interval is within the clock's noise target."""
+        samples = self.samples_us
+        p25, median, p75 = np.percentile(samples, (25, 50, 75))
+        return bool(1.57 * (p75 - p25) / math.sqrt(len(samples)) <= self._clock.noise_target * median)
+
+    @property
+    def flags(self) -> list[str]:
+        raised = {
+            "noisy": not self.is_steady,
+            "throttled": any(reading.throttled for reading in self.readings),
+            "launch-gaps": not all(reading.gapless for reading in self.readings),
+        }
+        return [flag for flag, is_raised in raised.items() if is_raised]
+
+
+def is_enough(samplers: list[Sampler], clock: Clock, rounds: int, seconds: float) -> bool:
+    """All stop together, so that every provider is sampled over the same stretch of time."""
+    if rounds < clock.min_samples:
+        return not samplers
+    out_of_time = rounds >= MAX_SAMPLES or seconds >= SECONDS_PER_PROVIDER * len(samplers)
+    return out_of_time or all(sampler.is_steady for sampler in samplers)

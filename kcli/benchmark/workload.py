@@ -1,0 +1,69 @@
+"""What is timed: one provider in one mode, rotating over sets of inputs."""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import torch
+
+from kcli.api import Inputs, Stage
+from kcli.benchmark.clocks import Call
+from kcli.contenders import Contender
+from kcli.correctness import calls
+from kcli.correctness.calls import Results
+from kcli.correctness.tensors import tensors_in
+from kcli.machine import free_memory
+
+MAX_SETS = 32
+MAX_CALLS = 64
+COLD_FACTOR = 4  # data has left the cache once this many times its size has passed through
+
+
+class Rotation:
+    """Sets of inputs that every provider shares, enough that each is out of cache when its turn comes."""
+
+    def __init__(self, stage: Stage[Any], case: Any, device: torch.device, seed: int, cache_bytes: int) -> None:
+        self.seed = seed
+        self.sets = [calls.draw_inputs(stage, case, device, seed)]
+        held = sum(len(tensor.untyped_storage()) for tensor in tensors_in(self.sets[0]).values())
+        touched = max(1, stage.bytes_moved(case) if stage.bytes_moved else held)
+        needed = max(2, math.ceil(COLD_FACTOR * cache_bytes / touched))
+        affordable = free_memory(device) // (16 * max(held, touched))  # leaves room for the peers' temporaries
+        count = min(needed, MAX_SETS, affordable)
+        self.sets += [calls.draw_inputs(stage, case, device, seed + offset) for offset in range(1, count)]
+        # With too few sets to evict each other, a batch uses each one once, after the clock's flush.
+        self.max_calls = MAX_CALLS if count == needed else len(self.sets)
+        self.incoming: dict[int, Results] = {}
+
+
+class Workload:
+    def __init__(self, stage: Stage[Any], contender: Contender, mode: str, rotation: Rotation) -> None:
+        self.stage, self.mode, self.rotation = stage, mode, rotation
+        self._leaves = [{} if mode == "forward" else calls.make_leaves(stage, inputs) for inputs in rotation.sets]
+        self._forward = [
+            contender.bind(inputs | leaves) for inputs, leaves in zip(rotation.sets, self._leaves, strict=True)
+        ]
+        self._turns = itertools.cycle(range(len(rotation.sets)))
+
+    def batch(self, count: int) -> list[Call]:
+        """The next calls to time. For a backward pass, this runs their forward passes."""
+        turns = list(itertools.islice(self._turns, count))
+        if self.mode == "forward":
+            return [self._forward[turn] for turn in turns]
+        if self.mode == "full":
+            return [functools.partial(self._full, turn) for turn in turns]
+        return [functools.partial(self._backward, turn, self._outputs(turn)) for turn in turns]
+
+    def _outputs(self, turn: int) -> Results:
+        inputs: Inputs = self.rotation.sets[turn]
+        return calls.name_outputs(self.stage, inputs, self._forward[turn]())
+
+    def _backward(self, turn: int, outputs: Results) -> Results:
+        incoming = self.rotation.incoming
+        if turn not in incoming:  # met during the warm-up
+            incoming[turn] = calls.random_incoming(outputs, self.rotation.seed + MAX_SETS + turn)
+        return calls.take_gradients(outputs, self._leaves[turn], incoming[turn])
+
+    def _full(self, turn: int) -> Results:
+        return self._backward(turn, self._outputs(turn))

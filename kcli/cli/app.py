@@ -1,0 +1,50 @@
+"""The commands, and the one place where errors become a line and an exit code."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Sequence
+
+import typer
+
+from kcli.cli.bench import bench
+from kcli.cli.kernel_command import KernelCommand
+from kcli.cli.listing import list_kernels
+from kcli.cli.output import notice
+from kcli.cli.verify import verify
+from kcli.errors import InputError, one_line
+
+app = typer.Typer(
+    help="Check and time Triton attention kernels against their references and their peers.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plugins' help is text, not markup
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("list")(list_kernels)
+app.command(cls=KernelCommand)(verify)
+app.command(cls=KernelCommand)(bench)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = list(sys.argv[1:] if argv is None else argv)
+    # Taken here, so that it works anywhere on the line and also covers the loading of plugins.
+    debug = "--debug" in args
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("kcli").setLevel(logging.DEBUG if debug else logging.WARNING)
+    try:
+        return int(app([arg for arg in args if arg != "--debug"] or ["--help"], "kcli", standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as error:
+        if debug:
+            traceback.print_exc()
+        # Typer's usage errors have no public base class that is the same in all its versions.
+        if usage_message := getattr(error, "format_message", None):
+            message, code = usage_message(), 2
+        elif isinstance(error, InputError):
+            message, code = str(error), 2
+        else:
+            message, code = f"{one_line(error)} (--debug shows where)", 1
+        notice(f"error: {' '.join(message.splitlines())}")
+        return code

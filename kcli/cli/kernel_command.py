@@ -1,0 +1,126 @@
+"""A command that gains options from the kernel named on its line."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from kcli.cli.output import notice
+from kcli.errors import InputError
+
+if TYPE_CHECKING:
+    from kcli.cases import CaseField
+    from kcli.registry import Kernel
+
+_SETTINGS = "kcli.case_settings"
+
+
+def case_settings(context: typer.Context) -> dict[str, Any]:
+    """The case's fields that were given as options, parsed."""
+    return dict(context.meta.get(_SETTINGS, {}))
+
+
+def load_kernels(name: str | None) -> tuple[list["Kernel"], bool]:
+    """The named kernel or else all of them, and whether any failed to load."""
+    from kcli import registry
+
+    with contextlib.redirect_stdout(sys.stderr):
+        kernels, broken = registry.load_all() if name is None else ([registry.load(name)], {})
+    for message in broken.values():
+        notice(message)
+    return kernels, bool(broken)
+
+
+class KernelCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args = [_respell(arg) for arg in args]
+        name, device = self._peek(args)
+        if name is None:
+            return super().parse_args(ctx, args)
+
+        from kcli import cases, machine
+
+        machine.select_device(device)
+        (kernel,), _ = load_kernels(name)
+        fields = cases.case_fields(kernel.plugin.case)
+        _refuse_collisions(ctx, kernel.name, fields)
+        self.params = [*_as_parameters(fields), *self.params]
+        self.help = f"{self.help}\n\n{kernel.name}: {kernel.plugin.summary}".removesuffix(": ")
+        rest = super().parse_args(ctx, _spell_out_flags(args, fields))
+        typed = {field.name: text for field in fields if (text := ctx.params.pop(_key(field))) is not None}
+        ctx.meta[_SETTINGS] = cases.parse_settings(kernel.plugin.case, typed)
+        return rest
+
+    def _peek(self, args: Sequence[str]) -> tuple[str | None, str | None]:
+        """The kernel's name and --device, which are needed before the other options are known."""
+        flags = {"-h", "--help"} | {opt for p in self.params if getattr(p, "is_flag", False) for opt in p.opts}
+        names, device = [], None
+        for previous, arg in zip(["", *args], args, strict=False):
+            if previous == "--device" or arg.startswith("--device="):
+                device = arg.removeprefix("--device=")
+            takes_value = previous.startswith("--") and "=" not in previous and previous not in flags
+            if not arg.startswith("-") and (not takes_value or previous.startswith("--no-")):
+                names.append(arg)
+        return (names[0] if names else None), device
+
+
+def _respell(arg: str) -> str:
+    """--kv_len is --kv-len."""
+    option, equals, value = arg.partition("=")
+    return option.replace("_", "-") + equals + value if option.startswith("--") else arg
+
+
+def _spell_out_flags(args: Sequence[str], fields: Sequence["CaseField"]) -> list[str]:
+    """A boolean field takes --bias and --no-bias as well as --bias false."""
+    from kcli.api import option_name
+    from kcli.cases import BOOLEANS
+
+    switches = {option_name(field.name) for field in fields if field.type in (bool, bool | None)}
+    spelt = []
+    for arg, following in zip(args, [*args[1:], ""], strict=True):
+        if arg in switches and following.strip().lower() not in BOOLEANS:
+            spelt.append(f"{arg}=true")
+        elif arg not in switches and (positive := arg.replace("--no-", "--", 1)) in switches:
+            spelt.append(f"{positive}=false")
+        else:
+            spelt.append(arg)
+    return spelt
+
+
+def _refuse_collisions(ctx: Any, kernel: str, fields: Sequence["CaseField"]) -> None:
+    from kcli.api import option_name
+
+    commands = ctx.parent.command.commands.values()
+    taken = {"--help"} | {option for command in commands for p in command.params for option in p.opts}
+    for field in fields:
+        if option_name(field.name) in taken:
+            raise InputError(f"{kernel}'s field {field.name} collides with kcli's own {option_name(field.name)}")
+
+
+def _key(field: "CaseField") -> str:
+    return f"case_{field.name.lower()}"
+
+
+def _as_parameters(fields: Sequence["CaseField"]) -> list[Any]:
+    """Typer builds options only from a function's signature, so give it one."""
+    from kcli.api import option_name
+    from kcli.cases import format_value
+
+    def holder() -> None: ...
+
+    parameters = []
+    for field in fields:
+        default = "" if field.default is None else f"  [default: {format_value(field.default)}]"
+        option = typer.Option(option_name(field.name), metavar=field.syntax.metavar, help=field.help + default)
+        annotation: Any = Annotated[str | None, option]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(_key(field), kind, default=None, annotation=annotation))
+    holder.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    holder.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    scaffold = typer.Typer(add_completion=False)
+    scaffold.command()(holder)
+    return list(typer.main.get_command(scaffold).params)

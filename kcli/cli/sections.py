@@ -1,0 +1,126 @@
+"""How checks, audits and benchmark rows read as tables."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from kcli import cases
+from kcli.cli.output import Section
+from kcli.contenders import is_failure
+from kcli.correctness.audit import Finding
+from kcli.correctness.verify import Check
+from kcli.results.schema import Row
+
+T = TypeVar("T")
+
+_BENCH_COLUMNS = (
+    "provider", "median\nµs", "p20\nµs", "p80\nµs", "host\nµs", "extra\nMiB", "GB/s", "TFLOP\n/s", "of\nceiling",
+    "speed-\nup",
+)  # fmt: skip
+_FLAGS = {
+    "noisy": "noisy: the time ran out before the median was steady",
+    "throttled": "throttled: the GPU lowered its clock during timing",
+    "launch-gaps": "launch gaps: it makes the GPU wait for the host, and that is in its time",
+    "above-ceiling": "ABOVE THE CEILING: faster than this device can be, so distrust it",
+}
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _words(*words: str | None) -> str:
+    return " ".join(filter(None, words))
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 999.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def _figures(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+
+
+def _tally(statuses: Iterable[str]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in collections.Counter(statuses).items())
+
+
+def check_sections(checks: Sequence[Check]) -> list[Section]:
+    sections = []
+    for group in _grouped(checks, lambda check: (check.kernel, check.stage, check.provider)):
+        first = group[0]
+        title = f"{_words(first.kernel, first.stage)}, provider {first.provider}: {_tally(c.status for c in group)}"
+        section = Section(title, ("status", "margin", "case"), [], text_columns=3)
+        for check in group:
+            remark = _words(check.checked_part and f"checked {check.checked_part}", _figures(check.figures))
+            section.rows.append((check.status, _percent(check.margin), _words(check.case, remark and f"({remark})")))
+            if is_failure(check.status, "kernel"):
+                section.notes.append(f"{check.status} at {check.case}: {check.reason}")
+                section.commands.append(check.repeat)
+        left = [f"({c.reason})" for c in group if c.status != "ok" and not is_failure(c.status, "kernel")]
+        section.notes += [f"{count} not run {reason}" for reason, count in collections.Counter(left).items()]
+        sections.append(section)
+    return sections
+
+
+def audit_sections(findings: Sequence[Finding]) -> list[Section]:
+    sections = []
+    for group in _grouped(findings, lambda finding: (finding.kernel, finding.stage)):
+        dtypes = list(dict.fromkeys(finding.dtype for finding in group))
+        title = f"{_words(group[0].kernel, group[0].stage)} audit: {_tally(f.status for f in group)}"
+        section = Section(title, ("wrong kernel", *(dtype or "status" for dtype in dtypes)), [], 1 + len(dtypes))
+        for across in _grouped(group, lambda finding: finding.mutant):
+            statuses = {finding.dtype: finding.status for finding in across}
+            section.rows.append((across[0].mutant, *(statuses.get(dtype, "-") for dtype in dtypes)))
+        section.notes = [
+            f"{f.status}: {_words(f.mutant, f.dtype and f'in {f.dtype}', f.case and f'at {f.case}')}: {f.reason}"
+            for f in group
+            if f.status != "caught"
+        ]
+        sections.append(section)
+    return sections
+
+
+def bench_sections(rows: Sequence[Row]) -> list[Section]:
+    sections = []
+    for group in _grouped(rows, lambda row: (row.kernel, row.stage, row.mode, cases.describe(row.params))):
+        first = group[0]
+        title = _words(f"{_words(first.kernel, first.stage, first.mode)} on {first.device}", first.tag and f"({first.tag})")
+        notes = [f"{row.provider}: {remarks}" for row in group if (remarks := _remarks(row))]
+        notes += [f"Only partly checked: {part}." for part in {row.checked_part for row in group} if part]
+        commands = [row.extra["repeat"] for row in group if "repeat" in row.extra]
+        table = [_bench_cells(row) for row in group]
+        sections.append(Section(title, _BENCH_COLUMNS, table, 1, cases.describe(first.params), notes, commands))
+    return sections
+
+
+def _bench_cells(row: Row) -> Sequence[str]:
+    if row.status != "ok":
+        return (row.provider, row.status, *[""] * (len(_BENCH_COLUMNS) - 2))
+    memory = None if row.peak_memory_bytes is None else row.peak_memory_bytes / 2**20
+    numbers = (row.median_us, row.p20_us, row.p80_us, row.host_us, memory, row.gb_per_s, row.tflop_per_s)
+    speedup = "floor" if row.role == "floor" else _number(row.speedup) + ("×" if row.speedup else "")
+    return (row.provider, *map(_number, numbers), _percent(row.ceiling_share), speedup)
+
+
+def _remarks(row: Row) -> str:
+    if row.status != "ok":
+        return row.reason or row.status
+    paths = row.extra.get("paths", {})
+    tried = ", ".join(f"{path} {t.split(':')[0] if isinstance(t, str) else _number(t)}" for path, t in paths.items())
+    remarks = [
+        row.note,
+        f"the best of its paths ({tried})" if row.extra.get("path") else None,
+        _figures(row.extra.get("figures", {})),
+        *(_FLAGS[flag] for flag in row.flags),
+    ]
+    return "; ".join(filter(None, remarks))

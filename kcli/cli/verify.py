@@ -1,0 +1,105 @@
+"""`kcli verify`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kcli.cli import options
+from kcli.cli.kernel_command import case_settings, load_kernels
+from kcli.cli.output import emit, notice, progress
+from kcli.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+    from kcli.registry import Kernel
+
+Suites = Sequence[tuple["Kernel", Sequence[Any]]]
+
+
+def verify(
+    context: typer.Context,
+    kernel_name: Annotated[
+        str | None, typer.Argument(metavar="[KERNEL]", help="All of them if left out.", show_default=False)
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Add the kernel's long list of cases.")] = False,
+    audit: Annotated[bool, typer.Option("--audit", help="Test the check itself, with wrong kernels.")] = False,
+    provider: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Check these, not the kernel under test.")
+    ] = None,
+    mode: Annotated[
+        list[str] | None, typer.Option(metavar="forward|full", help="forward leaves out the gradients.")
+    ] = None,
+    seed: options.Seed = 0,
+    device_name: options.Device = "auto",
+    output_format: options.Format = "table",
+    debug: options.Debug = False,
+) -> int:
+    """Check a kernel against its float64 reference.
+
+    A kernel's own options (see `kcli verify KERNEL --help`) set that field in each of its cases.
+    """
+    from kcli import cases, machine
+
+    device = machine.select_device(device_name)
+    kernels, any_broken = load_kernels(kernel_name)
+    providers, modes = options.choose_providers(provider, kernels), options.choose_modes(mode, kernels)
+    if audit and (providers or modes):
+        raise InputError("--audit runs its own wrong kernels, so it takes no --provider or --mode")
+    suites = []
+    for kernel in kernels:
+        listed = [*kernel.plugin.verify_cases, *(kernel.plugin.full_cases if full else ())]
+        suites.append((kernel, cases.with_settings(listed, case_settings(context))))
+
+    if audit:
+        failed = _audit(suites, device, seed, output_format)
+    else:
+        failed = _verify(suites, providers, set(modes) != {"forward"}, device, seed, output_format)
+    return int(failed or any_broken)
+
+
+def _verify(
+    suites: Suites, providers: Sequence[str], gradients: bool, device: "torch.device", seed: int, output_format: str
+) -> bool:
+    from kcli import cases, machine
+    from kcli.cli.sections import check_sections
+    from kcli.contenders import is_failure
+    from kcli.correctness.verify import Check, verify_case
+
+    if machine.interpreting():
+        machine.check_interpreter()
+        notice("Running the kernels in Triton's interpreter. Large and bf16 cases are left for a GPU.")
+    work = [(kernel, case) for kernel, suite in suites for case in suite]
+    checks: list[Check] = []
+    try:
+        with progress(len(work)) as show:
+            for done, (kernel, case) in enumerate(work):
+                show(done, f"{kernel.name} {cases.summarise(case)}")
+                for check in verify_case(kernel, case, providers, device, seed, gradients):
+                    checks.append(check)
+    finally:  # what was found before an error or Ctrl-C is still shown
+        if checks:
+            emit(output_format, [dataclasses.asdict(check) for check in checks], check_sections(checks))
+    # Here a peer was asked for by name, so its crash counts as the kernel's would.
+    failed = any(is_failure(check.status, "kernel") for check in checks)
+    if not failed and not any(check.status == "ok" for check in checks):
+        raise InputError(f"nothing was checked: {checks[0].reason if checks else 'no provider to check'}")
+    return failed
+
+
+def _audit(suites: Suites, device: "torch.device", seed: int, output_format: str) -> bool:
+    from kcli.cli.sections import audit_sections
+    from kcli.correctness.audit import Finding, audit_cases, by_dtype
+
+    work = [(kernel, *group) for kernel, suite in suites for group in by_dtype(suite).items()]
+    findings: list[Finding] = []
+    with progress(len(work)) as show:
+        for done, (kernel, dtype, group) in enumerate(work):
+            show(done, f"auditing {kernel.name} {dtype or ''}")
+            findings += audit_cases(kernel, group, device, seed)
+    if all(finding.status == "skipped" for finding in findings):
+        raise InputError(f"nothing was audited: {findings[0].reason if findings else 'no kernel is installed'}")
+    emit(output_format, [dataclasses.asdict(finding) for finding in findings], audit_sections(findings))
+    return any(finding.status in ("missed", "refused") for finding in findings)

@@ -1,0 +1,1 @@
+"""Checking: the error rule, one trial of a provider, and the suite and audit built on trials."""

@@ -1,0 +1,83 @@
+"""Testing the check: every wrong kernel must be caught by some case, in every dtype."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kcli import cases
+from kcli.api import Stage
+from kcli.contenders import Contender, Failure, as_failure
+from kcli.correctness import mutants, tensors
+from kcli.correctness.trial import Trial
+from kcli.correctness.verify import interpreter_limits, is_small
+from kcli.registry import Kernel
+
+
+@dataclass(frozen=True)
+class Finding:
+    kernel: str
+    stage: str | None
+    dtype: str | None
+    mutant: str
+    status: str
+    """caught; missed; refused, for a right kernel; or skipped, where no case can be audited here."""
+    case: str | None = None
+    reason: str | None = None
+
+
+def by_dtype(suite: Sequence[Any]) -> dict[str | None, list[Any]]:
+    groups: dict[str | None, list[Any]] = {}
+    for case in suite:
+        groups.setdefault(cases.case_dtype(case), []).append(case)
+    return groups
+
+
+def audit_cases(kernel: Kernel, suite: Sequence[Any], device: torch.device, seed: int) -> Iterator[Finding]:
+    """Audit each stage on `suite`, whose cases have one dtype."""
+    dtype = cases.case_dtype(suite[0])
+    for stage_name, stage in kernel.stages.items():
+        outcomes: dict[str, tuple[str, str | None, str | None]] = {}
+        skip_reason = "no case is small enough to audit"
+        for case in (case for case in suite if is_small(stage, case)):
+            try:
+                for name, trial, mutant in _mutants(stage, case, device, seed):
+                    if name not in outcomes or outcomes[name][0] != "caught":
+                        outcomes[name] = _hunt(trial, mutant, cases.summarise(case), device)
+            except Failure as failure:
+                skip_reason = failure.reason
+                if failure.status != "skipped":
+                    # A check that refuses a right kernel would catch every mutant, and prove nothing.
+                    outcomes["a right kernel"] = "refused", cases.summarise(case), failure.reason
+        for name, outcome in (outcomes or {"all": ("skipped", None, skip_reason)}).items():
+            yield Finding(kernel.name, stage_name, dtype, name, *outcome)
+
+
+def _mutants(stage: Stage[Any], case: Any, device: torch.device, seed: int) -> Iterator[tuple[str, Trial, Contender]]:
+    """Faults in outputs meet a forward-only check, so that a spoilt gradient cannot give them away."""
+    for backward in (False, True) if stage.gradients else (False,):
+        trial, other = (Trial(stage, case, device, seed + offset, backward) for offset in (0, 1))
+        if trial.part:
+            raise Failure("skipped", "no case is checked whole")
+        right = mutants.right_kernel(trial)
+        with as_failure(device), interpreter_limits(right, trial) if stage.reference is None else nullcontext():
+            trial.check(right)
+            stale = other.run(right, tensors.duplicate(other.inputs))
+        stale = {name: value for name, value in stale.items() if (name in stage.outputs) != backward}
+        for name, mutant in mutants.generic_mutants(trial, stale).items():
+            yield name, trial, mutant
+    for name, function in stage.mutants.items():
+        yield name, trial, mutants.as_kernel(trial, function)
+
+
+def _hunt(trial: Trial, mutant: Contender, case: str, device: torch.device) -> tuple[str, str | None, str | None]:
+    try:
+        with as_failure(device):
+            trial.check(mutant)
+    except Failure as failure:
+        if failure.status == "wrong":
+            return "caught", case, failure.reason
+        return "missed", None, f"it did not run: {failure.reason}"
+    return "missed", None, "it passes every case"

@@ -1,0 +1,78 @@
+"""Calling a stage's functions: drawing inputs, naming what comes back, and taking gradients."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcli.api import Inputs, Stage, Wrong
+from kcli.errors import InputError, one_line
+from kcli.machine import is_out_of_memory
+
+Results = dict[str, Tensor]
+"""Outputs by name, and gradients under `gradient_name`."""
+
+MODES = ("forward", "backward", "full")
+
+
+def modes_of(stage: Stage[Any]) -> tuple[str, ...]:
+    return MODES if stage.gradients else MODES[:1]
+
+
+def gradient_name(input_name: str) -> str:
+    return f"{input_name}.grad"
+
+
+def draw_inputs(stage: Stage[Any], case: Any, device: torch.device, seed: int) -> Inputs:
+    torch.manual_seed(seed)
+    try:
+        return stage.inputs(case, device)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"the plugin cannot make this case's inputs: {one_line(error)}") from error
+
+
+def without_buffers(stage: Stage[Any], inputs: Inputs) -> Inputs:
+    return {name: value for name, value in inputs.items() if name not in stage.outputs}
+
+
+def buffers_in(stage: Stage[Any], inputs: Inputs) -> Results:
+    return {name: inputs[name] for name in stage.outputs if inputs.get(name) is not None}
+
+
+def make_leaves(stage: Stage[Any], inputs: Inputs) -> dict[str, Tensor]:
+    """The differentiable inputs as new leaves over the same memory."""
+    names = [name for name in stage.gradients if inputs.get(name) is not None]
+    return {name: inputs[name].detach().requires_grad_() for name in names}
+
+
+def name_outputs(stage: Stage[Any], inputs: Inputs, returned: Any) -> Results:
+    if isinstance(returned, Tensor):
+        returned = (returned,)
+    if isinstance(returned, tuple | list):
+        returned = dict(zip(stage.outputs, returned, strict=False))
+    elif not isinstance(returned, Mapping):
+        returned = {name: getattr(returned, name, None) for name in stage.outputs}
+    found = {**returned, **buffers_in(stage, inputs)}
+    return {name: found[name] for name in stage.outputs if isinstance(found.get(name), Tensor)}
+
+
+def random_incoming(outputs: Results, seed: int) -> Results:
+    """A gradient for each differentiable output."""
+    torch.manual_seed(seed)
+    return {name: torch.randn_like(output) for name, output in outputs.items() if output.requires_grad}
+
+
+def take_gradients(outputs: Results, leaves: Mapping[str, Tensor], incoming: Results) -> Results:
+    for name in incoming:
+        if not outputs[name].requires_grad:
+            raise Wrong(f"{name} has no backward pass")
+    gradients = torch.autograd.grad(
+        [outputs[name] for name in incoming],
+        list(leaves.values()),
+        list(incoming.values()),
+        materialize_grads=True,
+    )
+    return dict(zip(map(gradient_name, leaves), gradients, strict=True))

@@ -1,0 +1,94 @@
+"""Wrong kernels, each a right one with a single fault."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kcli.api import Provider
+from kcli.contenders import Contender, contenders
+from kcli.correctness import calls, tensors
+from kcli.correctness.calls import Results
+from kcli.correctness.trial import Trial
+
+Fault = Callable[[Tensor, Tensor, Tensor], object]
+"""Fills an output buffer, given the right value and the one that belongs to other inputs."""
+
+
+def _unwritten_last_row(buffer: Tensor, value: Tensor, stale: Tensor) -> None:
+    last_row = (-1,) * min(buffer.ndim, max(buffer.ndim - 1, 1))
+    before = buffer[last_row].clone()
+    buffer.copy_(value)
+    buffer[last_row] = before
+
+
+SCALE_FAULT = "3% scale error"
+FAULTS: dict[str, Fault] = {
+    "zeros": lambda buffer, value, stale: buffer.copy_(torch.zeros_like(value)),
+    "stale values": lambda buffer, value, stale: buffer.copy_(stale),
+    SCALE_FAULT: lambda buffer, value, stale: buffer.copy_(value.double() * 1.03),
+    "unwritten last row": _unwritten_last_row,
+}
+
+
+class Planted(NamedTuple):
+    result: str
+    fault: Fault
+    stale: Tensor
+
+
+def right_kernel(trial: Trial) -> Contender:
+    """The reference, or where there is none the kernel under test."""
+    if trial.stage.reference is None:
+        return contenders(trial.stage)[0]
+    return as_kernel(trial, trial.stage.reference)
+
+
+def as_kernel(trial: Trial, function: Callable[..., Any]) -> Contender:
+    """A function like the reference, run in float64 and rounded once, so that a fault is its only error."""
+
+    def run(**inputs: Any) -> Results:
+        exact_inputs = tensors.map_floats(calls.without_buffers(trial.stage, inputs), Tensor.double)
+        outputs = calls.name_outputs(trial.stage, {}, function(**exact_inputs))
+        buffers = calls.buffers_in(trial.stage, inputs)
+        return {
+            name: buffers[name].copy_(value) if name in buffers else value.to(trial.yardstick[name].dtype)
+            for name, value in outputs.items()
+        }
+
+    return Contender("mutant", Provider(run), "kernel")
+
+
+def with_fault(trial: Trial, right: Contender, planted: Planted) -> Contender:
+    def spoil(value: Tensor, buffer: Tensor | None = None) -> Tensor:
+        buffer = torch.empty_like(value) if buffer is None else buffer
+        planted.fault(buffer, value, planted.stale)
+        return buffer
+
+    def run(**inputs: Any) -> Results:
+        for name in trial.stage.gradients:
+            if calls.gradient_name(name) == planted.result:
+                inputs[name] = inputs[name].view_as(inputs[name])
+                inputs[name].register_hook(spoil)
+        buffer = calls.buffers_in(trial.stage, inputs).get(planted.result)
+        if buffer is not None:
+            inputs[planted.result] = buffer.clone()
+        outputs = calls.name_outputs(trial.stage, inputs, right.bind(inputs)())
+        if planted.result in outputs:
+            outputs[planted.result] = spoil(outputs[planted.result], buffer)
+        return outputs
+
+    return Contender("mutant", Provider(run, triton=right.provider.triton), "kernel")
+
+
+def generic_mutants(trial: Trial, stale: Results) -> dict[str, Contender]:
+    """Each fault in each of the `stale` results' places."""
+    plant = functools.partial(with_fault, trial, right_kernel(trial))
+    return {
+        f"{fault_name} in {name}": plant(Planted(name, fault, value))
+        for name, value in stale.items()
+        for fault_name, fault in FAULTS.items()
+        if value.is_floating_point() or fault_name != SCALE_FAULT
+    }

@@ -1,0 +1,148 @@
+"""One draw of a case's inputs with its truth, against which any provider can be checked."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcli.api import Inputs, Stage, Wrong
+from kcli.contenders import Contender
+from kcli.correctness import calls, tensors
+from kcli.correctness.calls import Results
+from kcli.correctness.closeness import PEER, STRICT, compare
+
+# Far from the seeds of any inputs, so that a gradient is not a copy of an input.
+_INCOMING_SEED_OFFSET = 1 << 20
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a passed check found. The first two are None where only invariants were checked."""
+
+    max_error: float | None
+    margin: float | None
+    part: str | None
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+class Trial:
+    def __init__(self, stage: Stage[Any], case: Any, device: torch.device, seed: int, backward: bool) -> None:
+        self.stage, self.backward = stage, backward
+        self.inputs = calls.draw_inputs(stage, case, device, seed)
+        self.part = stage.part(case, self.inputs) if stage.part else None
+        self.index = dict(self.part.index) if self.part else {}
+        self.index |= {calls.gradient_name(name): self.index[name] for name in stage.gradients if name in self.index}
+        self.incoming: Results = {}
+        self.yardstick: Results = {}
+        self.truth: Results = {}
+        if reference := (self.part and self.part.reference) or stage.reference:
+            inputs = calls.without_buffers(stage, self.part.inputs if self.part else self.inputs)
+            # TF32 convolutions, PyTorch's default, would make an fp32 yardstick a thousand times too lax.
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                self.yardstick = self._solve(reference, inputs, case, seed)
+            self.truth = self._solve(reference, tensors.map_floats(inputs, Tensor.double), case, seed)
+            if not self.truth:
+                raise TypeError(f"the reference returned none of the outputs {list(stage.outputs)}")
+
+    def _solve(self, reference: Callable[..., Any], inputs: Inputs, case: Any, seed: int) -> Results:
+        leaves = calls.make_leaves(self.stage, inputs) if self.backward else {}
+        outputs = calls.name_outputs(self.stage, {}, reference(**inputs | leaves))
+        if leaves:
+            # The yardstick comes first, so these are drawn in the case's dtype and upcast for the truth.
+            self.incoming = self.incoming or {
+                name: self.stage.incoming(case, gradient) if self.stage.incoming else gradient
+                for name, gradient in calls.random_incoming(outputs, seed + _INCOMING_SEED_OFFSET).items()
+            }
+            incoming = {name: gradient.to(outputs[name].dtype) for name, gradient in self.incoming.items()}
+            outputs |= calls.take_gradients(outputs, leaves, incoming)
+        return {name: result.detach() for name, result in outputs.items()}
+
+    def check(self, contender: Contender, reuse: Inputs | None = None) -> Verdict:
+        """Run the contender twice, in the tensors of `reuse` if given, and raise `Wrong` at any fault."""
+        inputs = tensors.overwrite(reuse, self.inputs) if reuse else tensors.duplicate(self.inputs)
+        first = self.run(contender, inputs)
+        verdict = self._judge(first, contender)
+        second = self.run(contender, inputs)
+        for name, result in first.items():
+            if name in second and tensors.equal_bits(result, second[name]):
+                continue
+            if contender.role == "kernel":
+                raise Wrong(f"{name} has other bits on a rerun")
+            try:
+                return self._judge(second, contender)
+            except Wrong as error:
+                raise Wrong(f"on a rerun, {error}") from None
+        return verdict
+
+    def run(self, contender: Contender, inputs: Inputs) -> Results:
+        """Copies of the contender's results. `inputs` must equal the trial's, and are left so."""
+        given = tensors.tensors_in(inputs)
+        buffers = calls.buffers_in(self.stage, inputs)
+        read_addresses = {t.data_ptr() for name, t in given.items() if name not in buffers}
+        for buffer in buffers.values():
+            if buffer.data_ptr() not in read_addresses:
+                tensors.poison(buffer)
+
+        leaves = calls.make_leaves(self.stage, inputs) if self.backward else {}
+        call = contender.bind(inputs | leaves)
+        # Peers are left as they are: under a dispatch mode, torch.compile would run eagerly.
+        poisoning = contender.role == "kernel" and not contender.provider.compile
+        with tensors.PoisonedAllocations() if poisoning else nullcontext():
+            results = calls.name_outputs(self.stage, inputs, call())
+            if leaves:
+                results |= self._run_backward(results, leaves)
+
+        copies = {name: result.detach().clone() for name, result in results.items()}
+        for result in results.values():
+            if not tensors.shares_memory(result, given):
+                tensors.poison(result.detach())  # so that a result kept and returned again shows
+        for name, buffer in buffers.items():
+            buffer.copy_(self.inputs[name])
+        for name, tensor in given.items():
+            if not tensors.is_unchanged(tensor, self.inputs[name]):
+                raise Wrong(f"wrote around {name}" if name in buffers else f"changed its input {name}")
+        return copies
+
+    def _run_backward(self, outputs: Results, leaves: dict[str, Tensor]) -> Results:
+        incoming = {}
+        for name, gradient in self.incoming.items():
+            self._checked_piece(name, outputs)
+            incoming[name] = torch.zeros_like(outputs[name])
+            incoming[name][self.index.get(name, ...)] = gradient
+        gradients = calls.take_gradients(outputs, leaves, incoming)
+        for name, gradient in self.incoming.items():
+            if not tensors.equal_bits(self._checked_piece(name, incoming), gradient):
+                raise Wrong(f"changed the incoming gradient of {name}")
+        return gradients
+
+    def _checked_piece(self, name: str, results: Results) -> Tensor:
+        """The part of a result that the truth covers, once its shape and dtype are known to be right."""
+        if name not in results:
+            raise Wrong(f"{name} is missing")
+        piece = results[name][self.index.get(name, ...)]
+        like = calls.buffers_in(self.stage, self.inputs).get(name, self.yardstick[name])
+        found = f"{piece.dtype} {list(piece.shape)} on {piece.device}"
+        needed = f"{like.dtype} {list(self.truth[name].shape)} on {like.device}"
+        if found != needed:
+            raise Wrong(f"{name} is {found}, but must be {needed}")
+        return piece
+
+    def _judge(self, results: Results, contender: Contender) -> Verdict:
+        bound = STRICT if contender.role == "kernel" else PEER
+        found = []
+        for name, truth in self.truth.items():
+            piece = self._checked_piece(name, results)
+            if truth.is_floating_point() or not self.stage.invariants:
+                found.append(compare(name, piece, truth, self.yardstick[name], bound))
+            if name not in self.stage.outputs and results[name].count_nonzero() != piece.count_nonzero():
+                raise Wrong(f"{name} is not zero where no gradient came in")
+        figures = self.stage.invariants(self.inputs, results) if self.stage.invariants else None
+        return Verdict(
+            max((closeness.max_error for closeness in found), default=None),
+            min((closeness.margin for closeness in found), default=None),
+            self.part.label if self.part else None,
+            {name: float(value) for name, value in (figures or {}).items()},
+        )

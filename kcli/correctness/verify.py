@@ -1,0 +1,102 @@
+"""Checking a kernel's providers over its cases."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from kcli import cases, machine
+from kcli.api import Stage
+from kcli.contenders import (
+    Contender,
+    DeviceLost,
+    Failure,
+    as_failure,
+    contenders,
+    forget_compiled,
+    without_interpreter,
+)
+from kcli.correctness.tensors import tensors_in
+from kcli.correctness.trial import Trial
+from kcli.registry import Kernel
+
+SMALL_CASE_BYTES = 4 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """The outcome for one case and provider."""
+
+    kernel: str
+    stage: str | None
+    provider: str
+    role: str
+    case: str
+    params: dict[str, Any]
+    status: str = "ok"
+    reason: str | None = None
+    margin: float | None = None
+    max_error: float | None = None
+    checked_part: str | None = None
+    figures: dict[str, float] = dataclasses.field(default_factory=dict)
+    repeat: str = ""
+
+
+def is_small(stage: Stage[Any], case: Any) -> bool:
+    """Whether the interpreter runs this case in seconds."""
+    return stage.bytes_moved is None or stage.bytes_moved(case) <= SMALL_CASE_BYTES
+
+
+def interpreter_limits(contender: Contender, trial: Trial) -> AbstractContextManager[None]:
+    if any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(trial.inputs).values()):
+        return without_interpreter(contender, "left for a GPU: the interpreter gets bf16 wrong")
+    return nullcontext()
+
+
+def repeat_command(kernel: Kernel, case: Any, provider: str, seed: int, backward: bool) -> str:
+    mode = "full" if backward else "forward"
+    common = f"--provider={shlex.quote(provider)} --mode={mode} --seed={seed}"
+    return f"kcli verify {shlex.quote(kernel.name)} {cases.as_options(case)} {common}"
+
+
+def verify_case(
+    kernel: Kernel, case: Any, providers: Sequence[str], device: torch.device, seed: int, gradients: bool
+) -> Iterator[Check]:
+    """Check the named providers, or else the kernel under test, in each of the kernel's stages."""
+    for stage_name, stage in kernel.stages.items():
+        entrants = contenders(stage, providers or list(stage.providers)[:1])
+        forget_compiled(entrants)
+        backward = gradients and bool(stage.gradients)
+        label = f"{kernel.name} ({cases.summarise(case)})"
+        trial = None
+        for contender in entrants:
+            if contender.role == "floor":
+                continue
+            name = "/".join(filter(None, (contender.name, contender.path)))
+            check = Check(
+                kernel.name, stage_name, name, contender.role, cases.summarise(case), dataclasses.asdict(case),
+                repeat=repeat_command(kernel, case, contender.name, seed, backward),
+            )  # fmt: skip
+            try:
+                contender.require_available(device)
+                if machine.interpreting() and not is_small(stage, case):
+                    raise Failure("skipped", "left for a GPU: too large for the interpreter")
+                with machine.memory_guard(device, label, stage, case):
+                    trial = trial or Trial(stage, case, device, seed, backward)
+                    with as_failure(device), interpreter_limits(contender, trial):
+                        verdict = trial.check(contender)
+            except machine.TooLarge as error:
+                yield dataclasses.replace(check, status="skipped", reason=str(error))
+            except Failure as failure:
+                yield dataclasses.replace(check, status=failure.status, reason=failure.reason)
+            except DeviceLost as error:
+                yield dataclasses.replace(check, status="crashed", reason=str(error))
+                raise
+            else:
+                yield dataclasses.replace(
+                    check, margin=verdict.margin, max_error=verdict.max_error, checked_part=verdict.part,
+                    figures=verdict.figures,
+                )  # fmt: skip

@@ -1,0 +1,93 @@
+"""Drawing a decoding case's tensors, and cutting a large case down to what is checked."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from kcli.api import Inputs, Part, to_torch
+from kcli.plugins.decode.case import Case, sequence_lengths
+
+SPLIT_GRAIN = 16  # every kernel's splits begin at multiples of this
+_SPARE_PAGES = 2
+_WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 28, "cpu": 1 << 23}
+
+
+def inputs(case: Case, device: torch.device) -> Inputs:
+    """Pages are shuffled, the table is padded with −1, and every slot without a token holds NaN."""
+    dtype, page_size = to_torch(case.dtype), case.page_size
+    seq_lens = sequence_lengths(case).to(device)
+    width = math.ceil(case.kv_len / page_size)
+    position = torch.arange(width * page_size, device=device).view(width, page_size)
+    holds_token = position < seq_lens[:, None, None]  # [B, width, S]
+    in_use = holds_token[..., 0]
+    pages = int(in_use.sum()) + _SPARE_PAGES
+    page_ids = torch.randperm(pages, device=device)[_SPARE_PAGES:]
+    block_tables = torch.full_like(in_use, -1, dtype=torch.int32).masked_scatter(in_use, page_ids.int())
+
+    q = torch.randn(case.batch, case.heads, case.head_dim, dtype=dtype, device=device)
+    cache_shape = (pages, case.cache_heads, page_size, case.head_dim)
+    k_cache, v_cache = (torch.randn(cache_shape, dtype=dtype, device=device) for _ in "kv")
+    if case.pattern == "peaked":
+        q *= 6
+    if case.pattern == "planted":
+        # Each head listens to one of the first channels, in which the keys carry a bonus for its score.
+        channels = min(case.heads, math.ceil(case.head_dim / 2))
+        listens = one_hot(torch.arange(case.heads, device=device) % channels, channels)
+        q[..., :channels] = listens * 2 / (case.scale or case.head_dim**-0.5)
+        dominant = _dominant_keys(position, seq_lens, channels)[in_use]
+        k_cache[page_ids, :, :, :channels] = dominant[:, None].to(dtype) * (math.log(case.kv_len) + 1) / 2
+    empty = torch.ones(pages, page_size, dtype=torch.bool, device=device)
+    empty[page_ids] = ~holds_token[in_use]
+    for cache in (k_cache, v_cache):
+        cache.masked_fill_(empty[:, None, :, None], math.nan)
+
+    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "seq_lens": seq_lens.int()}
+    tensors |= {"block_tables": block_tables} | ({"out": torch.zeros_like(q)} if case.out else {})
+    return _laid_out(tensors, case.layout) | {"scale": case.scale, "return_lse": case.return_lse}
+
+
+def _dominant_keys(position: Tensor, seq_lens: Tensor, channels: int) -> Tensor:
+    """[B, width, S, channels]: both ends in all channels; boundaries dealt out, so that each weighs much."""
+    on_boundary = ((position + 1) % position.shape[1] <= 1) | ((position + 1) % SPLIT_GRAIN <= 1)
+    dealt = one_hot(on_boundary.flatten().cumsum(0).view_as(position) % channels, channels).bool()
+    at_end = (position == 0) | (position == seq_lens[:, None, None] - 1)
+    return at_end[..., None] | (dealt & on_boundary[..., None])
+
+
+def _laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
+    if layout == "transposed-q":
+        return tensors | {"q": tensors["q"].transpose(0, 1).contiguous().transpose(0, 1)}
+    if layout == "token-major":
+        caches = ("k_cache", "v_cache")
+        return tensors | {name: tensors[name].transpose(1, 2).contiguous().transpose(1, 2) for name in caches}
+    if layout == "sliced":
+        return {name: _slice_of_wider(t, margin) for margin, (name, t) in enumerate(tensors.items(), start=1)}
+    return tensors
+
+
+def _slice_of_wider(tensor: Tensor, margin: int) -> Tensor:
+    filler = math.nan if tensor.is_floating_point() else 0
+    return pad(tensor, (margin, margin), value=filler)[..., margin:-margin]
+
+
+def part(case: Case, given: Inputs) -> Part | None:
+    """The first, middle and last sequences, in the first and last KV heads."""
+    device = given["q"].device
+    padded_elements = case.batch * case.kv_len * case.cache_heads * case.head_dim
+    if padded_elements <= _WHOLE_CHECK_ELEMENTS[device.type]:
+        return None
+    chosen_sequences, chosen_kv_heads = sorted({0, case.batch // 2, case.batch - 1}), sorted({0, case.cache_heads - 1})
+    sequences, kv_heads = torch.tensor(chosen_sequences, device=device), torch.tensor(chosen_kv_heads, device=device)
+    heads = torch.arange(case.heads, device=device).view(case.cache_heads, -1)[kv_heads].flatten()
+    table = given["block_tables"][sequences]
+    piece = {
+        "q": given["q"][sequences[:, None], heads],
+        "k_cache": given["k_cache"][table.reshape(-1, 1), kv_heads],
+        "v_cache": given["v_cache"][table.reshape(-1, 1), kv_heads],
+        "seq_lens": given["seq_lens"][sequences],
+        "block_tables": torch.arange(table.numel(), device=device).view_as(table),
+    }
+    index = {"out": (sequences[:, None], heads), "lse": (heads[:, None], sequences)}
+    return Part(f"sequences {chosen_sequences} in KV heads {chosen_kv_heads}", given | piece, index)

@@ -1,0 +1,115 @@
+"""A multi-token attention case, and the lists of them that are checked and timed."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from kcli.api import DType, in_each_dtype, itemsize, require_at_least
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: Annotated[int, "Sequences."] = 2
+    seq_len: Annotated[int, "L: the scores are L × L."] = 1024
+    channels: Annotated[int, "Input channels, or heads."] = 4
+    out_channels: Annotated[int | None, "As many as input channels if left out."] = None
+    kernel_size: Annotated[int | tuple[int, int], "One size, or queries x keys."] = 3
+    padding: Annotated[int | tuple[int, int] | None, "Half the kernel size if left out."] = None
+    groups: Annotated[int, "Groups of channels that do not mix."] = 1
+    bias: Annotated[bool, "Add a bias."] = True
+    causal_conv: Annotated[bool, "Pad so that no row reads a later query."] = True
+    dtype: Annotated[DType, "Of the scores and parameters."] = "bf16"
+    pattern: Annotated[
+        Literal["flat", "peaked", "planted", "masked"],
+        "planted: dominant keys at the ends of rows and tiles. masked: −inf below the diagonal, NaN above.",
+    ] = "flat"
+    layout: Annotated[Literal["plain", "transposed", "sliced"], "How the scores lie in memory."] = "plain"
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "batch", "seq_len", "channels", "out_channels", "kernel_size", "groups")
+        require_at_least(0, self, "padding")
+        if self.channels % self.groups or self.filters % self.groups:
+            raise ValueError(
+                f"--groups is {self.groups}, which does not divide both the {self.channels} input "
+                f"and the {self.filters} output channels"
+            )
+        rows, cols = self._out_shape
+        if rows != cols or rows < 1:
+            raise ValueError(
+                f"--kernel-size and --padding give a {rows}x{cols} output, but it must be square and not empty"
+            )
+
+    @property
+    def filters(self) -> int:
+        return self.channels if self.out_channels is None else self.out_channels
+
+    @property
+    def kernel(self) -> tuple[int, int]:
+        return _pair(self.kernel_size)
+
+    @property
+    def pads(self) -> tuple[int, int]:
+        return (self.kernel[0] // 2, self.kernel[1] // 2) if self.padding is None else _pair(self.padding)
+
+    @property
+    def out_len(self) -> int:
+        return self._out_shape[0]
+
+    @property
+    def _out_shape(self) -> list[int]:
+        return [self.seq_len + 2 * pad - size + 1 for pad, size in zip(self.pads, self.kernel, strict=True)]
+
+
+def _pair(size: int | tuple[int, int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def _triangle(side: int) -> int:
+    return side * (side + 1) // 2
+
+
+def bytes_moved(case: Case) -> int:
+    """The scores up to the diagonal, and the whole output."""
+    elements = case.channels * _triangle(case.seq_len) + case.filters * case.out_len**2
+    return case.batch * elements * itemsize(case.dtype)
+
+
+def backward_bytes_moved(case: Case) -> int:
+    """The scores and the incoming gradient up to the diagonal, and the scores' whole gradient."""
+    elements = case.channels * (_triangle(case.seq_len) + case.seq_len**2) + case.filters * _triangle(case.out_len)
+    return case.batch * elements * itemsize(case.dtype)
+
+
+def flops(case: Case) -> int:
+    taps = case.channels // case.groups * case.kernel[0] * case.kernel[1]
+    return 2 * taps * case.batch * case.filters * _triangle(case.out_len)
+
+
+VERIFY_CASES = [
+    *in_each_dtype(
+        Case(1, 16),
+        Case(2, 5, 2, 3, (3, 5), causal_conv=False, pattern="planted", layout="sliced"),
+        Case(1, 19, 4, 2, 2, 0, groups=2, bias=False, pattern="peaked", layout="transposed"),
+        Case(1, 21, 1, 2, (1, 11), pattern="masked"),
+        Case(1, 1),
+    ),
+    Case(1, 137, 1, dtype="fp16", pattern="planted"),
+    Case(seq_len=1024, pattern="planted"),
+    Case(seq_len=1000, dtype="fp16", pattern="masked", causal_conv=False),
+    Case(seq_len=1024, dtype="fp32", pattern="peaked"),
+]
+
+FULL_CASES = [
+    *in_each_dtype(
+        Case(1, 40, 16, kernel_size=5, groups=16, pattern="planted"),
+        Case(1, 48, 16, pattern="peaked", causal_conv=False),
+        Case(2, 7, 3, 70, 4, 5, pattern="planted"),
+    ),
+    Case(seq_len=4096),
+    Case(seq_len=2048, channels=16, kernel_size=5, groups=16, pattern="peaked"),
+    Case(seq_len=1024, channels=16, dtype="fp16", pattern="planted"),
+    Case(seq_len=1024, kernel_size=(7, 11), groups=4, pattern="masked"),
+    Case(seq_len=16384, pattern="planted"),
+]
+
+BENCH_CASES = [Case(seq_len=128), Case(seq_len=1024), Case(seq_len=4096)]
+CPU_BENCH_CASES = [Case(seq_len=128)]

@@ -1,0 +1,62 @@
+"""Drawing a multi-token attention case's tensors, and cutting a large case down to what is checked."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcli.api import Inputs, Part, to_torch
+from kcli.plugins.mta.case import Case
+from kcli.references.mta import future_keys, multi_token_attention
+
+_TILE_GRAIN = 16  # every kernel's tiles begin at multiples of this
+_CHECKED_ROWS = 128
+_WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 27, "cpu": 1 << 22}
+
+
+def inputs(case: Case, device: torch.device) -> Inputs:
+    dtype, length = to_torch(case.dtype), case.seq_len
+    scores = torch.randn(case.batch, case.channels, length, length, dtype=dtype, device=device)
+    if case.pattern == "peaked":
+        scores *= 4
+    elif case.pattern == "planted":
+        scores[..., _TILE_GRAIN - 1 :: _TILE_GRAIN] += 4
+        scores[..., ::_TILE_GRAIN] += 4
+        scores.diagonal(dim1=2, dim2=3)[..., 1:] += 4
+    elif case.pattern == "masked":
+        scores.masked_fill_(torch.rand_like(scores) < 0.2, -math.inf)
+        scores[:, :, length // 2] = -math.inf
+        scores.masked_fill_(future_keys(scores), math.nan)
+    if case.layout == "transposed":
+        scores = scores.mT.contiguous().mT
+    elif case.layout == "sliced":
+        scores = torch.nn.functional.pad(scores, (1, 2, 1, 0), value=math.nan)[..., 1:, 1:-2]
+
+    weight = torch.empty(case.filters, case.channels // case.groups, *case.kernel, dtype=dtype, device=device)
+    weight.uniform_(-1, 1).mul_(weight[0].numel() ** -0.5)
+    # Probabilities are about 1/L. A bias of order 1 would round them away, and hide any error in them.
+    bias = torch.randn(case.filters, dtype=dtype, device=device) / length if case.bias else None
+    options = {"padding": case.pads, "groups": case.groups, "causal_conv": case.causal_conv}
+    return {"scores": scores, "weight": weight, "bias": bias} | options
+
+
+def incoming(case: Case, gradient: Tensor) -> Tensor:
+    return gradient.masked_fill(future_keys(gradient), math.nan) if case.pattern == "masked" else gradient
+
+
+def part(case: Case, given: Inputs) -> Part | None:
+    """The last sequence's last rows, which are the longest and lie at the highest addresses."""
+    elements = case.batch * max(case.channels, case.filters) * case.seq_len**2
+    if elements <= _WHOLE_CHECK_ELEMENTS[given["scores"].device.type]:
+        return None
+    rows = min(_CHECKED_ROWS, case.out_len)
+    # With these extra rows, none that is checked mistakes the cut for the top of the matrix.
+    source = (slice(-1, None), slice(None), slice(-(rows + 2 * case.kernel[0]), None))
+    target = (slice(-1, None), slice(None), slice(-rows, None))
+
+    def last_rows(**inputs: Any) -> Tensor:
+        return multi_token_attention(**inputs)[target]
+
+    piece = given | {"scores": given["scores"][source]}
+    return Part(f"the last sequence's last {rows} rows", piece, {"out": target, "scores": source}, last_rows)

@@ -1,0 +1,83 @@
+"""A folder of immutable Parquet files, which any number of processes may write and read at once."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+
+from kcli.errors import InputError, one_line
+from kcli.results.schema import SCHEMA, SCHEMA_VERSION, Row, new_run_id, to_frame
+
+log = logging.getLogger(__name__)
+
+
+class RunWriter:
+    """Stores rows as they come, a file each time, and replaces those files with one at the end."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.run_id = folder.expanduser(), new_run_id()
+        self.rows: list[Row] = []
+        self._parts: list[Path] = []
+        try:
+            # Find out now, not after minutes of measuring.
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def add(self, rows: Sequence[Row]) -> None:
+        self.rows += rows
+        self._parts.append(self._write(f"{self.run_id}.part{len(self._parts)}", rows))
+
+    def finish(self) -> Path | None:
+        """The run's one file, if it has any rows."""
+        if not self.rows:
+            return None
+        path = self._write(self.run_id, self.rows)
+        for part in self._parts:
+            part.unlink(missing_ok=True)
+        return path
+
+    def _write(self, stem: str, rows: Sequence[Row]) -> Path:
+        temporary = self.folder / f"{stem}.tmp"
+        try:
+            with temporary.open("wb") as file:
+                to_frame(rows).write_parquet(file)
+                file.flush()
+                os.fsync(file.fileno())
+            return temporary.replace(self.folder / f"{stem}.parquet")
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise self._unwritable(error) from error
+
+    def _unwritable(self, error: Exception) -> InputError:
+        cause = "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", None)
+        return InputError(f"cannot write results to {str(self.folder)!r}: {cause or one_line(error)}")
+
+
+def read_results(folder: str | os.PathLike[str]) -> pl.DataFrame:
+    """Every row under `folder`, once, oldest first. An unreadable file is logged by name and skipped."""
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise InputError(f"there is no results folder {str(root)!r}")
+    frames: dict[Path, pl.DataFrame | None] = {}
+    # List again after reading: a run that finishes meanwhile moves its rows into a new file.
+    while unread := sorted(set(root.rglob("*.parquet")) - set(frames)):
+        frames |= {path: _read_file(path) for path in unread}
+    rows = pl.concat([pl.DataFrame(schema=SCHEMA), *(frame for frame in frames.values() if frame is not None)])
+    return rows.unique("row_id", maintain_order=True).sort("timestamp", maintain_order=True)
+
+
+def _read_file(path: Path) -> pl.DataFrame | None:
+    try:
+        frame = pl.read_parquet(path.read_bytes())
+        if (frame["schema_version"] > SCHEMA_VERSION).any():
+            raise InputError(f"{path} was written by a newer kcli, in a schema beyond {SCHEMA_VERSION}: upgrade")
+        return frame.select(SCHEMA.names()).cast(SCHEMA)
+    except FileNotFoundError:
+        return None
+    except (OSError, pl.exceptions.PolarsError) as error:
+        log.warning("skipped %s, which is not a readable results file: %s", path, one_line(error))
+        return None

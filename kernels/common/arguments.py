@@ -1,0 +1,35 @@
+"""Checks on callers' tensors. An error names the argument, what it got and what it needs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | str],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """In `shape`, a number is a required size and a string names a free one."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+    actual = tensor.shape
+    if len(actual) != len(shape) or any(
+        need != got and not isinstance(need, str) for need, got in zip(shape, actual, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {list(actual)}, but must be [{', '.join(map(str, shape))}]")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {device} with the other tensors")
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    if any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):
+        raise ValueError(f"{name} is an expanded view, but each of its elements needs its own memory")

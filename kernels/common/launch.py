@@ -1,0 +1,55 @@
+"""Where a kernel may run, and the integer helpers that size its grid."""
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETING: bool = triton.knobs.runtime.interpret
+
+# Small, so that the interpreter's few programs still split work and loop as a GPU's many do.
+_INTERPRETER_PROCESSORS = 4
+
+
+def launch_guard(name: str, tensor: Tensor) -> AbstractContextManager[object]:
+    """Make the tensor's device current, since Triton launches there; refuse one where it cannot run."""
+    if INTERPRETING:
+        _check_interpreter(name, tensor)
+        return nullcontext()
+    if not tensor.is_cuda:
+        raise RuntimeError(
+            f"{name} is on {tensor.device}, but the kernels need a CUDA device: set TRITON_INTERPRET=1 "
+            "before importing kcli.kernels to run them slowly on the CPU, or use kcli.references"
+        )
+    return torch.cuda.device(tensor.device.index)
+
+
+def _check_interpreter(name: str, tensor: Tensor) -> None:
+    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        raise RuntimeError(
+            f"the interpreter of Triton {triton.__version__} fails under numpy {np.__version__}: "
+            "install 'numpy<2.4' or 'triton>=3.8'"
+        )
+    if tensor.dtype == torch.bfloat16:
+        raise RuntimeError(
+            f"{name} is bf16, which Triton's interpreter gets wrong: use fp16 or fp32, or a GPU"
+        )
+
+
+@functools.cache
+def processor_count(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETER_PROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+# Triton's own two are JIT-callable wrappers, and cost microseconds a call on the host.
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,1 @@
+"""Paged flash decoding."""

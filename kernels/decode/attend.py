@@ -1,0 +1,98 @@
+"""Attention over one split of a sequence's keys.
+
+A program owns one sequence, one KV head with all the query heads that share it, and one split of the keys.
+The group's queries are the rows of a tensor-core product, so each K and V tile is read once for all of them.
+A tile is a run of positions, each looked up in the table, so it spans pages of any size.
+Splits are cut here from the real length, so the host never reads one and a captured graph stays right.
+"""
+
+import triton
+import triton.language as tl
+
+from kcli.kernels.common.numerics import dot, softmax_finish, softmax_step
+
+
+# Sizes that change from one serving step to the next must not each compile a variant.
+@triton.jit(do_not_specialize=["batch", "pages", "table_width", "stride_table_batch"])
+def attend_split_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [splits, B, H, D]
+    lse_ptr: tl.tensor,  # [splits, H, B], contiguous, or None
+    scale: tl.tensor,
+    batch: tl.tensor,
+    pages: tl.tensor,
+    table_width: tl.tensor,
+    stride_q_batch: tl.tensor,
+    stride_q_head: tl.tensor,
+    stride_q_dim: tl.tensor,
+    stride_k_page: tl.tensor,
+    stride_k_head: tl.tensor,
+    stride_k_slot: tl.tensor,
+    stride_k_dim: tl.tensor,
+    stride_v_page: tl.tensor,
+    stride_v_head: tl.tensor,
+    stride_v_slot: tl.tensor,
+    stride_v_dim: tl.tensor,
+    stride_lens: tl.tensor,
+    stride_table_batch: tl.tensor,
+    stride_table_page: tl.tensor,
+    stride_out_split: tl.tensor,
+    stride_out_batch: tl.tensor,
+    stride_out_head: tl.tensor,
+    stride_out_dim: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    sequence = (tl.program_id(0) // KV_HEADS).to(tl.int64)
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    split = tl.program_id(1)
+    members = tl.program_id(2) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    heads = kv_head * GROUP + members
+    dims = tl.arange(0, BLOCK_DIM).to(tl.int64)[None, :]
+    query_mask = (members < GROUP)[:, None] & (dims < HEAD_DIM)
+
+    length = tl.load(lens_ptr + sequence * stride_lens)
+    length = tl.minimum(tl.maximum(length, 0), table_width * PAGE_SIZE).to(tl.int32)
+    split_keys = tl.cdiv(tl.cdiv(length, BLOCK_KEYS), tl.num_programs(1)) * BLOCK_KEYS
+    begin = split * split_keys
+    end = tl.minimum(begin + split_keys, length)
+
+    q_ptr += sequence * stride_q_batch + heads[:, None] * stride_q_head + dims * stride_q_dim
+    q = tl.load(q_ptr, mask=query_mask, other=0.0)
+    k_ptr += kv_head * stride_k_head + dims * stride_k_dim
+    v_ptr += kv_head * stride_v_head + dims * stride_v_dim
+    table_ptr += sequence * stride_table_batch
+
+    row_max = tl.full([BLOCK_HEADS], float("-inf"), tl.float32)
+    row_sum = tl.zeros([BLOCK_HEADS], tl.float32)
+    acc = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+    for first in range(begin, end, BLOCK_KEYS):
+        keys = first + tl.arange(0, BLOCK_KEYS)
+        columns = (keys // PAGE_SIZE).to(tl.int64)
+        page = tl.load(table_ptr + columns * stride_table_page, mask=keys < end, other=-1)
+        visible = (page >= 0) & (page < pages)
+        page = page.to(tl.int64)[:, None]
+        slot = (keys % PAGE_SIZE).to(tl.int64)[:, None]
+        cache_mask = visible[:, None] & (dims < HEAD_DIM)
+        k = tl.load(k_ptr + page * stride_k_page + slot * stride_k_slot, mask=cache_mask, other=0.0)
+        v = tl.load(v_ptr + page * stride_v_page + slot * stride_v_slot, mask=cache_mask, other=0.0)
+
+        scores = tl.where(visible[None, :], dot(q, tl.trans(k), None) * scale, float("-inf"))
+        weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum)
+        acc = dot(weights.to(v.dtype), v, acc * rescale[:, None])
+
+    normaliser, lse = softmax_finish(row_max, row_sum)
+    out_ptr += split.to(tl.int64) * stride_out_split + sequence * stride_out_batch
+    out_ptr += heads[:, None] * stride_out_head + dims * stride_out_dim
+    tl.store(out_ptr, acc * normaliser[:, None], mask=query_mask)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + (split * KV_HEADS * GROUP + heads) * batch + sequence, lse, mask=members < GROUP)

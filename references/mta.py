@@ -1,0 +1,42 @@
+"""Multi-token attention on scores (arXiv 2504.00927): causal softmax, convolution, causal mask."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def multi_token_attention(
+    scores: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | tuple[int, int] = 1,
+    padding: int | tuple[int, int] = 0,
+    dilation: int | tuple[int, int] = 1,
+    groups: int = 1,
+    *,
+    causal_conv: bool | None = None,
+) -> Tensor:
+    """scores [B, C_in, L, L] and weight [C_out, C_in / groups, Kh, Kw] give [B, C_out, L', L'].
+
+    With fewer rows than columns, `scores` holds the last rows of the matrix.
+    """
+    pad_rows, pad_cols = (padding, padding) if isinstance(padding, int) else padding
+    row_dilation = dilation if isinstance(dilation, int) else dilation[0]
+    above = row_dilation * (weight.shape[2] - 1) if causal_conv else pad_rows
+    probs = F.pad(causal_softmax(scores), (pad_cols, pad_cols, above, 2 * pad_rows - above))
+    mixed = F.conv2d(probs, weight, bias, stride, 0, dilation, groups)
+    return mixed.masked_fill(future_keys(mixed), 0)
+
+
+def causal_softmax(scores: Tensor) -> Tensor:
+    """Softmax of each row over the keys up to its own. A row with only −inf there gives zeros."""
+    scores = scores.masked_fill(future_keys(scores), -torch.inf)
+    empty = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def future_keys(matrix: Tensor) -> Tensor:
+    """True above the diagonal that ends in the last row and column."""
+    rows, cols = matrix.shape[-2:]
+    key = torch.arange(cols, device=matrix.device)
+    return key > torch.arange(cols - rows, cols, device=matrix.device)[:, None]
