@@ -59,7 +59,9 @@ def case_fields(case_type: type[Any]) -> list[CaseField]:
 
 
 def parse_settings(case_type: type[Any], typed: Mapping[str, str]) -> dict[str, Any]:
-    return {field.name: field.parse(typed[field.name]) for field in case_fields(case_type) if field.name in typed}
+    return {
+        field.name: field.parse(typed[field.name]) for field in case_fields(case_type) if field.name in typed
+    }
 
 
 def make_case(case_type: type[Any], settings: Mapping[str, Any]) -> Any:
@@ -158,7 +160,9 @@ def _union_syntax(hints: Sequence[Any]) -> Syntax:
                 return syntax.parse(text)
         return alternatives[-1].parse(text)
 
-    return Syntax(parse, "|".join(s.metavar for s in alternatives), " or ".join(s.expected for s in alternatives))
+    return Syntax(
+        parse, "|".join(s.metavar for s in alternatives), " or ".join(s.expected for s in alternatives)
+    )
 
 
 def _parse_int(text: str) -> int:

@@ -111,5 +111,7 @@ def without_interpreter(contender: Contender, reason: str) -> Iterator[None]:
     """Skip a provider that would run in the interpreter, whether or not it says that it uses Triton."""
     if interpreting() and contender.provider.triton:
         raise Failure("skipped", reason)
-    with mock.patch("triton.runtime.interpreter.InterpretedFunction.run", side_effect=Failure("skipped", reason)):
+    with mock.patch(
+        "triton.runtime.interpreter.InterpretedFunction.run", side_effect=Failure("skipped", reason)
+    ):
         yield

@@ -15,6 +15,7 @@ import torch
 from kcli.api import Stage
 from kcli.errors import InputError
 
+_COPIES_IN_A_CHECK = 3  # inputs are kept to compare, and results to compare with a rerun
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -57,27 +58,36 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    limits = [text for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()) != "max"]
+    limits = [
+        text for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()) != "max"
+    ]
     in_use = _proc_bytes("/proc/self/status", "RssAnon")
     return min([_proc_bytes("/proc/meminfo", "MemAvailable"), *(int(limit) - in_use for limit in limits)])
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     # PyTorch's CPU allocator, and sizes beyond 64 bits, raise plain errors.
-    pattern = r"can't allocate memory|out of memory|bad_alloc|size calculation overflow|Overflow when unpacking"
+    pattern = (
+        r"can't allocate memory|out of memory|bad_alloc|size calculation overflow|Overflow when unpacking"
+    )
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(re.search(pattern, str(error)))
 
 
 @contextmanager
-def memory_guard(device: torch.device, label: str, stage: Stage[Any], case: Any) -> Iterator[None]:
+def memory_guard(
+    device: torch.device, label: str, stage: Stage[Any], case: Any, backward: bool
+) -> Iterator[None]:
     """Refuse a case that cannot fit, and turn running out of memory into the same error."""
     free = free_memory(device)
     room = f"{device} has {free / 2**30:,.1f} GiB free"
     try:
         with _heap_limit(free) if device.type == "cpu" else nullcontext():
-            needed = 2 * stage.bytes_moved(case) if stage.bytes_moved else 0  # a check copies the inputs
+            traffic = (stage.bytes_moved, stage.backward_bytes_moved if backward else None)
+            needed = _COPIES_IN_A_CHECK * sum(count(case) for count in traffic if count)
             if needed > free:
-                raise TooLarge(f"{label} is too large for memory: it needs over {needed >> 30:,} GiB, and {room}")
+                raise TooLarge(
+                    f"{label} is too large for memory: it needs about {needed >> 30:,} GiB, and {room}"
+                )
             yield
     except Exception as error:
         if is_out_of_memory(error):
@@ -90,7 +100,9 @@ def _heap_limit(free: int) -> Iterator[None]:
     """Linux grants any allocation and kills the process later. Under a limit, the allocation fails."""
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = _proc_bytes("/proc/self/status", "VmData") + free * 9 // 10
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(soft, limit), hard))
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(soft, limit), hard)
+    )
     try:
         yield
     finally:

@@ -40,7 +40,9 @@ def load(name: str) -> Kernel:
             raise TypeError(f"it is a {type(plugin).__name__}, not a kcli.api.Plugin")
         case_fields(plugin.case)
     except (Exception, SystemExit) as error:
-        raise BrokenPlugin(f"plugin {entry.name} ({entry.value}) failed to load: {one_line(error)}") from error
+        raise BrokenPlugin(
+            f"plugin {entry.name} ({entry.value}) failed to load: {one_line(error)}"
+        ) from error
     return Kernel(entry.name, plugin)
 
 

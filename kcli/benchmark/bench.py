@@ -53,17 +53,18 @@ def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) ->
     device = settings.device
     races = plan_races(kernel, case, settings)
     forget_compiled([lane.contender for _, race in races for lane in race.lanes])
+    label = f"{kernel.name} ({cases.summarise(case)})"
     while races:
         stage_name, race = races.pop(0)  # a finished race must let go of its tensors
-        with machine.memory_guard(device, f"{kernel.name} ({cases.summarise(case)})", race.stage, case):
+        with machine.memory_guard(device, label, race.stage, case, race.backward):
             report("measuring the device's ceilings")
             ceilings = Ceilings(ceiling.bytes_per_second(device), ceiling.flops_per_second(device))
             clock = clock_for(device)
             blank = functools.partial(
                 Row, run_id=settings.run_id, tag=settings.tag, kernel=kernel.name, stage=stage_name,
-                mode=race.mode, params=dataclasses.asdict(case), seed=settings.seed, timing_method=clock.method,
-                device=environment.device_name(device), driver=nvml.driver_version(device),
-                git_commit=environment.git_commit(type(case)),
+                mode=race.mode, params=dataclasses.asdict(case), seed=settings.seed,
+                timing_method=clock.method, device=environment.device_name(device),
+                driver=nvml.driver_version(device), git_commit=environment.git_commit(type(case)),
             )  # fmt: skip
             lost = None
             try:
@@ -73,7 +74,7 @@ def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) ->
         rows = make_rows(race, blank, ceilings)
         for row in rows:
             if (seed := row.extra.pop("failing_seed", None)) is not None:
-                row.extra["repeat"] = repeat_command(kernel, case, row.provider, seed, race.mode != "forward")
+                row.extra["repeat"] = repeat_command(kernel, case, row.provider, seed, race.backward)
         yield rows
         if lost:
             raise lost

@@ -37,7 +37,9 @@ def bytes_per_second(device: torch.device) -> float:
     def read() -> object:
         return source.sum() if interpreting() else read_kernel[(blocks,)](source, target, BLOCK=_READ_BLOCK)
 
-    return source.nbytes / min(_best_seconds(device, read), _best_seconds(device, lambda: target.copy_(source)) / 2)
+    return source.nbytes / min(
+        _best_seconds(device, read), _best_seconds(device, lambda: target.copy_(source)) / 2
+    )
 
 
 @functools.cache

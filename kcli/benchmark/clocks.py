@@ -1,8 +1,9 @@
 """Timing one batch of calls from a cold cache, on a GPU or a CPU."""
 
 import collections
+import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -29,6 +30,9 @@ class Clock(Protocol):
 
     def measure(self, calls: Sequence[Call], keep: int, expected_host_us: float) -> Reading:
         """Time the calls back to back. The last `keep` results stay alive, so that outputs rotate too."""
+
+    def host_time(self, calls: Iterable[Call]) -> float | None:
+        """The median microseconds that the host spends in a call, where that is not the call's whole time."""
 
     def peak_memory(self, call: Call) -> int | None: ...
 
@@ -70,7 +74,15 @@ class CudaClock:
         end.record()
         gapless = not start.query()
         end.synchronize()
-        return Reading(start.elapsed_time(end) * 1e3 / len(calls), host_us, gapless, is_throttled(self.device))
+        return Reading(
+            start.elapsed_time(end) * 1e3 / len(calls), host_us, gapless, is_throttled(self.device)
+        )
+
+    def host_time(self, calls: Iterable[Call]) -> float | None:
+        # In an unbroken loop, as in a model: after each wait for the GPU, the CPU starts cold and slow.
+        median = statistics.median(_issue([call], 1) for call in calls)
+        torch.cuda.synchronize(self.device)
+        return median
 
     def peak_memory(self, call: Call) -> int | None:
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -92,6 +104,9 @@ class CpuClock:
         self._flush.sum()
         wall_us = _issue(calls, keep)
         return Reading(wall_us, wall_us)
+
+    def host_time(self, calls: Iterable[Call]) -> float | None:
+        return None
 
     def peak_memory(self, call: Call) -> int | None:
         return None  # PyTorch keeps no statistics of CPU memory

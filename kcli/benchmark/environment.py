@@ -25,7 +25,11 @@ _distributions_by_module = functools.cache(metadata.packages_distributions)
 
 @functools.cache
 def library_versions(peer_module: str | None) -> dict[str, str]:
-    names = ["kcli-kernels", "triton", *(_distributions_by_module().get(peer_module, []) if peer_module else [])]
+    names = [
+        "kcli-kernels",
+        "triton",
+        *(_distributions_by_module().get(peer_module, []) if peer_module else []),
+    ]
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     return versions | {name: metadata.version(name) for name in names}
 
@@ -35,8 +39,13 @@ def git_commit(defined_in_plugin: type) -> str | None:
     source = Path(inspect.getfile(defined_in_plugin))
     if not shutil.which("git"):
         return None
-    for query in (["ls-files", "--error-unmatch", source.name], ["describe", "--always", "--dirty", "--exclude=*"]):
-        answer = subprocess.run(["git", "-C", source.parent, *query], capture_output=True, text=True, check=False)
+    for query in (
+        ["ls-files", "--error-unmatch", source.name],
+        ["describe", "--always", "--dirty", "--exclude=*"],
+    ):
+        answer = subprocess.run(
+            ["git", "-C", source.parent, *query], capture_output=True, text=True, check=False
+        )
         if answer.returncode:
             return None
     return answer.stdout.strip()

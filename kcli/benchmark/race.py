@@ -43,6 +43,7 @@ class Race:
         self, stage: Stage[Any], case: Any, mode: str, entrants: Sequence[Contender], device: torch.device
     ) -> None:
         self.stage, self.case, self.mode, self.device = stage, case, mode, device
+        self.backward = mode != "forward"
         self.lanes = [Lane(contender) for contender in entrants]
 
     @property
@@ -70,7 +71,7 @@ class Race:
         if not lanes:
             return
         report("computing the truth")
-        trial = Trial(self.stage, self.case, self.device, seed, backward=self.mode != "forward")
+        trial = Trial(self.stage, self.case, self.device, seed, self.backward)
 
         def check(lane: Lane) -> None:
             report(f"checking {lane.contender.name}")
@@ -84,12 +85,16 @@ class Race:
         start = time.perf_counter()
         for rounds in itertools.count():
             lanes = self._running
-            if is_enough([lane.sampler for lane in lanes if lane.sampler], clock, rounds, time.perf_counter() - start):
+            if is_enough(
+                [lane.sampler for lane in lanes if lane.sampler], clock, rounds, time.perf_counter() - start
+            ):
                 return
             if rounds % 10 == 0:
                 report(f"timing, round {rounds + 1}")
             first = rounds % len(lanes)  # nobody always follows the same neighbour's heat
-            self._each(lanes[first:] + lanes[:first], lambda lane: lane.sampler and lane.sampler.sample())
+            self._each(
+                lanes[first:] + lanes[:first], lambda lane: lane.sampler.sample() if lane.sampler else None
+            )
 
     def _each(self, lanes: Sequence[Lane], step: Callable[[Lane], object], when: str = "") -> None:
         """Take one step in each lane. A provider that fails loses its lane, and the others go on."""

@@ -74,13 +74,17 @@ def _add_rates(row: Row, race: Race, ceilings: Ceilings) -> None:
         row.flags.append("above-ceiling")
 
 
-def _work(race: Race, forward: Callable[[Any], int] | None, backward: Callable[[Any], int] | None) -> int | None:
+def _work(
+    race: Race, forward: Callable[[Any], int] | None, backward: Callable[[Any], int] | None
+) -> int | None:
     counts = {"forward": [forward], "backward": [backward], "full": [forward, backward]}[race.mode]
     return sum(count(race.case) for count in counts if count) if all(counts) else None
 
 
 def _best_path(paths: dict[str | None, Row]) -> Row:
-    best = min(paths, key=lambda path: (_BY_GRAVITY.index(paths[path].status), paths[path].median_us or math.inf))
+    best = min(
+        paths, key=lambda path: (_BY_GRAVITY.index(paths[path].status), paths[path].median_us or math.inf)
+    )
     row = paths[best]
     if best is None:
         return row

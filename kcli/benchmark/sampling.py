@@ -1,7 +1,6 @@
 """Collecting one provider's samples, and deciding when there are enough."""
 
 import math
-import statistics
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from kcli.benchmark.workload import Workload
 
 SAMPLE_US = 1000  # long enough that the few microseconds between two events do not count
 SECONDS_PER_PROVIDER = 1.0
+HOST_LOOP_US = 200_000
 MAX_SAMPLES = 500
 
 
@@ -20,16 +20,20 @@ class Sampler:
         self._sets = len(workload.rotation.sets)
         for _ in range(self._sets):
             workload.batch(1)[0]()
-        self._host_us = clock.measure(workload.batch(1), 1, 0).host_us
-        one_call_us = clock.measure(workload.batch(1), 1, self._host_us).device_us
+        self._cold_host_us = clock.measure(workload.batch(1), 1, 0).host_us
+        one_call_us = clock.measure(workload.batch(1), 1, self._cold_host_us).device_us
         self.calls_per_sample = min(workload.rotation.max_calls, math.ceil(SAMPLE_US / max(one_call_us, 1)))
         self.peak_memory = clock.peak_memory(workload.batch(1)[0])
+        host_calls = int(np.clip(HOST_LOOP_US / max(one_call_us, 1), 3, 25))
+        self.host_us = clock.host_time(workload.batch(1)[0] for _ in range(host_calls))
         self._readings: list[Reading] = []
         if self.calls_per_sample > 1:
             self._measure()  # lets the allocator grow to a whole batch
 
     def _measure(self) -> Reading:
-        return self._clock.measure(self._workload.batch(self.calls_per_sample), self._sets, self._host_us)
+        return self._clock.measure(
+            self._workload.batch(self.calls_per_sample), self._sets, self._cold_host_us
+        )
 
     def sample(self) -> None:
         self._readings.append(self._measure())
@@ -43,10 +47,6 @@ class Sampler:
     @property
     def samples_us(self) -> list[float]:
         return [reading.device_us for reading in self.readings]
-
-    @property
-    def host_us(self) -> float:
-        return statistics.median(reading.host_us for reading in self.readings)
 
     @property
     def is_steady(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kcli.api import Inputs, Stage
+from kcli.api import Stage
 from kcli.benchmark.clocks import Call
 from kcli.contenders import Contender
 from kcli.correctness import calls
@@ -23,13 +23,17 @@ COLD_FACTOR = 4  # data has left the cache once this many times its size has pas
 class Rotation:
     """Sets of inputs that every provider shares, enough that each is out of cache when its turn comes."""
 
-    def __init__(self, stage: Stage[Any], case: Any, device: torch.device, seed: int, cache_bytes: int) -> None:
+    def __init__(
+        self, stage: Stage[Any], case: Any, device: torch.device, seed: int, cache_bytes: int
+    ) -> None:
         self.seed = seed
         self.sets = [calls.draw_inputs(stage, case, device, seed)]
         held = sum(len(tensor.untyped_storage()) for tensor in tensors_in(self.sets[0]).values())
         touched = max(1, stage.bytes_moved(case) if stage.bytes_moved else held)
         needed = max(2, math.ceil(COLD_FACTOR * cache_bytes / touched))
-        affordable = free_memory(device) // (16 * max(held, touched))  # leaves room for the peers' temporaries
+        affordable = free_memory(device) // (
+            16 * max(held, touched)
+        )  # leaves room for the peers' temporaries
         count = min(needed, MAX_SETS, affordable)
         self.sets += [calls.draw_inputs(stage, case, device, seed + offset) for offset in range(1, count)]
         # With too few sets to evict each other, a batch uses each one once, after the clock's flush.
@@ -40,9 +44,11 @@ class Rotation:
 class Workload:
     def __init__(self, stage: Stage[Any], contender: Contender, mode: str, rotation: Rotation) -> None:
         self.stage, self.mode, self.rotation = stage, mode, rotation
-        self._leaves = [{} if mode == "forward" else calls.make_leaves(stage, inputs) for inputs in rotation.sets]
+        # Also for `forward`, which is thus the first half of `full`, and not a different program.
+        self._leaves = [calls.make_leaves(stage, inputs) for inputs in rotation.sets]
         self._forward = [
-            contender.bind(inputs | leaves) for inputs, leaves in zip(rotation.sets, self._leaves, strict=True)
+            contender.bind(inputs | leaves)
+            for inputs, leaves in zip(rotation.sets, self._leaves, strict=True)
         ]
         self._turns = itertools.cycle(range(len(rotation.sets)))
 
@@ -56,8 +62,7 @@ class Workload:
         return [functools.partial(self._backward, turn, self._outputs(turn)) for turn in turns]
 
     def _outputs(self, turn: int) -> Results:
-        inputs: Inputs = self.rotation.sets[turn]
-        return calls.name_outputs(self.stage, inputs, self._forward[turn]())
+        return calls.name_outputs(self.stage, self.rotation.sets[turn], self._forward[turn]())
 
     def _backward(self, turn: int, outputs: Results) -> Results:
         incoming = self.rotation.incoming

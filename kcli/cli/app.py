@@ -33,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("kcli").setLevel(logging.DEBUG if debug else logging.WARNING)
     try:
-        return int(app([arg for arg in args if arg != "--debug"] or ["--help"], "kcli", standalone_mode=False) or 0)
+        return int(
+            app([arg for arg in args if arg != "--debug"] or ["--help"], "kcli", standalone_mode=False) or 0
+        )
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:

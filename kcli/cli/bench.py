@@ -26,7 +26,9 @@ def bench(
     all_cases: Annotated[
         bool, typer.Option("--all", help="Run the kernel's standard cases; without KERNEL, every kernel's.")
     ] = False,
-    provider: Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="Only these providers.")] = None,
+    provider: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Only these providers.")
+    ] = None,
     mode: Annotated[
         list[str] | None, typer.Option(metavar="forward|backward|full", help="Only these modes.")
     ] = None,

@@ -57,7 +57,9 @@ class KernelCommand(TyperCommand):
 
     def _peek(self, args: Sequence[str]) -> tuple[str | None, str | None]:
         """The kernel's name and --device, which are needed before the other options are known."""
-        flags = {"-h", "--help"} | {opt for p in self.params if getattr(p, "is_flag", False) for opt in p.opts}
+        flags = {"-h", "--help"} | {
+            opt for p in self.params if getattr(p, "is_flag", False) for opt in p.opts
+        }
         names, device = [], None
         for previous, arg in zip(["", *args], args, strict=False):
             if previous == "--device" or arg.startswith("--device="):
@@ -98,7 +100,9 @@ def _refuse_collisions(ctx: Any, kernel: str, fields: Sequence["CaseField"]) -> 
     taken = {"--help"} | {option for command in commands for p in command.params for option in p.opts}
     for field in fields:
         if option_name(field.name) in taken:
-            raise InputError(f"{kernel}'s field {field.name} collides with kcli's own {option_name(field.name)}")
+            raise InputError(
+                f"{kernel}'s field {field.name} collides with kcli's own {option_name(field.name)}"
+            )
 
 
 def _key(field: "CaseField") -> str:
@@ -115,7 +119,9 @@ def _as_parameters(fields: Sequence["CaseField"]) -> list[Any]:
     parameters = []
     for field in fields:
         default = "" if field.default is None else f"  [default: {format_value(field.default)}]"
-        option = typer.Option(option_name(field.name), metavar=field.syntax.metavar, help=field.help + default)
+        option = typer.Option(
+            option_name(field.name), metavar=field.syntax.metavar, help=field.help + default
+        )
         annotation: Any = Annotated[str | None, option]
         kind = inspect.Parameter.KEYWORD_ONLY
         parameters.append(inspect.Parameter(_key(field), kind, default=None, annotation=annotation))

@@ -8,7 +8,9 @@ from kcli.cli.output import Section, emit
 
 
 def list_kernels(
-    output_format: options.Format = "table", device_name: options.Device = "auto", debug: options.Debug = False
+    output_format: options.Format = "table",
+    device_name: options.Device = "auto",
+    debug: options.Debug = False,
 ) -> None:
     """Show the installed kernels and their providers."""
     from kcli import machine, registry

@@ -73,7 +73,9 @@ def _print_table(section: Section) -> None:
     console = Console(width=WIDTH, highlight=False)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     for position, column in enumerate(section.columns):
-        table.add_column(Text(column), justify="left" if position < section.text_columns else "right", overflow="fold")
+        table.add_column(
+            Text(column), justify="left" if position < section.text_columns else "right", overflow="fold"
+        )
     for row in section.rows:
         table.add_row(*(Text(_printable(cell)) for cell in row))
     console.print(Text(_printable(section.title), style="bold"))
@@ -107,10 +109,17 @@ def _print_markdown(section: Section) -> None:
 @contextlib.contextmanager
 def progress(total: int) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(done, activity)`. Meanwhile, whatever a plugin prints goes to stderr."""
-    columns = (BarColumn(16), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    columns = (
+        BarColumn(16),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
     console = Console(stderr=True)
     # No refresh thread: it would compete with the calls whose host time is measured.
-    bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+    bar = Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
     with contextlib.redirect_stdout(sys.stderr), bar:
         task = bar.add_task("", total=total)
         yield lambda done, activity: bar.update(task, completed=done, description=activity[:48], refresh=True)

@@ -14,8 +14,8 @@ from kcli.results.schema import Row
 T = TypeVar("T")
 
 _BENCH_COLUMNS = (
-    "provider", "median\nµs", "p20\nµs", "p80\nµs", "host\nµs", "extra\nMiB", "GB/s", "TFLOP\n/s", "of\nceiling",
-    "speed-\nup",
+    "provider", "median\nµs", "p20\nµs", "p80\nµs", "host\nµs", "extra\nMiB", "GB/s", "TFLOP\n/s",
+    "of\nceiling", "speed-\nup",
 )  # fmt: skip
 _FLAGS = {
     "noisy": "noisy: the time ran out before the median was steady",
@@ -58,11 +58,14 @@ def check_sections(checks: Sequence[Check]) -> list[Section]:
     sections = []
     for group in _grouped(checks, lambda check: (check.kernel, check.stage, check.provider)):
         first = group[0]
-        title = f"{_words(first.kernel, first.stage)}, provider {first.provider}: {_tally(c.status for c in group)}"
+        tally = _tally(check.status for check in group)
+        title = f"{_words(first.kernel, first.stage)}, provider {first.provider}: {tally}"
         section = Section(title, ("status", "margin", "case"), [], text_columns=3)
         for check in group:
             remark = _words(check.checked_part and f"checked {check.checked_part}", _figures(check.figures))
-            section.rows.append((check.status, _percent(check.margin), _words(check.case, remark and f"({remark})")))
+            section.rows.append(
+                (check.status, _percent(check.margin), _words(check.case, remark and f"({remark})"))
+            )
             if is_failure(check.status, "kernel"):
                 section.notes.append(f"{check.status} at {check.case}: {check.reason}")
                 section.commands.append(check.repeat)
@@ -77,12 +80,14 @@ def audit_sections(findings: Sequence[Finding]) -> list[Section]:
     for group in _grouped(findings, lambda finding: (finding.kernel, finding.stage)):
         dtypes = list(dict.fromkeys(finding.dtype for finding in group))
         title = f"{_words(group[0].kernel, group[0].stage)} audit: {_tally(f.status for f in group)}"
-        section = Section(title, ("wrong kernel", *(dtype or "status" for dtype in dtypes)), [], 1 + len(dtypes))
+        section = Section(
+            title, ("wrong kernel", *(dtype or "status" for dtype in dtypes)), [], 1 + len(dtypes)
+        )
         for across in _grouped(group, lambda finding: finding.mutant):
             statuses = {finding.dtype: finding.status for finding in across}
             section.rows.append((across[0].mutant, *(statuses.get(dtype, "-") for dtype in dtypes)))
         section.notes = [
-            f"{f.status}: {_words(f.mutant, f.dtype and f'in {f.dtype}', f.case and f'at {f.case}')}: {f.reason}"
+            f"{f.status}: {_words(f.mutant, f.dtype and f'({f.dtype})', f.case)}: {f.reason}"
             for f in group
             if f.status != "caught"
         ]
@@ -94,12 +99,17 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
     sections = []
     for group in _grouped(rows, lambda row: (row.kernel, row.stage, row.mode, cases.describe(row.params))):
         first = group[0]
-        title = _words(f"{_words(first.kernel, first.stage, first.mode)} on {first.device}", first.tag and f"({first.tag})")
+        title = _words(
+            f"{_words(first.kernel, first.stage, first.mode)} on {first.device}",
+            first.tag and f"({first.tag})",
+        )
         notes = [f"{row.provider}: {remarks}" for row in group if (remarks := _remarks(row))]
         notes += [f"Only partly checked: {part}." for part in {row.checked_part for row in group} if part]
         commands = [row.extra["repeat"] for row in group if "repeat" in row.extra]
         table = [_bench_cells(row) for row in group]
-        sections.append(Section(title, _BENCH_COLUMNS, table, 1, cases.describe(first.params), notes, commands))
+        sections.append(
+            Section(title, _BENCH_COLUMNS, table, 1, cases.describe(first.params), notes, commands)
+        )
     return sections
 
 
@@ -116,7 +126,9 @@ def _remarks(row: Row) -> str:
     if row.status != "ok":
         return row.reason or row.status
     paths = row.extra.get("paths", {})
-    tried = ", ".join(f"{path} {t.split(':')[0] if isinstance(t, str) else _number(t)}" for path, t in paths.items())
+    tried = ", ".join(
+        f"{path} {t.split(':')[0] if isinstance(t, str) else _number(t)}" for path, t in paths.items()
+    )
     remarks = [
         row.note,
         f"the best of its paths ({tried})" if row.extra.get("path") else None,

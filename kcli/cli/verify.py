@@ -25,7 +25,9 @@ def verify(
         str | None, typer.Argument(metavar="[KERNEL]", help="All of them if left out.", show_default=False)
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Add the kernel's long list of cases.")] = False,
-    audit: Annotated[bool, typer.Option("--audit", help="Test the check itself, with wrong kernels.")] = False,
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Test the check itself, with wrong kernels.")
+    ] = False,
     provider: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Check these, not the kernel under test.")
     ] = None,
@@ -61,7 +63,12 @@ def verify(
 
 
 def _verify(
-    suites: Suites, providers: Sequence[str], gradients: bool, device: "torch.device", seed: int, output_format: str
+    suites: Suites,
+    providers: Sequence[str],
+    gradients: bool,
+    device: "torch.device",
+    seed: int,
+    output_format: str,
 ) -> bool:
     from kcli import cases, machine
     from kcli.cli.sections import check_sections
@@ -80,7 +87,7 @@ def _verify(
                 for check in verify_case(kernel, case, providers, device, seed, gradients):
                     checks.append(check)
     finally:  # what was found before an error or Ctrl-C is still shown
-        if checks:
+        if any(check.status == "ok" or is_failure(check.status, "kernel") for check in checks):
             emit(output_format, [dataclasses.asdict(check) for check in checks], check_sections(checks))
     # Here a peer was asked for by name, so its crash counts as the kernel's would.
     failed = any(is_failure(check.status, "kernel") for check in checks)
@@ -100,6 +107,8 @@ def _audit(suites: Suites, device: "torch.device", seed: int, output_format: str
             show(done, f"auditing {kernel.name} {dtype or ''}")
             findings += audit_cases(kernel, group, device, seed)
     if all(finding.status == "skipped" for finding in findings):
-        raise InputError(f"nothing was audited: {findings[0].reason if findings else 'no kernel is installed'}")
+        raise InputError(
+            f"nothing was audited: {findings[0].reason if findings else 'no kernel is installed'}"
+        )
     emit(output_format, [dataclasses.asdict(finding) for finding in findings], audit_sections(findings))
     return any(finding.status in ("missed", "refused") for finding in findings)

@@ -55,14 +55,19 @@ def audit_cases(kernel: Kernel, suite: Sequence[Any], device: torch.device, seed
             yield Finding(kernel.name, stage_name, dtype, name, *outcome)
 
 
-def _mutants(stage: Stage[Any], case: Any, device: torch.device, seed: int) -> Iterator[tuple[str, Trial, Contender]]:
+def _mutants(
+    stage: Stage[Any], case: Any, device: torch.device, seed: int
+) -> Iterator[tuple[str, Trial, Contender]]:
     """Faults in outputs meet a forward-only check, so that a spoilt gradient cannot give them away."""
     for backward in (False, True) if stage.gradients else (False,):
         trial, other = (Trial(stage, case, device, seed + offset, backward) for offset in (0, 1))
         if trial.part:
             raise Failure("skipped", "no case is checked whole")
         right = mutants.right_kernel(trial)
-        with as_failure(device), interpreter_limits(right, trial) if stage.reference is None else nullcontext():
+        with (
+            as_failure(device),
+            interpreter_limits(right, trial) if stage.reference is None else nullcontext(),
+        ):
             trial.check(right)
             stale = other.run(right, tensors.duplicate(other.inputs))
         stale = {name: value for name, value in stale.items() if (name in stage.outputs) != backward}
@@ -72,7 +77,9 @@ def _mutants(stage: Stage[Any], case: Any, device: torch.device, seed: int) -> I
         yield name, trial, mutants.as_kernel(trial, function)
 
 
-def _hunt(trial: Trial, mutant: Contender, case: str, device: torch.device) -> tuple[str, str | None, str | None]:
+def _hunt(
+    trial: Trial, mutant: Contender, case: str, device: torch.device
+) -> tuple[str, str | None, str | None]:
     try:
         with as_failure(device):
             trial.check(mutant)

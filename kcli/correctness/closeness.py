@@ -53,7 +53,10 @@ def compare(name: str, result: Tensor, truth: Tensor, yardstick: Tensor, bound: 
 
     size, floor = error.abs(), bound.floor(yardstick.dtype)
     measures = {
-        f"{kind} error": (reduce(size), bound.yardsticks * reduce(yardstick_error) + floor * reduce(exact.abs()))
+        f"{kind} error": (
+            reduce(size),
+            bound.yardsticks * reduce(yardstick_error) + floor * reduce(exact.abs()),
+        )
         for kind, reduce in (("maximum", _largest), ("mean", _mean))
     }
     if energy := float(exact.square().sum()):
@@ -62,7 +65,9 @@ def compare(name: str, result: Tensor, truth: Tensor, yardstick: Tensor, bound: 
         if not found <= allowed:
             where = _element(size, value, truth)
             raise Wrong(f"{name} has {measure} {found:.3g} where {allowed:.3g} is allowed; worst {where}")
-    return Closeness(max_error, 1 - max(found / allowed if found else 0 for found, allowed in measures.values()))
+    return Closeness(
+        max_error, 1 - max(found / allowed if found else 0 for found, allowed in measures.values())
+    )
 
 
 def _largest(values: Tensor) -> float:

@@ -12,7 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kcli.api import Inputs
 
 _aten = torch.ops.aten
-_UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
+_UNINITIALISED = (
+    _aten.empty,
+    _aten.empty_like,
+    _aten.empty_strided,
+    _aten.new_empty,
+    _aten.new_empty_strided,
+)
 
 
 def tensors_in(inputs: Inputs) -> dict[str, Tensor]:
@@ -44,7 +50,9 @@ def storage_bytes(tensor: Tensor) -> Tensor:
 
 
 def is_unchanged(tensor: Tensor, original: Tensor) -> bool:
-    return _layout(tensor) == _layout(original) and torch.equal(storage_bytes(tensor), storage_bytes(original))
+    return _layout(tensor) == _layout(original) and torch.equal(
+        storage_bytes(tensor), storage_bytes(original)
+    )
 
 
 def shares_memory(tensor: Tensor, others: Mapping[str, Tensor]) -> bool:

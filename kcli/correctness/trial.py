@@ -34,7 +34,9 @@ class Trial:
         self.inputs = calls.draw_inputs(stage, case, device, seed)
         self.part = stage.part(case, self.inputs) if stage.part else None
         self.index = dict(self.part.index) if self.part else {}
-        self.index |= {calls.gradient_name(name): self.index[name] for name in stage.gradients if name in self.index}
+        self.index |= {
+            calls.gradient_name(name): self.index[name] for name in stage.gradients if name in self.index
+        }
         self.incoming: Results = {}
         self.yardstick: Results = {}
         self.truth: Results = {}
@@ -86,13 +88,13 @@ class Trial:
             if buffer.data_ptr() not in read_addresses:
                 tensors.poison(buffer)
 
-        leaves = calls.make_leaves(self.stage, inputs) if self.backward else {}
+        leaves = calls.make_leaves(self.stage, inputs)
         call = contender.bind(inputs | leaves)
         # Peers are left as they are: under a dispatch mode, torch.compile would run eagerly.
         poisoning = contender.role == "kernel" and not contender.provider.compile
         with tensors.PoisonedAllocations() if poisoning else nullcontext():
             results = calls.name_outputs(self.stage, inputs, call())
-            if leaves:
+            if self.backward:
                 results |= self._run_backward(results, leaves)
 
         copies = {name: result.detach().clone() for name, result in results.items()}
@@ -137,8 +139,11 @@ class Trial:
             piece = self._checked_piece(name, results)
             if truth.is_floating_point() or not self.stage.invariants:
                 found.append(compare(name, piece, truth, self.yardstick[name], bound))
-            if name not in self.stage.outputs and results[name].count_nonzero() != piece.count_nonzero():
-                raise Wrong(f"{name} is not zero where no gradient came in")
+            if name in self.index and name not in self.stage.outputs:
+                outside = results[name].bool()
+                outside[self.index[name]] = False
+                if outside.any():
+                    raise Wrong(f"{name} is not zero where no gradient came in")
         figures = self.stage.invariants(self.inputs, results) if self.stage.invariants else None
         return Verdict(
             max((closeness.max_error for closeness in found), default=None),

@@ -77,14 +77,14 @@ def verify_case(
                 continue
             name = "/".join(filter(None, (contender.name, contender.path)))
             check = Check(
-                kernel.name, stage_name, name, contender.role, cases.summarise(case), dataclasses.asdict(case),
-                repeat=repeat_command(kernel, case, contender.name, seed, backward),
+                kernel.name, stage_name, name, contender.role, cases.summarise(case),
+                dataclasses.asdict(case), repeat=repeat_command(kernel, case, contender.name, seed, backward),
             )  # fmt: skip
             try:
                 contender.require_available(device)
                 if machine.interpreting() and not is_small(stage, case):
                     raise Failure("skipped", "left for a GPU: too large for the interpreter")
-                with machine.memory_guard(device, label, stage, case):
+                with machine.memory_guard(device, label, stage, case, backward):
                     trial = trial or Trial(stage, case, device, seed, backward)
                     with as_failure(device), interpreter_limits(contender, trial):
                         verdict = trial.check(contender)

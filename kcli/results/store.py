@@ -66,7 +66,9 @@ def read_results(folder: str | os.PathLike[str]) -> pl.DataFrame:
     # List again after reading: a run that finishes meanwhile moves its rows into a new file.
     while unread := sorted(set(root.rglob("*.parquet")) - set(frames)):
         frames |= {path: _read_file(path) for path in unread}
-    rows = pl.concat([pl.DataFrame(schema=SCHEMA), *(frame for frame in frames.values() if frame is not None)])
+    rows = pl.concat(
+        [pl.DataFrame(schema=SCHEMA), *(frame for frame in frames.values() if frame is not None)]
+    )
     return rows.unique("row_id", maintain_order=True).sort("timestamp", maintain_order=True)
 
 
@@ -74,7 +76,9 @@ def _read_file(path: Path) -> pl.DataFrame | None:
     try:
         frame = pl.read_parquet(path.read_bytes())
         if (frame["schema_version"] > SCHEMA_VERSION).any():
-            raise InputError(f"{path} was written by a newer kcli, in a schema beyond {SCHEMA_VERSION}: upgrade")
+            raise InputError(
+                f"{path} was written by a newer kcli, in a schema beyond {SCHEMA_VERSION}: upgrade"
+            )
         return frame.select(SCHEMA.names()).cast(SCHEMA)
     except FileNotFoundError:
         return None

@@ -18,7 +18,6 @@ class Tiles(NamedTuple):
     heads: int
     keys: int
     dim: int
-    warps: int
     stages: int
 
 
@@ -92,15 +91,15 @@ def check_arguments(
 
 
 @functools.cache
-def choose_tiles(group: int, head_dim: int, itemsize: int) -> Tiles:
+def _choose_tiles(group: int, head_dim: int, itemsize: int) -> Tiles:
     dim = max(16, next_power_of_2(head_dim))  # 16 is a tensor-core product's least side
     rows_in_8_kib = max(16, 8192 // (dim * itemsize))
     heads = min(max(16, next_power_of_2(group)), rows_in_8_kib, 64)
     # Looking up a page takes a stage of its own, so five stages keep two tiles of K and V in flight.
-    return Tiles(heads, min(rows_in_8_kib, 128), dim, warps=4, stages=5 if itemsize == 2 else 3)
+    return Tiles(heads, min(rows_in_8_kib, 128), dim, stages=5 if itemsize == 2 else 3)
 
 
-def choose_splits(programs: int, key_tiles: int, processors: int) -> int:
+def _choose_splits(programs: int, key_tiles: int, processors: int) -> int:
     """Enough for two programs a processor, while each has work to outweigh the second launch."""
     return max(1, min(2 * processors // programs, key_tiles // 2))
 
@@ -119,10 +118,10 @@ def _launch(
     pages, kv_heads, page_size, _ = k_cache.shape
     table_width = block_tables.shape[1]
     group = heads // kv_heads
-    tiles = choose_tiles(group, head_dim, q.element_size())
+    tiles = _choose_tiles(group, head_dim, q.element_size())
     head_tiles = ceil_div(group, tiles.heads)
     key_tiles = ceil_div(table_width * page_size, tiles.keys)
-    splits = choose_splits(batch * kv_heads * head_tiles, key_tiles, processor_count(q.device))
+    splits = _choose_splits(batch * kv_heads * head_tiles, key_tiles, processor_count(q.device))
 
     if splits == 1:
         split_out, split_lse, split_strides = out, lse, (0, *out.stride())
@@ -138,7 +137,7 @@ def _launch(
         *seq_lens.stride(), *block_tables.stride(), *split_strides,
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
         BLOCK_HEADS=tiles.heads, BLOCK_KEYS=tiles.keys, BLOCK_DIM=tiles.dim,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        num_stages=tiles.stages,
     )  # fmt: skip
     if splits > 1:
         reduce_splits_kernel[(batch * heads,)](

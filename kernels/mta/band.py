@@ -5,9 +5,9 @@ the source's k. For each tap along the keys, the band is then one product,
 
     target[m, col] += matrix[tap, m, k] · source[k, col + tap − left],
 
-where the banded matrix holds weight[channel of m, channel of k, row of k − row of m, tap], and zero where that
-row offset is outside the kernel. The zeros are wasted work, but they fill the tensor cores' tiles however few
-the channels are, and let a source row be loaded once for all the target rows that read it.
+where the banded matrix holds weight[channel of m, channel of k, row of k − row of m, tap], and zero where
+that row offset is outside the kernel. The zeros are wasted work, but they fill the tensor cores' tiles
+however few the channels are, and let a source row be loaded once for all the target rows that read it.
 """
 
 import functools

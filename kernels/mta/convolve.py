@@ -12,7 +12,7 @@ from torch import Tensor
 from kcli.kernels.common.launch import ceil_div
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.band import band_matrix, plan_band
-from kcli.kernels.mta.tiles import RUN, last_visible, load_shifted, load_stats, store_causal
+from kcli.kernels.mta.tiles import RUN, STAGES, last_visible, load_shifted, load_stats, store_causal
 
 
 @triton.jit(do_not_specialize=["top"])
@@ -91,8 +91,11 @@ def convolve_kernel(
     store_causal(target_ptr, planes, last_target, cols, target_length, acc)
 
 
-def choose_tiles(itemsize: int) -> tuple[int, int, int, int, int]:
-    return (32, 32, 128, 4, 1) if itemsize == 2 else (32, 32, 64, 4, 1)
+def _choose_tiles(itemsize: int, kernel_cols: int) -> tuple[int, int, int]:
+    """BLOCK_M, BLOCK_K and BLOCK_COLS, as measured on an H100. Larger ones run out of registers."""
+    if itemsize == 4:
+        return 32, 32, 64
+    return (32, 32, 128) if kernel_cols <= RUN.value else (64, 32, 64)
 
 
 def convolve_probs(
@@ -108,7 +111,9 @@ def convolve_grad(grad_out: Tensor, scores: Tensor, weight: Tensor, top: int, le
     """The probabilities' gradient, in the scores' shape. Above the diagonal it is left unwritten."""
     grad = scores.new_empty(scores.shape)
     _, _, kernel_rows, kernel_cols = weight.shape
-    _launch(grad_out, None, weight, None, grad, kernel_rows - 1 - top, kernel_cols - 1 - left, transposed=True)
+    _launch(
+        grad_out, None, weight, None, grad, kernel_rows - 1 - top, kernel_cols - 1 - left, transposed=True
+    )
     return grad
 
 
@@ -126,13 +131,13 @@ def _launch(
     batch, source_channels, source_length, _ = source.shape
     _, target_channels, target_length, _ = target.shape
     groups = (target_channels if transposed else source_channels) // weight.shape[1]
-    block_m, block_k, block_cols, warps, stages = choose_tiles(source.element_size())
-    band = plan_band(target_channels // groups, source_channels // groups, *weight.shape[2:], block_m, block_k)
+    block_m, block_k, block_cols = _choose_tiles(source.element_size(), weight.shape[3])
+    targets, sources = target_channels // groups, source_channels // groups
+    band = plan_band(targets, sources, *weight.shape[2:], block_m, block_k)
     tiles = ceil_div(target_length, band.ROWS) * ceil_div(target_length, block_cols)
     convolve_kernel[batch * groups * tiles, band.M_TILES](
         source, stats, band_matrix(weight, groups, band, transposed=transposed), bias, target,
         source_length, target_length, top, *source.stride(), 0 if bias is None else bias.stride(0),
         LEFT=left, GROUPS=groups, ZERO_ABOVE=not transposed, **band._asdict(), BLOCK_COLS=block_cols,
-        num_warps=warps, num_stages=stages, **EXTRA,
+        num_stages=STAGES,
     )  # fmt: skip
-EXTRA = {}

@@ -54,7 +54,7 @@ def multi_token_attention(
     check_options(in_channels, out_channels, stride, dilation, groups, sparse)
     if group_channels * groups != in_channels:
         raise ValueError(
-            f"weight takes {group_channels} channels a group, but scores has {in_channels} in {groups} group(s)"
+            f"weight takes {group_channels} channels a group, but scores has {in_channels // groups}"
         )
 
     pad_rows, pad_cols = as_pair("padding", padding, least=0)

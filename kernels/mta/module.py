@@ -53,12 +53,13 @@ class MultiTokenAttention(nn.Module):
 
     def forward(self, scores: Tensor) -> Tensor:
         return multi_token_attention(
-            scores, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups, self.sparse,
-            causal_conv=self.causal_conv,
+            scores, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups,
+            self.sparse, causal_conv=self.causal_conv,
         )  # fmt: skip
 
     def extra_repr(self) -> str:
         return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, padding={self.padding}, "
-            f"groups={self.groups}, bias={self.bias is not None}, causal_conv={self.causal_conv}"
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"padding={self.padding}, groups={self.groups}, bias={self.bias is not None}, "
+            f"causal_conv={self.causal_conv}"
         )

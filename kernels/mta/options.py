@@ -26,7 +26,9 @@ def check_options(
     if sparse:
         raise NotImplementedError("sparse is True, but only softmax is supported")
     if min(in_channels, out_channels) < 1:
-        raise ValueError(f"there are {in_channels} input and {out_channels} output channels, but 1 is the least")
+        raise ValueError(
+            f"there are {in_channels} input and {out_channels} output channels, but 1 is the least"
+        )
     if groups < 1 or in_channels % groups or out_channels % groups:
         raise ValueError(
             f"groups is {groups}, but must divide the {in_channels} input and {out_channels} output channels"

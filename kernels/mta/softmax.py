@@ -96,23 +96,23 @@ def softmax_backward_kernel(
 def row_stats(scores: Tensor) -> Tensor:
     """fp32 [B, C, L, 2]: each row's maximum, and the reciprocal of its sum of exponentials."""
     stats = scores.new_empty((*scores.shape[:3], 2), dtype=torch.float32)
-    _launch_on_rows(row_stats_kernel, scores, stats)
+    _launch_on_rows(
+        row_stats_kernel, (4, 256), scores, stats
+    )  # a warp to a row, so reductions need no barrier
     return stats
 
 
 def softmax_backward_(grad: Tensor, scores: Tensor, stats: Tensor) -> None:
     """Turn the probabilities' gradient, given up to the diagonal, into the scores', in place."""
-    _launch_on_rows(softmax_backward_kernel, scores, stats, grad)
+    _launch_on_rows(softmax_backward_kernel, (1, 1024), scores, stats, grad)  # one row stays in cache
 
 
-def choose_row_tile(kernel: triton.JITFunction, length: int) -> tuple[int, int, int]:
-    return (16, 128, 4) if length <= 512 else (4, 256, 4) if kernel is row_stats_kernel else (1, 1024, 4)
-
-
-def _launch_on_rows(kernel: triton.JITFunction, scores: Tensor, *others: Tensor) -> None:
+def _launch_on_rows(
+    kernel: triton.JITFunction, long_tile: tuple[int, int], scores: Tensor, *others: Tensor
+) -> None:
     batch, channels, length, _ = scores.shape
-    rows, cols, warps = choose_row_tile(kernel, length)
+    rows, cols = (16, 128) if length <= 512 else long_tile
     kernel[(batch * channels * ceil_div(length, rows),)](
         scores, *others, length, *scores.stride(),
-        CHANNELS=channels, BLOCK_ROWS=rows, BLOCK_COLS=cols, num_warps=warps,
+        CHANNELS=channels, BLOCK_ROWS=rows, BLOCK_COLS=cols,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Loads from a causal matrix: plain, as softmax probabilities, and shifted along the keys.
+"""Tiles of a causal matrix: loaded plain, as softmax probabilities or shifted along the keys, and stored.
 
 `row_ptrs` [rows] point at column 0. `last` [rows] is each row's last visible column, which is its own index,
 or −1 for a row outside the matrix. `stats` comes from `load_stats`.
@@ -10,6 +10,7 @@ import triton.language as tl
 from kcli.kernels.common.numerics import exp
 
 RUN = tl.constexpr(8)  # columns that one thread holds after a 16-byte load of 16-bit values
+STAGES = 1  # for kernels that call `load_shifted`: pipelining would fetch each overlapping tile in full
 
 
 @triton.jit
@@ -53,7 +54,7 @@ def store_causal(
 @triton.jit
 def load_stats(stats_ptr: tl.tensor, planes: tl.tensor, last: tl.tensor, length: tl.tensor) -> tl.tuple:
     """Each row's maximum and normaliser, from [B·C, L, 2]; nothing if `stats_ptr` is None."""
-    stats = ()
+    stats: tl.tuple = ()
     if stats_ptr is not None:
         pointers = stats_ptr + (planes * length + last) * 2
         stats = tl.load(pointers, mask=last >= 0, other=0.0), tl.load(pointers + 1, mask=last >= 0, other=0.0)
@@ -103,7 +104,7 @@ def load_shifted(
         else:
             tile = load_probs(row_ptrs, last, cols, length, stride_col, stats)
         phases = phases + _to_phases(tile)
-    tiles = ()
+    tiles: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         # Cast last: Triton 3.6 fails to compile a product whose operand comes straight from a reshape.
         tiles = tiles + (_from_phases(phases, FIRST_PHASE + tap).to(row_ptrs.dtype.element_ty),)

@@ -13,7 +13,7 @@ from torch import Tensor
 from kcli.kernels.common.launch import ceil_div, processor_count
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.band import plan_band
-from kcli.kernels.mta.tiles import RUN, last_visible, load_causal, load_shifted, load_stats
+from kcli.kernels.mta.tiles import RUN, STAGES, last_visible, load_causal, load_shifted, load_stats
 
 
 @triton.jit(do_not_specialize=["batches", "top"])
@@ -60,7 +60,7 @@ def weight_grad_kernel(
     m_rows, out_channels = m // TARGETS, group * TARGETS + m % TARGETS
     k_rows, in_channels = k // SOURCES, group * SOURCES + k % SOURCES
 
-    sums = ()
+    sums: tl.tuple = ()
     for _ in tl.static_range(TAPS):
         sums = sums + (tl.zeros([BLOCK_M, BLOCK_K], tl.float32),)
     # A product with ones adds up the columns without passing values between threads.
@@ -87,7 +87,7 @@ def weight_grad_kernel(
                 row_ptrs, last, first_col + tap_pass * RUN, length, stride_scores_col, stats,
                 LEFT, TAPS, BLOCK_COLS,
             )  # fmt: skip
-            updated = ()
+            updated: tl.tuple = ()
             for tap in tl.static_range(TAPS):
                 updated = updated + (dot(grad, tl.trans(shifted[tap]), sums[tap]),)
             sums = updated
@@ -106,29 +106,25 @@ def weight_grad_kernel(
         tl.store(filter_ptrs + FILTER, tl.sum(bias_sums, axis=1) / 16, mask=m_rows < ROWS)
 
 
-def choose_tiles(itemsize: int, kernel_cols: int) -> tuple[int, int, int, int, int]:
-    if itemsize == 4:
-        return 32, 32, 32, 4, 1
-    return (64, 64, 64, 4, 1) if kernel_cols <= 3 else (64, 32, 64, 4, 1)
-
-
 def weight_and_bias_grads(
     grad_out: Tensor, scores: Tensor, stats: Tensor, weight: Tensor, top: int, left: int
 ) -> tuple[Tensor, Tensor]:
     batch, in_channels, length, _ = scores.shape
     _, out_channels, out_length, _ = grad_out.shape
     groups = in_channels // weight.shape[1]
-    block_m, block_k, block_cols, warps, stages = choose_tiles(scores.element_size(), weight.shape[3])
+    block_m, block_k, block_cols = (32, 32, 32) if scores.dtype == torch.float32 else (64, 32, 64)
     band = plan_band(out_channels // groups, *weight.shape[1:], block_m, block_k)
     tiles = groups * band.M_TILES * band.K_TILES * band.PASSES
     # Enough programs to even out the bands' lengths, and few enough to keep the partial sums small.
-    shares = min(batch * ceil_div(out_length, band.ROWS), ceil_div(16 * processor_count(scores.device), tiles))
+    shares = min(
+        batch * ceil_div(out_length, band.ROWS), ceil_div(16 * processor_count(scores.device), tiles)
+    )
     filter_size = weight.numel() // out_channels
     partial = scores.new_empty((shares * band.ROWS, out_channels, filter_size + 1), dtype=torch.float32)
     weight_grad_kernel[tiles, shares](
-        scores, stats, grad_out, partial, batch, length, out_length, top, *scores.stride(), *grad_out.stride(),
-        LEFT=left, GROUPS=groups, **band._asdict(), BLOCK_COLS=block_cols, num_warps=warps, num_stages=stages, **EXTRA,
+        scores, stats, grad_out, partial, batch, length, out_length, top,
+        *scores.stride(), *grad_out.stride(),
+        LEFT=left, GROUPS=groups, **band._asdict(), BLOCK_COLS=block_cols, num_stages=STAGES,
     )  # fmt: skip
     total = partial.sum(0)
     return total[:, :-1].reshape(weight.shape).to(weight.dtype), total[:, -1].to(weight.dtype)
-EXTRA = {}

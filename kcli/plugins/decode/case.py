@@ -25,7 +25,8 @@ class Case:
         Literal["equal", "random", "edges"], "edges: 0, 1, and either side of a page's end."
     ] = "equal"
     pattern: Annotated[
-        Literal["flat", "peaked", "planted"], "planted: dominant keys at the ends of sequences, pages and splits."
+        Literal["flat", "peaked", "planted"],
+        "planted: dominant keys at the ends of sequences, pages and splits.",
     ] = "flat"
     layout: Annotated[
         Literal["plain", "transposed-q", "token-major", "sliced"], "How the tensors lie in memory."

@@ -33,7 +33,9 @@ MUTANTS = {
     "dropped key at a split's start": _dropping_key(512),
     "one token too many": with_changed_input(paged_decode, "seq_lens", lambda lengths: lengths + 1),
     "plain mean of V": with_changed_input(paged_decode, "q", lambda q: q * 0),
-    "values of another KV head": with_changed_input(paged_decode, "v_cache", lambda cache: cache.roll(1, dims=1)),
+    "values of another KV head": with_changed_input(
+        paged_decode, "v_cache", lambda cache: cache.roll(1, dims=1)
+    ),
     "given scale ignored": with_changed_input(paged_decode, "scale", lambda scale: None),
     "log-sum-exp in base 2": _lse_in_base_2,
 }

@@ -51,9 +51,17 @@ def _prepare_sdpa(
     visible = torch.arange(longest, device=q.device) < seq_lens[:, None]
     if not seq_lens.all():
         raise Unsupported("a sequence is empty")
-    key, value = (unpage(cache, block_tables)[:, :, :longest].nan_to_num().contiguous() for cache in (k_cache, v_cache))
+    key, value = (
+        unpage(cache, block_tables)[:, :, :longest].nan_to_num().contiguous() for cache in (k_cache, v_cache)
+    )
     mask = None if visible.all() else visible[:, None, None]
-    return {"query": q[:, :, None].contiguous(), "key": key, "value": value, "attn_mask": mask, "scale": scale}
+    return {
+        "query": q[:, :, None].contiguous(),
+        "key": key,
+        "value": value,
+        "attn_mask": mask,
+        "scale": scale,
+    }
 
 
 def _sdpa(**arguments: Any) -> Tensor:
@@ -79,7 +87,13 @@ def _require_flashinfer_case(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Non
 
 
 def _plan_flashinfer(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float, path: str
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    scale: float,
+    path: str,
 ) -> Inputs:
     import flashinfer
 
@@ -93,8 +107,8 @@ def _plan_flashinfer(
         _workspace(q.device, path), "HND", use_tensor_cores=path == "tensor-cores"
     )
     wrapper.plan(
-        first_pages, block_tables[in_use], (seq_lens - 1) % page_size + 1, heads, kv_heads, head_dim, page_size,
-        q_data_type=q.dtype, kv_data_type=q.dtype, sm_scale=scale,
+        first_pages, block_tables[in_use], (seq_lens - 1) % page_size + 1, heads, kv_heads, head_dim,
+        page_size, q_data_type=q.dtype, kv_data_type=q.dtype, sm_scale=scale,
     )  # fmt: skip
     return {"function": wrapper.run, "q": q, "paged_kv_cache": (k_cache, v_cache)}
 

@@ -35,7 +35,7 @@ class Case:
         rows, cols = self._out_shape
         if rows != cols or rows < 1:
             raise ValueError(
-                f"--kernel-size and --padding give a {rows}x{cols} output, but it must be square and not empty"
+                f"--kernel-size and --padding give a {rows}x{cols} output; it must be square and not empty"
             )
 
     @property
@@ -75,7 +75,9 @@ def bytes_moved(case: Case) -> int:
 
 def backward_bytes_moved(case: Case) -> int:
     """The scores and the incoming gradient up to the diagonal, and the scores' whole gradient."""
-    elements = case.channels * (_triangle(case.seq_len) + case.seq_len**2) + case.filters * _triangle(case.out_len)
+    elements = case.channels * (_triangle(case.seq_len) + case.seq_len**2) + case.filters * _triangle(
+        case.out_len
+    )
     return case.batch * elements * itemsize(case.dtype)
 
 

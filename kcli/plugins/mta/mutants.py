@@ -24,7 +24,11 @@ def _unmasked_bias(**inputs: Any) -> Tensor:
 MUTANTS = {
     "dropped last key": with_changed_input(multi_token_attention, "scores", _without_last_key),
     "mirrored kernel": with_changed_input(multi_token_attention, "weight", lambda weight: weight.flip(3)),
-    "other row alignment": with_changed_input(multi_token_attention, "causal_conv", lambda causal: not causal),
-    "no bias": with_changed_input(multi_token_attention, "bias", lambda bias: None if bias is None else bias * 0),
+    "other row alignment": with_changed_input(
+        multi_token_attention, "causal_conv", lambda causal: not causal
+    ),
+    "no bias": with_changed_input(
+        multi_token_attention, "bias", lambda bias: None if bias is None else bias * 0
+    ),
     "bias above the diagonal": _unmasked_bias,
 }

@@ -9,20 +9,32 @@ from kcli.references.mta import future_keys
 
 
 def _pytorch(
-    scores: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], groups: int, causal_conv: bool
+    scores: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: tuple[int, int],
+    groups: int,
+    causal_conv: bool,
 ) -> Tensor:
     """As one would write it for speed: the reference also pays for a padded copy and for rows of −inf."""
     probs = scores.masked_fill(future_keys(scores), -torch.inf).softmax(-1)
     reach = weight.shape[2] - 1
     if causal_conv and padding[0] > reach:
         probs = F.pad(probs, (0, 0, 0, 2 * (padding[0] - reach)))
-    mixed = F.conv2d(probs, weight, bias, padding=(reach if causal_conv else padding[0], padding[1]), groups=groups)
+    mixed = F.conv2d(
+        probs, weight, bias, padding=(reach if causal_conv else padding[0], padding[1]), groups=groups
+    )
     mixed = mixed[:, :, : mixed.shape[3]]
     return mixed.masked_fill(future_keys(mixed), 0)
 
 
 def _liger(
-    scores: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], groups: int, causal_conv: bool
+    scores: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: tuple[int, int],
+    groups: int,
+    causal_conv: bool,
 ) -> Tensor:
     from liger_kernel.transformers.functional import liger_multi_token_attention
 

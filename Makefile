@@ -1,0 +1,46 @@
+# By default every target sets up .venv. To use an existing environment instead: make test PYTHON=python
+EXTRAS ?= dev
+VENV_PYTHON := .venv/bin/python
+# Not `?=`: a PYTHON that happens to be exported should not get this project installed into it.
+PYTHON = $(VENV_PYTHON)
+# -P keeps this folder off the path, where kernels/ would shadow Hugging Face's package.
+RUN = $(PYTHON) -P -m
+
+.PHONY: help install test lint bench-all
+
+help:
+	@echo "make test       run the tests"
+	@echo "make lint       run ruff, mypy and import-linter"
+	@echo "make bench-all  verify and benchmark every installed kernel, and store the results"
+
+ifeq ($(PYTHON),$(VENV_PYTHON))
+install: .venv/installed-$(EXTRAS)
+
+.venv/installed-$(EXTRAS): pyproject.toml
+	test -x $(PYTHON) || python3 -m venv .venv
+	$(RUN) pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+else
+# An environment that already runs this checkout is left as it is, so this also works offline.
+install:
+	@$(PYTHON) -P -c 'import kcli, os, pytest, xdist; assert os.path.samefile(kcli.__path__[0], "kcli")' \
+		2>/dev/null || $(RUN) pip install --quiet --editable ".[$(EXTRAS)]"
+endif
+
+test: install
+	$(RUN) pytest --numprocesses auto --maxprocesses 12 $(PYTEST_ARGS)
+
+# mypy and import-linter cannot follow pyproject's package-dir, so they get the installed layout as links.
+lint: install
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	rm -rf build/typed/kcli && mkdir -p build/typed/kcli
+	ln -sr kcli/* kernels references build/typed/kcli/
+	python=$$($(PYTHON) -c 'import sys; print(sys.executable)') && cd build/typed && \
+		"$$python" -m mypy --config-file ../../pyproject.toml -p kcli && \
+		"$$python" -c 'from importlinter.cli import lint_imports_command as main; main()' \
+			--config ../../pyproject.toml --no-cache
+
+# A kernel that fails its checks does not keep the others from being timed.
+bench-all: install
+	$(RUN) kcli verify; verified=$$?; $(RUN) kcli bench --all && exit $$verified

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+
+# Before anything imports Triton.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("no_gpu") and torch.cuda.is_available():
+        pytest.skip("tests a machine without a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_tidy(tmp_path, monkeypatch):
+    monkeypatch.setenv("KCLI_RESULTS", str(tmp_path / "results"))
+    torch.manual_seed(0)
+    yield
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()  # the workers share one GPU

@@ -1,0 +1,50 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from kcli import registry
+from kcli.benchmark import sampling
+from kcli.cli.app import main
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Replaces the installed plugins with the given ones."""
+
+    def install(**plugins):
+        entries = {
+            name: SimpleNamespace(name=name, value=name, load=lambda plugin=plugin: plugin)
+            for name, plugin in plugins.items()
+        }
+        monkeypatch.setattr(registry, "installed", lambda: entries)
+
+    return install
+
+
+@pytest.fixture
+def kcli(capsys, monkeypatch):
+    """Runs the command in this process."""
+    monkeypatch.setattr(sampling, "SECONDS_PER_PROVIDER", 0.05)
+
+    def run(line, *more):
+        code = main([*line.split(), *more])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(
+            code=code, out=out, err=err, records=json.loads(out) if out[:1] == "[" else None
+        )
+
+    return run
+
+
+@pytest.fixture
+def bench(install, kcli):
+    """Benchmarks a plugin, and returns the exit code and each provider's last row."""
+
+    def run(plugin, options=""):
+        install(toy=plugin)
+        result = kcli(f"bench toy --format json {options}")
+        assert result.records, result.err
+        return result.code, {row["provider"]: row for row in result.records}
+
+    return run

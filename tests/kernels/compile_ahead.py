@@ -1,0 +1,65 @@
+"""Compile, without a GPU, the kernels that real calls launch. Usage: compile_ahead.py CAPABILITY
+
+Prints each compiled kernel's name and shared memory as JSON.
+"""
+
+import contextlib
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kcli import kernels
+from kcli.benchmark import ceiling
+from kcli.kernels.decode import paged
+from kcli.kernels.mta import function
+
+compiled = []
+launch = triton.JITFunction.run
+
+
+def compile_only(self, *args, grid, warmup, **kwargs):
+    kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
+    compiled.append(
+        {"name": kernel.name, "shared": kernel.metadata.shared, "mma": "mma" in kernel.asm["ptx"]}
+    )
+
+
+def decode(dtype, head_dim, group, width):
+    cache = torch.empty(4, 1, 16, head_dim, dtype=dtype)
+    q, lengths = torch.empty(2, group, head_dim, dtype=dtype), torch.empty(2, dtype=torch.int32)
+    kernels.paged_decode(
+        q, cache, cache, lengths, torch.empty(2, width, dtype=torch.int64), return_lse=group > 1
+    )
+
+
+def mta(dtype, length, channels, kernel_size):
+    module = kernels.MultiTokenAttention(
+        channels, channels, kernel_size, padding=kernel_size // 2, causal_conv=True, dtype=dtype
+    )
+    out = module(torch.empty(1, channels, length, length, dtype=dtype, requires_grad=True))
+    out.backward(out.detach())
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
+    triton.JITFunction.run = compile_only
+    paged.launch_guard = function.launch_guard = lambda name, tensor: contextlib.nullcontext()
+
+    decode(torch.float16, 128, 1, 1)
+    decode(torch.bfloat16, 256, 128, 64)
+    decode(torch.bfloat16, 16, 70, 64)
+    decode(torch.float32, 256, 7, 64)
+    decode(torch.float32, 24, 64, 64)
+    mta(torch.bfloat16, 1024, 4, 3)
+    mta(torch.float16, 32, 2, 8)
+    mta(torch.float16, 1, 1, 1)
+    mta(torch.float32, 32, 3, 11)
+    ceiling.read_kernel[(1,)](torch.empty(4096), torch.empty(1), BLOCK=4096)
+    print(json.dumps(compiled))

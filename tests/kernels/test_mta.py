@@ -1,0 +1,211 @@
+import random
+import re
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kcli import references
+from kcli.kernels import MultiTokenAttention, multi_token_attention
+from kcli.kernels.mta import function
+from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
+
+
+def make(length, channels=(2, 2), kernel=(3, 3), groups=1, batch=1, dtype=torch.float32):
+    shapes = (batch, channels[0], length, length), (channels[1], channels[0] // groups, *kernel), channels[1:]
+    scores, weight, bias = (torch.randn(shape, dtype=dtype, device=DEVICE) for shape in shapes)
+    return [scores, weight, bias / length]
+
+
+def forward_and_backward(operation, tensors, incoming, **options):
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    out = operation(*leaves, **{"padding": 1, "causal_conv": True} | options)
+    return out, *torch.autograd.grad(out, leaves, incoming.to(out.dtype))
+
+
+def check(tensors, relayout=lambda incoming: incoming, **options):
+    like = references.multi_token_attention(*tensors, **{"padding": 1} | options)
+    incoming = relayout(torch.randn_like(like))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = [
+            forward_and_backward(references.multi_token_attention, given, incoming, **options)
+            for given in (map(upcast, tensors), tensors)
+        ]
+    assert_right(forward_and_backward(multi_token_attention, tensors, incoming, **options), *expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("seed", range(6))
+def test_random_shapes_and_strides(seed, dtype):
+    rng = random.Random(seed)
+    groups, rows, pad = rng.randint(1, 2), rng.randint(1, 6), rng.randint(0, 4)
+    wider = rng.randint(0, 4)  # as much more padding as the kernel is wider keeps the output square
+    channels = groups * rng.randint(1, 3), groups * rng.randint(1, 3)
+    tensors = make(rng.randint(6, 30), channels, (rows, rows + 2 * wider), groups, rng.randint(1, 2), dtype)
+    check(
+        [scrambled(tensor, rng) for tensor in tensors],
+        lambda incoming: scrambled(incoming, rng),
+        padding=(pad, pad + wider),
+        groups=groups,
+        causal_conv=rng.random() < 0.5,
+    )
+
+
+@pytest.mark.parametrize(
+    ("length", "channels", "kernel", "padding"),
+    [
+        (1, (2, 2), (3, 3), 1),
+        (5, (2, 3), (3, 5), (1, 2)),
+        (9, (2, 2), (4, 4), 2),
+        (3, (1, 1), (1, 1), 9),
+        (4, (3, 70), (2, 2), 0),
+        (4, (35, 1), (3, 3), 1),
+        (20, (1, 1), (1, 19), (0, 9)),
+        (144, (1, 1), (3, 3), 1),
+        pytest.param(1000, (2, 2), (3, 3), 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_hard_shapes(length, channels, kernel, padding):
+    check(make(length, channels, kernel, dtype=torch.float16), padding=padding, causal_conv=False)
+
+
+def test_long_rows_take_another_tile():
+    scores = make(520, (1, 1))[0]
+    stats = function.row_stats(scores)
+    gradient = torch.randn_like(scores)
+    leaves = [given.detach().requires_grad_() for given in (upcast(scores), scores)]
+    expected = [
+        torch.autograd.grad(references.mta.causal_softmax(x), x, gradient.to(x.dtype)) for x in leaves
+    ]
+    function.softmax_backward_(gradient, scores, stats)
+    assert_right([gradient], *expected)
+
+
+def test_nan_above_the_diagonal_has_no_effect():
+    scores, *parameters = make(12)
+    incoming, future = torch.randn_like(scores), references.mta.future_keys(scores)
+    results = [
+        forward_and_backward(
+            multi_token_attention,
+            [scores.masked_fill(future, filler), *parameters],
+            incoming.masked_fill(future, filler),
+        )
+        for filler in (0, torch.nan)
+    ]
+    assert all(map(torch.equal, *results))
+
+
+def test_rows_of_minus_infinity_and_of_huge_scores():
+    tensors = make(12)
+    tensors[0][:, :, 3] = tensors[0][:, :, 7, :5] = -torch.inf
+    tensors[0][:, :, 5] = torch.finfo(torch.float32).min
+    tensors[0][:, :, 9] += 1e5
+    check(tensors)
+
+
+@pytest.mark.parametrize(("causal_conv", "first_changed"), [(True, 5), (False, 4)])
+def test_which_rows_a_query_reaches(causal_conv, first_changed):
+    tensors = make(10)
+    before = multi_token_attention(*tensors, padding=1, causal_conv=causal_conv)
+    tensors[0][:, :, 5] *= 3
+    changed = multi_token_attention(*tensors, padding=1, causal_conv=causal_conv) != before
+    assert changed.any(3).any(1)[0].tolist().index(True) == first_changed
+
+
+def test_an_expanded_incoming_gradient():
+    check(make(9), lambda incoming: incoming[:1, :1, :1, :1].expand_as(incoming))
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_a_single_gradient_equals_its_place_among_all(wanted):
+    tensors = make(9)
+    everything = forward_and_backward(multi_token_attention, tensors, torch.ones_like(tensors[0]))
+    tensors[wanted].requires_grad_()
+    out = multi_token_attention(*tensors, padding=1, causal_conv=True)
+    out.backward(torch.ones_like(out))
+    assert torch.equal(tensors[wanted].grad, everything[1 + wanted])
+
+
+def test_an_empty_batch():
+    tensors = make(5, batch=0)
+    out, grad_scores, grad_weight, grad_bias = forward_and_backward(
+        multi_token_attention, tensors, tensors[0]
+    )
+    assert out.shape == grad_scores.shape == (0, 2, 5, 5)
+    assert not grad_weight.any() and not grad_bias.any()
+
+
+def test_it_is_fused_and_saves_no_matrix_but_the_scores():
+    operations, saved = set(), []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            operations.add(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    tensors = make(24)
+    with Spy(), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        forward_and_backward(multi_token_attention, tensors, tensors[0])
+    assert "new_empty" in operations
+    assert not [name for name in operations if re.search("conv|softmax|mask|tri[lu]|where|mm", name)]
+    assert [t.data_ptr() for t in saved if t.numel() >= 24 * 24] == [tensors[0].data_ptr()]
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings_given"),
+    [({"padding": 1}, 1), ({"padding": 2}, 0), ({"padding": 1, "causal_conv": False}, 0)],
+)
+def test_an_unstated_look_ahead_warns_once(options, warnings_given):
+    function._warn_once_of_lookahead.cache_clear()
+    tensors = make(4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        outs = [multi_token_attention(*tensors, **options) for _ in range(2)]
+    assert sum("later queries" in str(warning.message) for warning in caught) == warnings_given
+    assert torch.equal(outs[0], multi_token_attention(*tensors, **options | {"causal_conv": False}))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("scores", lambda s: s[..., :4], "scores has 5 queries and 4 keys"),
+        ("scores", lambda s: s[0], "scores has shape [2, 5, 5]"),
+        ("weight", lambda w: w.half(), "weight has dtype torch.float16, but must be torch.float32"),
+        ("weight", lambda w: w[:, :1], "weight takes 1 channels a group, but scores has 2"),
+        ("weight", lambda w: w.to("meta"), "weight is on meta"),
+        ("bias", lambda b: b[:1], "bias has shape [1], but must be [2]"),
+        ("groups", lambda _: 3, "groups is 3"),
+        ("padding", lambda _: -1, "padding is -1, but must be at least 0"),
+        ("padding", lambda _: (0, 1), "gives a 3x5 output"),
+        ("padding", lambda _: "same", "padding is 'same', but must be an integer or a pair"),
+        ("stride", lambda _: 2, "stride is 2, but only 1 is supported"),
+        ("dilation", lambda _: (1, 2), "dilation is (1, 2), but only 1"),
+        ("sparse", lambda _: True, "sparse is True"),
+    ],
+)
+def test_bad_arguments_are_named(name, change, message):
+    arguments = dict(zip(("scores", "weight", "bias"), make(5), strict=True))
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=re.escape(message)):
+        multi_token_attention(**arguments | {name: change(arguments.get(name))})
+
+
+def test_the_module_starts_and_loads_as_ligers_does():
+    module = MultiTokenAttention(4, 6, (3, 5), padding=(1, 2), groups=2, causal_conv=True, device=DEVICE)
+    assert 0.9 * 30**-0.5 < module.weight.abs().max() <= 30**-0.5
+    assert not module.bias.any()
+    scores, weight, bias = make(7, (4, 6), (3, 5), groups=2)
+    module.load_state_dict({"weight": weight, "bias": bias})
+    expected = multi_token_attention(scores, weight, bias, padding=(1, 2), groups=2, causal_conv=True)
+    assert torch.equal(module(scores), expected)
+    assert list(MultiTokenAttention(1, 1, 3, bias=False).state_dict()) == ["weight"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "channels", "length"), [(33, 16, 2048), (16384, 4, 4)])
+def test_the_last_of_a_huge_batch_equals_itself_alone(batch, channels, length):
+    scores, *parameters = make(length, (channels, channels), batch=batch, dtype=torch.bfloat16)
+    whole = forward_and_backward(multi_token_attention, [scores, *parameters], scores)
+    alone = forward_and_backward(multi_token_attention, [scores[-1:], *parameters], scores[-1:])
+    assert torch.equal(whole[0][-1:], alone[0])
+    assert torch.equal(whole[1][-1:], alone[1])

@@ -1,0 +1,44 @@
+"""What tests of several packages share."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kcli.correctness.closeness import STRICT, compare
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+
+
+def upcast(value):
+    return value.detach().double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
+def assert_right(results, truths, yardsticks):
+    """By the rule that `kcli verify` uses."""
+    for position, (result, truth, yardstick) in enumerate(zip(results, truths, yardsticks, strict=True)):
+        assert (result.shape, result.dtype) == (yardstick.shape, yardstick.dtype)
+        compare(f"result {position}", result.detach(), truth.detach(), yardstick.detach(), STRICT)
+
+
+def scrambled(tensor, random):
+    """Equal values in a slice of a wider tensor whose axes lie in a random order."""
+    order = random.sample(range(tensor.ndim), tensor.ndim)
+    filler = torch.nan if tensor.is_floating_point() else 0
+    wide = tensor.new_full([2 * tensor.shape[axis] + 1 for axis in order], filler)
+    view = wide.permute([order.index(axis) for axis in range(tensor.ndim)])
+    steps = [random.choice((1, 2)) for _ in range(tensor.ndim)]
+    window = tuple(slice(1, 1 + step * size, step) for step, size in zip(steps, tensor.shape, strict=True))
+    return view[window].copy_(tensor)
+
+
+def run_python(*args, **variables):
+    """A fresh process, in which nothing has turned the interpreter on."""
+    environment = {
+        name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"
+    } | variables
+    command = [sys.executable, "-P", *map(str, args)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=500)
