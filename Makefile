@@ -39,7 +39,7 @@ lint: install
 	python=$$($(PYTHON) -c 'import sys; print(sys.executable)') && cd build/typed && \
 		"$$python" -m mypy --config-file ../../pyproject.toml -p kcli && \
 		"$$python" -c 'from importlinter.cli import lint_imports_command as main; main()' \
-			--config ../../pyproject.toml --no-cache
+			../../pyproject.toml --no-cache --no-logo
 
 # A kernel that fails its checks does not keep the others from being timed.
 bench-all: install

@@ -35,7 +35,9 @@ def bytes_per_second(device: torch.device) -> float:
     target = torch.empty_like(source)
 
     def read() -> object:
-        return source.sum() if interpreting() else read_kernel[(blocks,)](source, target, BLOCK=_READ_BLOCK)
+        if interpreting():
+            return source.sum()
+        return read_kernel[(blocks,)](source, target, BLOCK=_READ_BLOCK, enable_fp_fusion=True)
 
     return source.nbytes / min(
         _best_seconds(device, read), _best_seconds(device, lambda: target.copy_(source)) / 2

@@ -53,8 +53,8 @@ def bench(
 
     if kernel_name is None and not all_cases:
         raise InputError(f"name a kernel ({', '.join(registry.installed())}), or pass --all")
-    if tag and not tag.isprintable():
-        raise InputError(f"--tag is {tag!r}, but must be one line of printable text")
+    if tag and tag.encode(errors="replace").decode() != tag:
+        raise InputError(f"--tag is {tag!r}, which is not valid UTF-8")
     if not results.strip():
         raise InputError("--results is empty, but must name a folder")
     device = machine.select_device(device_name)

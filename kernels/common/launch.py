@@ -10,6 +10,9 @@ from torch import Tensor
 
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
+# Triton 3.9 warns unless this is stated, since its default is about to change.
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
+
 # Small, so that the interpreter's few programs still split work and loop as a GPU's many do.
 _INTERPRETER_PROCESSORS = 4
 

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_writable
-from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2, processor_count
+from kcli.kernels.common.launch import (
+    COMPILER_OPTIONS,
+    ceil_div,
+    launch_guard,
+    next_power_of_2,
+    processor_count,
+)
 from kcli.kernels.decode.attend import attend_split_kernel
 from kcli.kernels.decode.reduce import reduce_splits_kernel
 
@@ -137,10 +143,10 @@ def _launch(
         *seq_lens.stride(), *block_tables.stride(), *split_strides,
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
         BLOCK_HEADS=tiles.heads, BLOCK_KEYS=tiles.keys, BLOCK_DIM=tiles.dim,
-        num_stages=tiles.stages,
+        num_stages=tiles.stages, **COMPILER_OPTIONS,
     )  # fmt: skip
     if splits > 1:
         reduce_splits_kernel[(batch * heads,)](
             split_out, split_lse, out, lse, splits, batch, *out.stride(),
-            HEADS=heads, HEAD_DIM=head_dim, BLOCK_SPLITS=32, BLOCK_DIM=tiles.dim,
+            HEADS=heads, HEAD_DIM=head_dim, BLOCK_SPLITS=32, BLOCK_DIM=tiles.dim, **COMPILER_OPTIONS,
         )  # fmt: skip

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div
+from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div
 from kcli.kernels.mta.tiles import RUN
 
 
@@ -98,6 +98,6 @@ def band_matrix(weight: Tensor, groups: int, band: Band, *, transposed: bool) ->
     channel_strides = (stride_in, stride_out) if transposed else (stride_out, stride_in)
     band_matrix_kernel[grid](
         weight, matrix, len(weight) // groups * stride_out, *channel_strides, *tap_strides,
-        FLIP=transposed, **band._asdict(),
+        FLIP=transposed, **band._asdict(), **COMPILER_OPTIONS,
     )  # fmt: skip
     return matrix

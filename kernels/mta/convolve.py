@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div
+from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.band import band_matrix, plan_band
 from kcli.kernels.mta.tiles import RUN, STAGES, last_visible, load_shifted, load_stats, store_causal
@@ -139,5 +139,5 @@ def _launch(
         source, stats, band_matrix(weight, groups, band, transposed=transposed), bias, target,
         source_length, target_length, top, *source.stride(), 0 if bias is None else bias.stride(0),
         LEFT=left, GROUPS=groups, ZERO_ABOVE=not transposed, **band._asdict(), BLOCK_COLS=block_cols,
-        num_stages=STAGES,
+        num_stages=STAGES, **COMPILER_OPTIONS,
     )  # fmt: skip

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div
+from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div
 from kcli.kernels.common.numerics import finite_max, softmax_finish, softmax_step
 from kcli.kernels.mta.tiles import last_visible, load_causal, load_probs, load_stats, store_causal
 
@@ -114,5 +114,5 @@ def _launch_on_rows(
     rows, cols = (16, 128) if length <= 512 else long_tile
     kernel[(batch * channels * ceil_div(length, rows),)](
         scores, *others, length, *scores.stride(),
-        CHANNELS=channels, BLOCK_ROWS=rows, BLOCK_COLS=cols,
+        CHANNELS=channels, BLOCK_ROWS=rows, BLOCK_COLS=cols, **COMPILER_OPTIONS,
     )  # fmt: skip

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div, processor_count
+from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, processor_count
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.band import plan_band
 from kcli.kernels.mta.tiles import RUN, STAGES, last_visible, load_causal, load_shifted, load_stats
@@ -124,7 +124,8 @@ def weight_and_bias_grads(
     weight_grad_kernel[tiles, shares](
         scores, stats, grad_out, partial, batch, length, out_length, top,
         *scores.stride(), *grad_out.stride(),
-        LEFT=left, GROUPS=groups, **band._asdict(), BLOCK_COLS=block_cols, num_stages=STAGES,
+        LEFT=left, GROUPS=groups, **band._asdict(), BLOCK_COLS=block_cols,
+        num_stages=STAGES, **COMPILER_OPTIONS,
     )  # fmt: skip
     total = partial.sum(0)
     return total[:, :-1].reshape(weight.shape).to(weight.dtype), total[:, -1].to(weight.dtype)

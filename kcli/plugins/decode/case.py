@@ -77,7 +77,7 @@ VERIFY_CASES = [
     *in_each_dtype(
         Case(2, 17, 4, 2, 64, 16),
         Case(6, 65, 2, 1, 32, 16, lengths="edges", pattern="planted", return_lse=True, out=True),
-        Case(1, 1000, 8, 2, 128, 16, pattern="planted", layout="token-major", return_lse=True),
+        Case(1, 1000, 32, 2, 128, 16, pattern="planted", layout="token-major", return_lse=True),
         Case(2, 300, 7, 1, 80, 5, lengths="random", pattern="peaked", layout="sliced", out=True),
         Case(1, 130, 40, 1, 256, 1, pattern="planted", layout="transposed-q", scale=0.1),
     ),
@@ -107,5 +107,7 @@ BENCH_CASES = [
     *(Case(kv_len=kv_len) for kv_len in (256, 1024, 4096, 8192)),
     Case(1, 32768, 32, 8, page_size=16),
     Case(64, 4096, 32, 8, page_size=16),
+    Case(32, 8192, 32, 8, page_size=16, lengths="random"),
+    Case(32, 2048, 16, 1),
 ]
 CPU_BENCH_CASES = [Case(batch=4, kv_len=256)]
