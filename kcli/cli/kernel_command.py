@@ -57,17 +57,25 @@ class KernelCommand(TyperCommand):
 
     def _peek(self, args: Sequence[str]) -> tuple[str | None, str | None]:
         """The kernel's name and --device, which are needed before the other options are known."""
-        flags = {"-h", "--help"} | {
-            opt for p in self.params if getattr(p, "is_flag", False) for opt in p.opts
-        }
+        takes_value = {opt: not getattr(p, "is_flag", False) for p in self.params for opt in p.opts}
+        takes_value |= dict.fromkeys(("-h", "--help"), False)
         names, device = [], None
         for previous, arg in zip(["", *args], args, strict=False):
             if previous == "--device" or arg.startswith("--device="):
                 device = arg.removeprefix("--device=")
-            takes_value = previous.startswith("--") and "=" not in previous and previous not in flags
-            if not arg.startswith("-") and (not takes_value or previous.startswith("--no-")):
+            if arg.startswith("-") or takes_value.get(previous):
+                continue
+            # Whether a kernel's own option takes a value is not known yet.
+            may_be_a_value = previous.startswith("--") and "=" not in previous and previous not in takes_value
+            if not may_be_a_value or _is_kernel(arg):
                 names.append(arg)
         return (names[0] if names else None), device
+
+
+def _is_kernel(text: str) -> bool:
+    from kcli.registry import installed
+
+    return text.lower() in map(str.lower, installed())
 
 
 def _respell(arg: str) -> str:

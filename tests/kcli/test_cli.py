@@ -82,6 +82,7 @@ class Switchable(toy.Case):
         ("toy --rows 1k --no-use-bias --dtype HALF", False),
         ("--rows=1024 --dtype float16 --use_bias False TOY", False),
         ("--no-use-bias toy --dtype=fp16 --rows 1K", False),
+        ("--use-bias toy --dtype fp16 --rows 1024", True),
         ("toy --use-bias --rows 1024 --dtype torch.float16", True),
     ],
 )
