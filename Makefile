@@ -18,13 +18,13 @@ install: .venv/installed-$(EXTRAS)
 
 .venv/installed-$(EXTRAS): pyproject.toml
 	test -x $(PYTHON) || python3 -m venv .venv
-	$(RUN) pip install --quiet --editable ".[$(EXTRAS)]"
+	$(PYTHON) -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 else
 # An environment that already runs this checkout is left as it is, so this also works offline.
 install:
 	@$(PYTHON) -P -c 'import kcli, os, pytest, xdist; assert os.path.samefile(kcli.__path__[0], "kcli")' \
-		2>/dev/null || $(RUN) pip install --quiet --editable ".[$(EXTRAS)]"
+		2>/dev/null || $(PYTHON) -m pip install --quiet --editable ".[$(EXTRAS)]"
 endif
 
 test: install

@@ -41,7 +41,7 @@ def select_device(text: str | None) -> torch.device:
 
 
 def interpreting() -> bool:
-    import triton
+    import triton  # not at the top: `select_device` must come first
 
     return bool(triton.knobs.runtime.interpret)
 

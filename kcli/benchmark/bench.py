@@ -71,10 +71,7 @@ def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) ->
                 race.run(clock, settings.seed, report)
             except DeviceLost as error:
                 lost = error
-        rows = make_rows(race, blank, ceilings)
-        for row in rows:
-            if (seed := row.extra.pop("failing_seed", None)) is not None:
-                row.extra["repeat"] = repeat_command(kernel, case, row.provider, seed, race.backward)
-        yield rows
+        repeat = functools.partial(repeat_command, kernel, case, backward=race.backward)
+        yield make_rows(race, blank, ceilings, repeat)
         if lost:
             raise lost

@@ -21,8 +21,13 @@ class Ceilings(NamedTuple):
     flops_per_second: float
 
 
-def make_rows(race: Race, blank: Callable[..., Row], ceilings: Ceilings) -> list[Row]:
-    """`blank` makes a row with the columns that the whole race shares."""
+def make_rows(
+    race: Race, blank: Callable[..., Row], ceilings: Ceilings, repeat: Callable[[str, int], str]
+) -> list[Row]:
+    """`blank` makes a row with the columns that the whole race shares.
+
+    `repeat` gives the command that checks a provider again at a seed.
+    """
     by_provider: dict[str, dict[str | None, Row]] = {}
     for lane in race.lanes:
         contender = lane.contender
@@ -30,6 +35,8 @@ def make_rows(race: Race, blank: Callable[..., Row], ceilings: Ceilings) -> list
             provider=contender.name, role=contender.role, status=lane.status, reason=lane.reason,
             note=contender.provider.note or None, versions=library_versions(contender.provider.requires),
         )  # fmt: skip
+        if lane.status == "wrong" and lane.seed is not None:
+            row.extra["repeat"] = repeat(contender.name, lane.seed)
         _add_measurements(row, lane)
         _add_rates(row, race, ceilings)
         by_provider.setdefault(contender.name, {})[contender.path] = row
@@ -44,8 +51,6 @@ def make_rows(race: Race, blank: Callable[..., Row], ceilings: Ceilings) -> list
 
 
 def _add_measurements(row: Row, lane: Lane) -> None:
-    if lane.status == "wrong":
-        row.extra["failing_seed"] = lane.seed
     if not (sampler := lane.sampler):
         return
     row.samples_us = sampler.samples_us

@@ -80,6 +80,12 @@ def test_a_faulty_provider_gets_a_reason_and_no_time_and_stops_no_other(bench, f
     assert sorted(read_results(os.environ["KCLI_RESULTS"])["status"]) == sorted([status, "ok"])
 
 
+def test_a_wrong_row_holds_the_command_that_repeats_its_check(bench, kcli):
+    _, rows = bench(toy.plugin({"ours": toy.reference, "peer": lambda x: x + 0}), "--rows 3 --seed 5")
+    again = kcli(rows["peer"]["extra"]["repeat"].removeprefix("kcli ") + " --format json")
+    assert [check["reason"] for check in again.records] == [rows["peer"]["reason"]]
+
+
 def test_an_unwritten_row_is_not_saved_by_a_recycled_buffer(bench):
     _, rows = bench(toy.plugin({"ours": leaves_last_row}))
     assert "non-finite values out of place in 64 element(s); first at [7, 0]" in rows["ours"]["reason"]

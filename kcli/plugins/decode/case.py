@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import DType, in_each_dtype, itemsize, require_at_least
-
-MAX_HEAD_DIM = 256
+from kcli.kernels.decode.paged import MAX_HEAD_DIM
 
 
 @dataclass(frozen=True)
