@@ -63,15 +63,29 @@ def paged_decode(
     A sequence with no visible token gives zeros and −inf. There is no backward pass.
     """
     check_arguments(q, k_cache, v_cache, seq_lens, block_tables, out)
-    batch, heads, head_dim = q.shape
-    with launch_guard("q", q):
-        if out is None:
-            out = q.new_empty(q.shape)
-        lse = q.new_empty((heads, batch), dtype=torch.float32) if return_lse else None
-        if batch > 0:
-            scale = head_dim**-0.5 if scale is None else float(scale)
-            _launch(q, k_cache, v_cache, seq_lens, block_tables, scale, out, lse)
+    batch, heads, _ = q.shape
+    if out is None:
+        out = q.new_empty(q.shape)
+    lse = q.new_empty((heads, batch), dtype=torch.float32) if return_lse else None
+    decode_into(out, lse, q, k_cache, v_cache, seq_lens, block_tables, scale)
     return out if lse is None else (out, lse)
+
+
+def decode_into(
+    out: Tensor,
+    lse: Tensor | None,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    scale: float | None,
+) -> None:
+    """For arguments that have passed `check_arguments`."""
+    with launch_guard("q", q):
+        if len(q) > 0:
+            scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+            _launch(q, k_cache, v_cache, seq_lens, block_tables, scale, out, lse)
 
 
 def check_arguments(
