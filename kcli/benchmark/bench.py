@@ -48,6 +48,10 @@ def plan_races(kernel: Kernel, case: Any, settings: Settings) -> list[tuple[str 
     return races
 
 
+def _prefixed(report: Report, *words: str | None) -> Report:
+    return lambda activity: report(f"{' '.join(filter(None, words))}: {activity}")
+
+
 def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) -> Iterator[list[Row]]:
     """Yields each race's rows as soon as they exist."""
     device = settings.device
@@ -56,8 +60,9 @@ def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) ->
     label = f"{kernel.name} ({cases.summarise(case)})"
     while races:
         stage_name, race = races.pop(0)  # a finished race must let go of its tensors
+        report_race = _prefixed(report, kernel.name, stage_name, race.mode)
         with machine.memory_guard(device, label, race.stage, case, race.backward):
-            report("measuring the device's ceilings")
+            report_race("measuring the device's ceilings")
             ceilings = Ceilings(ceiling.bytes_per_second(device), ceiling.flops_per_second(device))
             clock = clock_for(device)
             blank = functools.partial(
@@ -68,7 +73,7 @@ def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) ->
             )  # fmt: skip
             lost = None
             try:
-                race.run(clock, settings.seed, report)
+                race.run(clock, settings.seed, report_race)
             except DeviceLost as error:
                 lost = error
         repeat = functools.partial(repeat_command, kernel, case, backward=race.backward)

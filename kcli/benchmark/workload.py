@@ -31,9 +31,8 @@ class Rotation:
         held = sum(len(tensor.untyped_storage()) for tensor in tensors_in(self.sets[0]).values())
         touched = max(1, stage.bytes_moved(case) if stage.bytes_moved else held)
         needed = max(2, math.ceil(COLD_FACTOR * cache_bytes / touched))
-        affordable = free_memory(device) // (
-            16 * max(held, touched)
-        )  # leaves room for the peers' temporaries
+        # The factor leaves room for the peers' temporaries.
+        affordable = free_memory(device) // (16 * max(held, touched))
         count = min(needed, MAX_SETS, affordable)
         self.sets += [calls.draw_inputs(stage, case, device, seed + offset) for offset in range(1, count)]
         # With too few sets to evict each other, a batch uses each one once, after the clock's flush.

@@ -1,6 +1,7 @@
 """`kcli bench`."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -83,19 +84,14 @@ def _run(work: Sequence[tuple["Kernel", Any]], settings: "Settings", writer: "Ru
     from kcli.benchmark.bench import bench_case, plan_races
     from kcli.machine import TooLarge
 
-    labels = [
-        " ".join(filter(None, (kernel.name, stage_name, race.mode)))
-        for kernel, case in work
-        for stage_name, race in plan_races(kernel, case, settings)
-    ]
+    race_counts = [len(plan_races(kernel, case, settings)) for kernel, case in work]
     refusals, done = [], 0
-    with progress(len(labels)) as show:
+    with progress(sum(race_counts)) as show:
 
         def report(activity: str) -> None:
-            show(done, f"{labels[done]}: {activity}")
+            show(done, activity)
 
-        for kernel, case in work:
-            end = done + len(plan_races(kernel, case, settings))
+        for (kernel, case), end in zip(work, itertools.accumulate(race_counts), strict=True):
             try:
                 for rows in bench_case(kernel, case, settings, report):
                     writer.add(rows)

@@ -87,11 +87,12 @@ def _verify(
                 for check in verify_case(kernel, case, providers, device, seed, gradients):
                     checks.append(check)
     finally:  # what was found before an error or Ctrl-C is still shown
-        if any(check.status == "ok" or is_failure(check.status, "kernel") for check in checks):
+        # Here a peer was asked for by name, so its crash counts as the kernel's would.
+        failed = any(is_failure(check.status, "kernel") for check in checks)
+        any_ran = failed or any(check.status == "ok" for check in checks)
+        if any_ran:
             emit(output_format, [dataclasses.asdict(check) for check in checks], check_sections(checks))
-    # Here a peer was asked for by name, so its crash counts as the kernel's would.
-    failed = any(is_failure(check.status, "kernel") for check in checks)
-    if not failed and not any(check.status == "ok" for check in checks):
+    if not any_ran:
         raise InputError(f"nothing was checked: {checks[0].reason if checks else 'no provider to check'}")
     return failed
 

@@ -96,9 +96,8 @@ def softmax_backward_kernel(
 def row_stats(scores: Tensor) -> Tensor:
     """fp32 [B, C, L, 2]: each row's maximum, and the reciprocal of its sum of exponentials."""
     stats = scores.new_empty((*scores.shape[:3], 2), dtype=torch.float32)
-    _launch_on_rows(
-        row_stats_kernel, (4, 256), scores, stats
-    )  # a warp to a row, so reductions need no barrier
+    # A warp to a row, so that reductions need no barrier.
+    _launch_on_rows(row_stats_kernel, (4, 256), scores, stats)
     return stats
 
 

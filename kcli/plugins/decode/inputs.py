@@ -78,14 +78,10 @@ def part(case: Case, given: Inputs) -> Part | None:
     padded_elements = case.batch * case.kv_len * case.cache_heads * case.head_dim
     if padded_elements <= _WHOLE_CHECK_ELEMENTS[device.type]:
         return None
-    chosen_sequences, chosen_kv_heads = (
-        sorted({0, case.batch // 2, case.batch - 1}),
-        sorted({0, case.cache_heads - 1}),
-    )
-    sequences, kv_heads = (
-        torch.tensor(chosen_sequences, device=device),
-        torch.tensor(chosen_kv_heads, device=device),
-    )
+    chosen_sequences = sorted({0, case.batch // 2, case.batch - 1})
+    chosen_kv_heads = sorted({0, case.cache_heads - 1})
+    sequences = torch.tensor(chosen_sequences, device=device)
+    kv_heads = torch.tensor(chosen_kv_heads, device=device)
     heads = torch.arange(case.heads, device=device).view(case.cache_heads, -1)[kv_heads].flatten()
     table = given["block_tables"][sequences]
     piece = {

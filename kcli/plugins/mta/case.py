@@ -75,10 +75,8 @@ def bytes_moved(case: Case) -> int:
 
 def backward_bytes_moved(case: Case) -> int:
     """The scores and the incoming gradient up to the diagonal, and the scores' whole gradient."""
-    elements = case.channels * (_triangle(case.seq_len) + case.seq_len**2) + case.filters * _triangle(
-        case.out_len
-    )
-    return case.batch * elements * itemsize(case.dtype)
+    read = case.channels * _triangle(case.seq_len) + case.filters * _triangle(case.out_len)
+    return case.batch * (read + case.channels * case.seq_len**2) * itemsize(case.dtype)
 
 
 def flops(case: Case) -> int:
