@@ -21,6 +21,8 @@ __all__ = [
     "itemsize",
     "option_name",
     "require_at_least",
+    "require_one_of",
+    "slice_of_wider",
     "to_torch",
     "with_changed_input",
 ]
@@ -59,6 +61,19 @@ def require_at_least(least: int, case: object, *field_names: str) -> None:
         if value is not None and min(numbers) < least:
             shown = "x".join(map(str, numbers))
             raise ValueError(f"{option_name(name)} is {shown}, but must be at least {least}")
+
+
+def require_one_of(name: str, value: object, allowed: Sequence[object]) -> None:
+    """For a provider that takes only some values."""
+    if value not in allowed:
+        raise Unsupported(f"{name} is {value}, and it takes {', '.join(map(str, allowed))}")
+
+
+def slice_of_wider(tensor: Tensor, margin: int) -> Tensor:
+    """Equal values, with `margin` elements of NaN, or of 0 for integers, either side of each row."""
+    filler = torch.nan if tensor.is_floating_point() else 0
+    wide = tensor.new_full((*tensor.shape[:-1], tensor.shape[-1] + 2 * margin), filler)
+    return wide.narrow(-1, margin, tensor.shape[-1]).copy_(tensor)
 
 
 def in_each_dtype(*cases: Any) -> list[Any]:
@@ -100,6 +115,8 @@ class Provider:
     """Put `run` through `torch.compile`, afresh for each case."""
     floor: bool = False
     """Not an implementation, but a bound to show beside them: timed, and neither checked nor raced."""
+    finish: Callable[[Any, Inputs], Any] | None = None
+    """Untimed: given `run`'s result and the inputs, returns or fills the outputs in the plugin's form."""
 
 
 ProviderLike = Provider | Callable[..., Any] | Mapping[str, Provider]

@@ -36,6 +36,25 @@ def paged_decode(
     return out, lse.reshape(batch, heads).T
 
 
+def shared_prefix_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    prefix_len: int,
+    *,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`paged_decode`, with every sequence's first `prefix_len` tokens on the pages that row 0 names."""
+    in_prefix = torch.arange(block_tables.shape[1], device=q.device) < prefix_len // k_cache.shape[2]
+    block_tables = torch.where(in_prefix, block_tables[:1], block_tables)
+    return paged_decode(q, k_cache, v_cache, seq_lens, block_tables, scale=scale, return_lse=return_lse)
+
+
 def unpage(cache: Tensor, block_tables: Tensor) -> Tensor:
     """[pages, Hkv, S, D] as [B, Hkv, N, D]. A page id outside the cache gives the nearest page."""
+    if len(cache) == 0:
+        cache = cache.new_zeros((1, *cache.shape[1:]))
     return cache[block_tables.clamp(0, len(cache) - 1)].transpose(1, 2).flatten(2, 3)

@@ -93,7 +93,8 @@ class Trial:
         # Peers are left as they are: under a dispatch mode, torch.compile would run eagerly.
         poisoning = contender.role == "kernel" and not contender.provider.compile
         with tensors.PoisonedAllocations() if poisoning else nullcontext():
-            results = calls.name_outputs(self.stage, inputs, call())
+            finish = contender.provider.finish
+            results = calls.name_outputs(self.stage, inputs, finish(call(), inputs) if finish else call())
             if self.backward:
                 results |= self._run_backward(results, leaves)
 

@@ -1,6 +1,7 @@
 """Checks on callers' tensors. An error names the argument, what it got and what it needs."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -28,6 +29,15 @@ def check_tensor(
         raise ValueError(f"{name} has dtype {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {device} with the other tensors")
+
+
+def check_count(name: str, value: object) -> int:
+    """A tensor is refused, since reading it would make the host wait for the GPU."""
+    if not isinstance(value, Integral):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an int")
+    if (count := int(value)) < 0:
+        raise ValueError(f"{name} is {count}, but must be at least 0")
+    return count
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Device functions for softmax and matrix products."""
+"""Device functions for softmax, matrix products and fp8."""
 
 import triton
 import triton.language as tl
@@ -25,20 +25,38 @@ def finite_max(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+def softmax_step(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, BASE_2: tl.constexpr = False
+) -> tl.tuple:
     """Fold a tile [rows, keys] into an online softmax that starts from max −inf and sum 0.
 
     Returns the tile's unnormalised weights, the factor for earlier weights, and the new max and sum.
     """
     new_max = tl.maximum(row_max, tl.max(scores, axis=1))
     shift = finite_max(new_max)
-    weights = exp(scores - shift[:, None])
-    rescale = exp(row_max - shift)
+    power: tl.constexpr = 1.0 if BASE_2 else LOG2_E
+    weights = tl.exp2((scores - shift[:, None]) * power)
+    rescale = tl.exp2((row_max - shift) * power)
     return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, axis=1)
 
 
 @triton.jit
-def softmax_finish(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+def softmax_finish(row_max: tl.tensor, row_sum: tl.tensor, BASE_2: tl.constexpr = False) -> tl.tuple:
     """The factor that normalises the weights, and the log-sum-exp, which is −inf for an empty row."""
     row_sum = tl.where(row_sum == 0.0, 1.0, row_sum)
-    return 1.0 / row_sum, row_max + tl.log(row_sum)
+    return 1.0 / row_sum, row_max + (tl.log2(row_sum) if BASE_2 else tl.log(row_sum))
+
+
+@triton.jit
+def e4m3_bits(x: tl.tensor) -> tl.tensor:
+    """fp32 as the bytes of fp8 e4m3, rounded to nearest even and saturated.
+
+    Not a cast, which GPUs before sm_89 lack, and which the interpreter rounds wrongly (1.95 to 1).
+    """
+    magnitude = tl.minimum(tl.abs(x), 448.0)
+    binade = tl.maximum(magnitude, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
+    # In a sum with 2²⁰ times the binade, fp32's last place is e4m3's, so the addition does the rounding.
+    anchor = (binade + (20 << 23)).to(tl.float32, bitcast=True)
+    steps = (magnitude + anchor).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(x == x, (binade >> 20) - (121 << 3) + steps, 0x7F)
+    return (code | (x.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)

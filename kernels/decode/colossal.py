@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from kcli.kernels.common.arguments import check_tensor, check_writable
+from kcli.kernels.decode.attend import Problem
 from kcli.kernels.decode.paged import check_arguments, decode_into
 
 
@@ -42,5 +43,5 @@ def flash_decoding_attention(
         shape = q.shape if getattr(output, "ndim", None) == 3 else (batch, heads * head_dim)
         check_tensor("output", output, shape, (q.dtype,), q.device)
         check_writable("output", output)
-    decode_into(output.view(q.shape), None, q, k_cache, v_cache, kv_seq_len, block_tables, sm_scale)
+    decode_into(output.view(q.shape), None, Problem(q, k_cache, v_cache, kv_seq_len, block_tables, sm_scale))
     return output

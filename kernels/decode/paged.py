@@ -1,30 +1,17 @@
 """`paged_decode`: check the arguments, choose tiles and splits from shapes alone, and launch."""
 
 import functools
-from typing import Literal, NamedTuple, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_writable
-from kcli.kernels.common.launch import (
-    COMPILER_OPTIONS,
-    ceil_div,
-    launch_guard,
-    next_power_of_2,
-    processor_count,
-)
-from kcli.kernels.decode.attend import attend_split_kernel
-from kcli.kernels.decode.reduce import reduce_splits_kernel
+from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2, processor_count
+from kcli.kernels.decode.attend import Problem, Tiles, attend
+from kcli.kernels.merge.states import merge_into
 
 MAX_HEAD_DIM = 256
-
-
-class Tiles(NamedTuple):
-    heads: int
-    keys: int
-    dim: int
-    stages: int
 
 
 @overload
@@ -67,25 +54,29 @@ def paged_decode(
     if out is None:
         out = q.new_empty(q.shape)
     lse = q.new_empty((heads, batch), dtype=torch.float32) if return_lse else None
-    decode_into(out, lse, q, k_cache, v_cache, seq_lens, block_tables, scale)
+    decode_into(out, lse, Problem(q, k_cache, v_cache, seq_lens, block_tables, scale))
     return out if lse is None else (out, lse)
 
 
-def decode_into(
-    out: Tensor,
-    lse: Tensor | None,
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    seq_lens: Tensor,
-    block_tables: Tensor,
-    scale: float | None,
-) -> None:
-    """For arguments that have passed `check_arguments`."""
-    with launch_guard("q", q):
-        if len(q) > 0:
-            scale = q.shape[2] ** -0.5 if scale is None else float(scale)
-            _launch(q, k_cache, v_cache, seq_lens, block_tables, scale, out, lse)
+def decode_into(out: Tensor, lse: Tensor | None, problem: Problem) -> None:
+    """`out` may be fp32 whatever q's dtype, and `lse` is contiguous."""
+    with launch_guard("q", problem.q):
+        if problem.q.shape[0] == 0:
+            return
+        tiles, splits = plan(problem)
+        if splits == 1:
+            attend(problem, tiles, out, lse)
+        else:
+            outputs, lses = empty_states(splits, problem.q)
+            attend(problem, tiles, outputs, lses)
+            merge_into(out, lse, outputs, lses)
+
+
+def empty_states(count: int, q: Tensor) -> tuple[Tensor, Tensor]:
+    """In fp32, so that a result is rounded once."""
+    batch, heads, head_dim = q.shape
+    outputs = q.new_empty((count, batch, heads, head_dim), dtype=torch.float32)
+    return outputs, outputs.new_empty((count, heads, batch))
 
 
 def check_arguments(
@@ -114,53 +105,18 @@ def check_arguments(
 def _choose_tiles(group: int, head_dim: int, itemsize: int) -> Tiles:
     dim = max(16, next_power_of_2(head_dim))  # 16 is a tensor-core product's least side
     rows_in_8_kib = max(16, 8192 // (dim * itemsize))
-    heads = min(max(16, next_power_of_2(group)), rows_in_8_kib, 64)
+    rows = min(max(16, next_power_of_2(group)), rows_in_8_kib, 64)
     # Looking up a page takes a stage of its own, so five stages keep two tiles of K and V in flight.
-    return Tiles(heads, min(rows_in_8_kib, 128), dim, stages=5 if itemsize == 2 else 3)
+    return Tiles(rows, min(rows_in_8_kib, 128), dim, warps=4, stages=5 if itemsize == 2 else 3)
 
 
-def _choose_splits(programs: int, key_tiles: int, processors: int) -> int:
-    """Enough for two programs a processor, while each has work to outweigh the second launch."""
-    return max(1, min(2 * processors // programs, key_tiles // 2))
-
-
-def _launch(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    seq_lens: Tensor,
-    block_tables: Tensor,
-    scale: float,
-    out: Tensor,
-    lse: Tensor | None,
-) -> None:
-    batch, heads, head_dim = q.shape
-    pages, kv_heads, page_size, _ = k_cache.shape
-    table_width = block_tables.shape[1]
+def plan(problem: Problem, skipped_keys: int = 0) -> tuple[Tiles, int]:
+    """The tiles and the number of splits for each sequence's own keys."""
+    batch, heads, head_dim = problem.q.shape
+    _, kv_heads, page_size, _ = problem.k_cache.shape
     group = heads // kv_heads
-    tiles = _choose_tiles(group, head_dim, q.element_size())
-    head_tiles = ceil_div(group, tiles.heads)
-    key_tiles = ceil_div(table_width * page_size, tiles.keys)
-    splits = _choose_splits(batch * kv_heads * head_tiles, key_tiles, processor_count(q.device))
-
-    if splits == 1:
-        split_out, split_lse, split_strides = out, lse, (0, *out.stride())
-    else:
-        split_out = q.new_empty((splits, batch, heads, head_dim), dtype=torch.float32)
-        split_lse = q.new_empty((splits, heads, batch), dtype=torch.float32)
-        split_strides = split_out.stride()
-
-    attend_split_kernel[batch * kv_heads, splits, head_tiles](
-        q, k_cache, v_cache, seq_lens, block_tables, split_out, split_lse,
-        scale, batch, pages, table_width,
-        *q.stride(), *k_cache.stride(), *v_cache.stride(),
-        *seq_lens.stride(), *block_tables.stride(), *split_strides,
-        KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
-        BLOCK_HEADS=tiles.heads, BLOCK_KEYS=tiles.keys, BLOCK_DIM=tiles.dim,
-        num_stages=tiles.stages, **COMPILER_OPTIONS,
-    )  # fmt: skip
-    if splits > 1:
-        reduce_splits_kernel[(batch * heads,)](
-            split_out, split_lse, out, lse, splits, batch, *out.stride(),
-            HEADS=heads, HEAD_DIM=head_dim, BLOCK_SPLITS=32, BLOCK_DIM=tiles.dim, **COMPILER_OPTIONS,
-        )  # fmt: skip
+    tiles = _choose_tiles(group, head_dim, problem.q.element_size())
+    programs = batch * kv_heads * ceil_div(group, tiles.rows)
+    key_tiles = ceil_div(problem.block_tables.shape[1] * page_size - skipped_keys, tiles.keys)
+    # Enough for two programs a processor, while each has work to outweigh the second launch.
+    return tiles, max(1, min(2 * processor_count(problem.q.device) // programs, key_tiles // 2))

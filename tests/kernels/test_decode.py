@@ -8,7 +8,7 @@ import torch
 from kcli import references
 from kcli.kernels import flash_decoding_attention, paged_decode
 from kcli.kernels.decode.attend import attend_split_kernel
-from kcli.kernels.decode.reduce import reduce_splits_kernel
+from kcli.kernels.merge.states import merge_states_kernel
 from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
 
 
@@ -207,7 +207,7 @@ def test_more_sequences_than_a_grid_axis_holds():
 @pytest.mark.gpu
 def test_changing_batches_and_lengths_stop_compiling():
     def variants():
-        return sum(len(kernel.device_caches[0][0]) for kernel in (attend_split_kernel, reduce_splits_kernel))
+        return sum(len(kernel.device_caches[0][0]) for kernel in (attend_split_kernel, merge_states_kernel))
 
     rng, counts = random.Random(0), [variants()]
     for _ in range(200):

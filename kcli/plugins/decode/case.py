@@ -10,6 +10,15 @@ from torch import Tensor
 from kcli.api import DType, in_each_dtype, itemsize, require_at_least
 from kcli.kernels.decode.paged import MAX_HEAD_DIM
 
+Lengths = Annotated[Literal["equal", "random", "edges"], "edges: 0, 1, and either side of a page's end."]
+Pattern = Annotated[
+    Literal["flat", "peaked", "planted"], "planted: dominant keys at the ends of sequences, pages and splits."
+]
+Layout = Annotated[
+    Literal["plain", "transposed-q", "token-major", "sliced"], "How the tensors lie in memory."
+]
+Scale = Annotated[float | None, "Multiplies q·k; 1/√head-dim if left out."]
+
 
 @dataclass(frozen=True)
 class Case:
@@ -20,17 +29,10 @@ class Case:
     head_dim: Annotated[int, "Size of a head."] = 128
     page_size: Annotated[int, "Tokens in a page."] = 32
     dtype: Annotated[DType, "Of q and the caches."] = "fp16"
-    lengths: Annotated[
-        Literal["equal", "random", "edges"], "edges: 0, 1, and either side of a page's end."
-    ] = "equal"
-    pattern: Annotated[
-        Literal["flat", "peaked", "planted"],
-        "planted: dominant keys at the ends of sequences, pages and splits.",
-    ] = "flat"
-    layout: Annotated[
-        Literal["plain", "transposed-q", "token-major", "sliced"], "How the tensors lie in memory."
-    ] = "plain"
-    scale: Annotated[float | None, "Multiplies q·k; 1/√head-dim if left out."] = None
+    lengths: Lengths = "equal"
+    pattern: Pattern = "flat"
+    layout: Layout = "plain"
+    scale: Scale = None
     return_lse: Annotated[bool, "Also return the log-sum-exp."] = False
     out: Annotated[bool, "Write into a given buffer."] = False
 

@@ -4,9 +4,9 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot
 
-from kcli.api import Inputs, Part, to_torch
+from kcli.api import Inputs, Part, slice_of_wider, to_torch
 from kcli.plugins.decode.case import Case, sequence_lengths
 
 SPLIT_GRAIN = 16  # every kernel's splits begin at multiples of this
@@ -15,9 +15,15 @@ _WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 28, "cpu": 1 << 23}
 
 
 def inputs(case: Case, device: torch.device) -> Inputs:
+    tensors = draw_tensors(case, sequence_lengths(case).to(device))
+    if case.out:
+        tensors["out"] = torch.zeros_like(tensors["q"])
+    return laid_out(tensors, case.layout) | {"scale": case.scale, "return_lse": case.return_lse}
+
+
+def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
     """Pages are shuffled, the table is padded with −1, and every slot without a token holds NaN."""
-    dtype, page_size = to_torch(case.dtype), case.page_size
-    seq_lens = sequence_lengths(case).to(device)
+    dtype, device, page_size = to_torch(case.dtype), seq_lens.device, case.page_size
     width = math.ceil(case.kv_len / page_size)
     position = torch.arange(width * page_size, device=device).view(width, page_size)
     holds_token = position < seq_lens[:, None, None]  # [B, width, S]
@@ -26,7 +32,7 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     page_ids = torch.randperm(pages, device=device)[_SPARE_PAGES:]
     block_tables = torch.full_like(in_use, -1, dtype=torch.int32).masked_scatter(in_use, page_ids.int())
 
-    q = torch.randn(case.batch, case.heads, case.head_dim, dtype=dtype, device=device)
+    q = torch.randn(len(seq_lens), case.heads, case.head_dim, dtype=dtype, device=device)
     cache_shape = (pages, case.cache_heads, page_size, case.head_dim)
     k_cache, v_cache = (torch.randn(cache_shape, dtype=dtype, device=device) for _ in "kv")
     if case.pattern == "peaked":
@@ -43,9 +49,13 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     for cache in (k_cache, v_cache):
         cache.masked_fill_(empty[:, None, :, None], math.nan)
 
-    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "seq_lens": seq_lens.int()}
-    tensors |= {"block_tables": block_tables} | ({"out": torch.zeros_like(q)} if case.out else {})
-    return _laid_out(tensors, case.layout) | {"scale": case.scale, "return_lse": case.return_lse}
+    return {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "seq_lens": seq_lens.int(),
+        "block_tables": block_tables,
+    }
 
 
 def _dominant_keys(position: Tensor, seq_lens: Tensor, channels: int) -> Tensor:
@@ -56,20 +66,15 @@ def _dominant_keys(position: Tensor, seq_lens: Tensor, channels: int) -> Tensor:
     return at_end[..., None] | (dealt & on_boundary[..., None])
 
 
-def _laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
+def laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
     if layout == "transposed-q":
         return tensors | {"q": tensors["q"].transpose(0, 1).contiguous().transpose(0, 1)}
     if layout == "token-major":
         caches = ("k_cache", "v_cache")
         return tensors | {name: tensors[name].transpose(1, 2).contiguous().transpose(1, 2) for name in caches}
     if layout == "sliced":
-        return {name: _slice_of_wider(t, margin) for margin, (name, t) in enumerate(tensors.items(), start=1)}
+        return {name: slice_of_wider(t, margin) for margin, (name, t) in enumerate(tensors.items(), start=1)}
     return tensors
-
-
-def _slice_of_wider(tensor: Tensor, margin: int) -> Tensor:
-    filler = math.nan if tensor.is_floating_point() else 0
-    return pad(tensor, (margin, margin), value=filler)[..., margin:-margin]
 
 
 def part(case: Case, given: Inputs) -> Part | None:

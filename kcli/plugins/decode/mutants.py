@@ -10,7 +10,7 @@ from kcli.api import with_changed_input
 from kcli.references import paged_decode
 
 
-def _dropping_key(position: int) -> Callable[..., Any]:
+def dropping_key(position: int) -> Callable[..., Any]:
     def mutant(q: Tensor, k_cache: Tensor, v_cache: Tensor, block_tables: Tensor, **rest: Any) -> Any:
         # As pages of one token, so that the table can hide a single key.
         page_size = k_cache.shape[2]
@@ -29,8 +29,8 @@ def _lse_in_base_2(**inputs: Any) -> Any:
 
 MUTANTS = {
     "dropped last token": with_changed_input(paged_decode, "seq_lens", lambda lengths: lengths - 1),
-    "dropped first token": _dropping_key(0),
-    "dropped key at a split's start": _dropping_key(512),
+    "dropped first token": dropping_key(0),
+    "dropped key at a split's start": dropping_key(512),
     "one token too many": with_changed_input(paged_decode, "seq_lens", lambda lengths: lengths + 1),
     "plain mean of V": with_changed_input(paged_decode, "q", lambda q: q * 0),
     "values of another KV head": with_changed_input(

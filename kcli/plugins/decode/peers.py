@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from kcli import references
-from kcli.api import Inputs, Provider, Unsupported
+from kcli.api import Inputs, Provider, Unsupported, require_one_of
 from kcli.references.decode import unpage
 
 _WORKSPACE_BYTES = 256 << 20
@@ -36,11 +36,6 @@ def _for_peer(prepare: Callable[..., Inputs]) -> Callable[..., Inputs]:
         return prepare(**inputs, scale=inputs["q"].shape[-1] ** -0.5 if scale is None else scale)
 
     return wrapped
-
-
-def _require(name: str, value: object, allowed: tuple[object, ...]) -> None:
-    if value not in allowed:
-        raise Unsupported(f"{name} is {value}, and it takes {', '.join(map(str, allowed))}")
 
 
 @_for_peer
@@ -69,7 +64,7 @@ def _sdpa(**arguments: Any) -> Tensor:
 
 
 def _sdpa_cudnn(**arguments: Any) -> Tensor:
-    _require("the dtype", arguments["query"].dtype, (torch.float16, torch.bfloat16))
+    require_one_of("the dtype", arguments["query"].dtype, (torch.float16, torch.bfloat16))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return _sdpa(**arguments)
 
@@ -80,10 +75,17 @@ def _workspace(device: torch.device, path: str) -> Tensor:
 
 
 def _require_flashinfer_case(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
-    _require("the dtype", q.dtype, (torch.float16, torch.bfloat16))
-    _require("the head size", q.shape[-1], (64, 128, 256))
+    require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
+    require_one_of("the head size", q.shape[-1], (64, 128, 256))
     if k_cache.stride() != v_cache.stride():
         raise Unsupported("K's and V's strides differ")
+
+
+def _page_lists(seq_lens: Tensor, block_tables: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """FlashInfer's table: where each sequence's pages begin, the pages, and the last one's length."""
+    in_use = block_tables >= 0
+    first_pages = torch.nn.functional.pad(in_use.sum(1).cumsum(0), (1, 0)).int()
+    return first_pages, block_tables[in_use], (seq_lens - 1) % page_size + 1
 
 
 def _plan_flashinfer(
@@ -100,15 +102,41 @@ def _plan_flashinfer(
     _require_flashinfer_case(q, k_cache, v_cache)
     (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     if path == "cuda-cores":
-        _require("the group", heads // kv_heads, (1, 2, 3, 4, 8))
-    in_use = block_tables >= 0
-    first_pages = torch.nn.functional.pad(in_use.sum(1).cumsum(0), (1, 0)).int()
+        require_one_of("the group", heads // kv_heads, (1, 2, 3, 4, 8))
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
         _workspace(q.device, path), "HND", use_tensor_cores=path == "tensor-cores"
     )
     wrapper.plan(
-        first_pages, block_tables[in_use], (seq_lens - 1) % page_size + 1, heads, kv_heads, head_dim,
-        page_size, q_data_type=q.dtype, kv_data_type=q.dtype, sm_scale=scale,
+        *_page_lists(seq_lens, block_tables, page_size), heads, kv_heads, head_dim, page_size,
+        q_data_type=q.dtype, kv_data_type=q.dtype, sm_scale=scale,
+    )  # fmt: skip
+    return {"function": wrapper.run, "q": q, "paged_kv_cache": (k_cache, v_cache)}
+
+
+@_for_peer
+def _plan_cascade(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    prefix_len: int,
+    scale: float,
+) -> Inputs:
+    import flashinfer
+
+    _require_flashinfer_case(q, k_cache, v_cache)
+    (batch, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
+    if prefix_len == 0 or (seq_lens == prefix_len).any():
+        raise Unsupported("the prefix or a suffix is empty")
+    prefix_pages = prefix_len // page_size
+    shared = _page_lists(seq_lens.new_tensor([prefix_len]), block_tables[:1, :prefix_pages], page_size)
+    own = _page_lists(seq_lens - prefix_len, block_tables[:, prefix_pages:], page_size)
+    first_queries = [seq_lens.new_tensor([0, batch]), seq_lens.new_tensor(range(batch + 1))]
+    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(q.device, "cascade"), "HND")
+    wrapper.plan(
+        first_queries, *zip(shared, own, strict=True), heads, kv_heads, head_dim, page_size,
+        q_data_type=q.dtype, kv_data_type=q.dtype, sm_scale=scale,
     )  # fmt: skip
     return {"function": wrapper.run, "q": q, "paged_kv_cache": (k_cache, v_cache)}
 
@@ -120,7 +148,7 @@ def _prepare_xqa(
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     _require_flashinfer_case(q, k_cache, v_cache)
-    _require("the page size", k_cache.shape[2], (16, 32, 64, 128))
+    require_one_of("the page size", k_cache.shape[2], (16, 32, 64, 128))
     if torch.cuda.get_device_capability(q.device) < (9, 0):
         raise Unsupported("it needs a Hopper GPU or newer")
     return {
@@ -154,8 +182,8 @@ def _prepare_colossalai(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float
 ) -> Inputs:
     (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
-    _require("the head size", head_dim, (32, 64, 128, 256))
-    _require("the page size", page_size, (16, 32, 64, 128))
+    require_one_of("the head size", head_dim, (32, 64, 128, 256))
+    require_one_of("the page size", page_size, (16, 32, 64, 128))
     if not seq_lens.all():
         raise Unsupported("a sequence is empty")
     decode = functools.partial(
@@ -187,4 +215,5 @@ FLASHINFER = {
     },
     "xqa": _flashinfer(_prepare_xqa),
 }
+FLASHINFER_CASCADE = _flashinfer(_plan_cascade)
 COLOSSALAI = Provider(_call, _prepare_colossalai, requires="colossalai", gpu_only=True)

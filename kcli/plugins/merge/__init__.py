@@ -1,0 +1,29 @@
+"""The `merge` plugin."""
+
+from kcli import kernels, references
+from kcli.api import Plugin, Provider
+from kcli.plugins.merge import case, inputs, mutants, peers
+from kcli.references.merge import merge_pair
+
+plugin = Plugin(
+    summary="merging two attention states, in vLLM's call",
+    case=case.Case,
+    inputs=inputs.inputs,
+    outputs=("output", "output_lse"),
+    reference=merge_pair,
+    providers={
+        "kcli": Provider(kernels.merge_attn_states, triton=True),
+        "eager": references.merge_attn_states,
+        "torch.compile": Provider(references.merge_attn_states, compile=True),
+        "vllm-triton": peers.VLLM_TRITON,
+        "vllm-cuda": peers.VLLM_CUDA,
+        "flashinfer": peers.FLASHINFER,
+        "torch.add": peers.ADD,
+    },
+    mutants=mutants.MUTANTS,
+    bytes_moved=case.bytes_moved,
+    verify_cases=case.VERIFY_CASES,
+    full_cases=case.FULL_CASES,
+    bench_cases=case.BENCH_CASES,
+    cpu_bench_cases=case.CPU_BENCH_CASES,
+)

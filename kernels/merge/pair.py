@@ -1,0 +1,150 @@
+"""Merging two states in place or into a buffer, as vLLM calls it.
+
+This is an elementwise sum with two weights a row, so it should cost what an addition costs. A program owns
+whole (token, head) rows that are consecutive in memory, and no load waits for another's result.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kcli.kernels.common.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
+from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, launch_guard, next_power_of_2
+from kcli.kernels.common.numerics import e4m3_bits, exp, finite_max, softmax_finish
+from kcli.kernels.merge.states import load_lse, weighted
+
+
+@triton.jit(do_not_specialize=["tokens", "prefix_tokens"])
+def merge_pair_kernel(
+    out_ptr: tl.tensor,
+    prefix_ptr: tl.tensor,
+    suffix_ptr: tl.tensor,
+    out_lse_ptr: tl.tensor,  # or None
+    prefix_lse_ptr: tl.tensor,
+    suffix_lse_ptr: tl.tensor,
+    scale_ptr: tl.tensor,  # None unless the output is fp8
+    tokens: tl.tensor,
+    prefix_tokens: tl.tensor,
+    stride_out_token: tl.tensor,
+    stride_out_head: tl.tensor,
+    stride_out_dim: tl.tensor,
+    stride_prefix_token: tl.tensor,
+    stride_prefix_head: tl.tensor,
+    stride_prefix_dim: tl.tensor,
+    stride_suffix_token: tl.tensor,
+    stride_suffix_head: tl.tensor,
+    stride_suffix_dim: tl.tensor,
+    stride_out_lse_head: tl.tensor,
+    stride_out_lse_token: tl.tensor,
+    stride_prefix_lse_head: tl.tensor,
+    stride_prefix_lse_token: tl.tensor,
+    stride_suffix_lse_head: tl.tensor,
+    stride_suffix_lse_token: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    token, head = rows // HEADS, rows % HEADS
+    exists, has_prefix = token < tokens, token < prefix_tokens
+
+    prefix_lse_ptr += head * stride_prefix_lse_head + token * stride_prefix_lse_token
+    suffix_lse_ptr += head * stride_suffix_lse_head + token * stride_suffix_lse_token
+    prefix_lse, suffix_lse = load_lse(prefix_lse_ptr, has_prefix), load_lse(suffix_lse_ptr, exists)
+    row_max = tl.maximum(prefix_lse, suffix_lse)
+    prefix_weight = exp(prefix_lse - finite_max(row_max))
+    suffix_weight = exp(suffix_lse - finite_max(row_max))
+    normaliser, lse = softmax_finish(row_max, prefix_weight + suffix_weight)
+    if scale_ptr is not None:
+        normaliser /= tl.load(scale_ptr).to(tl.float32)
+
+    out_ptr += token * stride_out_token + head * stride_out_head
+    prefix_ptr += token * stride_prefix_token + head * stride_prefix_head
+    suffix_ptr += token * stride_suffix_token + head * stride_suffix_head
+    for first in range(0, HEAD_DIM, BLOCK_DIM):
+        dims = (first + tl.arange(0, BLOCK_DIM)).to(tl.int64)[None, :]
+        prefix = tl.load(prefix_ptr + dims * stride_prefix_dim, mask=has_prefix & (dims < HEAD_DIM))
+        suffix = tl.load(suffix_ptr + dims * stride_suffix_dim, mask=exists & (dims < HEAD_DIM))
+        merged = weighted(prefix, prefix_weight * normaliser, prefix_lse)
+        merged += weighted(suffix, suffix_weight * normaliser, suffix_lse)
+        if scale_ptr is not None:
+            merged = e4m3_bits(merged)
+        tl.store(out_ptr + dims * stride_out_dim, merged, mask=exists & (dims < HEAD_DIM))
+
+    if out_lse_ptr is not None:
+        tl.debug_barrier()  # in place, no warp may overwrite a log-sum-exp that another has yet to read
+        tl.store(out_lse_ptr + head * stride_out_lse_head + token * stride_out_lse_token, lse, mask=exists)
+
+
+def merge_attn_states(
+    output: Tensor,
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
+    output_lse: Tensor | None = None,
+    prefill_tokens_with_context: int | None = None,
+    output_scale: Tensor | None = None,
+) -> None:
+    """Write the state of attention over a prefix's and a suffix's keys together. Any strides will do.
+
+    Args:
+        output: [T, H, D] in the sides' dtype, or fp8 e4m3 with `output_scale`. It may be either side's.
+        prefix_output, suffix_output: [T, H, D] in fp16, bf16 or fp32.
+        prefix_lse, suffix_lse: fp32 [H, T], in natural log. ±inf marks an empty side, whose output is
+            ignored. Two empty sides give zeros and −inf.
+        output_lse: fp32 [H, T]. It may be either side's.
+        prefill_tokens_with_context: tokens from this one on have no prefix.
+        output_scale: one element. `output` gets the merged values divided by it, saturated.
+    """
+    check_tensor("prefix_output", prefix_output, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)
+    tokens, heads, head_dim = shape = prefix_output.shape
+    dtype, device = prefix_output.dtype, prefix_output.device
+    check_tensor("suffix_output", suffix_output, shape, (dtype,), device)
+    check_tensor("prefix_lse", prefix_lse, (heads, tokens), (torch.float32,), device)
+    check_tensor("suffix_lse", suffix_lse, (heads, tokens), (torch.float32,), device)
+    _check_output(output, output_scale, prefix_output)
+    if output_lse is not None:
+        check_tensor("output_lse", output_lse, (heads, tokens), (torch.float32,), device)
+        check_writable("output_lse", output_lse)
+    prefix_tokens = tokens
+    if prefill_tokens_with_context is not None:
+        prefix_tokens = min(tokens, check_count("prefill_tokens_with_context", prefill_tokens_with_context))
+
+    with launch_guard("prefix_output", prefix_output):
+        if tokens * heads == 0:
+            return
+        block_rows, block_dim, warps = _choose_tiles(head_dim, dtype.itemsize)
+        merge_pair_kernel[(ceil_div(tokens * heads, block_rows),)](
+            output if output_scale is None else output.view(torch.uint8), prefix_output, suffix_output,
+            output_lse, prefix_lse, suffix_lse, output_scale, tokens, prefix_tokens,
+            *output.stride(), *prefix_output.stride(), *suffix_output.stride(),
+            *((0, 0) if output_lse is None else output_lse.stride()),
+            *prefix_lse.stride(), *suffix_lse.stride(),
+            HEADS=heads, HEAD_DIM=head_dim, BLOCK_ROWS=block_rows, BLOCK_DIM=block_dim,
+            num_warps=warps, **COMPILER_OPTIONS,
+        )  # fmt: skip
+
+
+def _check_output(output: Tensor, output_scale: Tensor | None, like: Tensor) -> None:
+    check_tensor("output", output, like.shape, (like.dtype, torch.float8_e4m3fn), like.device)
+    check_writable("output", output)
+    if output_scale is None:
+        if output.dtype != like.dtype:
+            raise ValueError(f"output has dtype {output.dtype}, which needs an output_scale")
+        return
+    if output.dtype == like.dtype:
+        raise ValueError(f"output has dtype {output.dtype}, but output_scale needs torch.float8_e4m3fn")
+    one_element = (1,) * getattr(output_scale, "ndim", 0)
+    check_tensor("output_scale", output_scale, one_element, FLOAT_DTYPES, like.device)
+
+
+@functools.cache
+def _choose_tiles(head_dim: int, itemsize: int) -> tuple[int, int, int]:
+    elements = 4096 // itemsize
+    block_dim = min(next_power_of_2(head_dim), elements)
+    return elements // block_dim, block_dim, 4
