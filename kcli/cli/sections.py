@@ -104,6 +104,7 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
             first.tag and f"({first.tag})",
         )
         notes = [f"{row.provider}: {remarks}" for row in group if (remarks := _remarks(row))]
+        notes += _against_floors(group)
         notes += [f"Only partly checked: {part}." for part in {row.checked_part for row in group} if part]
         commands = [row.extra["repeat"] for row in group if "repeat" in row.extra]
         table = [_bench_cells(row) for row in group]
@@ -111,6 +112,15 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
             Section(title, _BENCH_COLUMNS, table, 1, cases.describe(first.params), notes, commands)
         )
     return sections
+
+
+def _against_floors(rows: Sequence[Row]) -> list[str]:
+    return [
+        f"{row.provider} runs at {floor.median_us / row.median_us:.2f}× the speed of {floor.provider}."
+        for row in rows
+        for floor in rows
+        if (row.role, floor.role) == ("kernel", "floor") and row.median_us and floor.median_us
+    ]
 
 
 def _bench_cells(row: Row) -> Sequence[str]:

@@ -49,6 +49,12 @@ def processor_count(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def is_hopper_or_later(device: torch.device) -> bool:
+    return (
+        not INTERPRETING and bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= (9, 0)
+    )
+
+
 # Triton's own two are JIT-callable wrappers, and cost microseconds a call on the host.
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

@@ -5,7 +5,8 @@ The group's queries are the rows of a tensor-core product, so each K and V tile 
 A tile is a run of positions, each looked up in the table, so it spans pages of any size.
 Splits are cut here from the real length, so the host never reads one and a captured graph stays right.
 
-A prefix that all sequences share is one more sequence, whose rows are the whole batch's queries.
+A prefix that all sequences share is one more sequence, whose rows are the whole batch's queries. That launch
+is bound by arithmetic and the next, over each sequence's own keys, by memory, so the two run side by side.
 """
 
 from typing import NamedTuple
@@ -14,12 +15,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div
-from kcli.kernels.common.numerics import dot, softmax_finish, softmax_step
+from kcli.kernels.common.launch import ceil_div
+from kcli.kernels.common.numerics import LN_2, LOG2_E, dot, softmax_finish, softmax_step
+from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
+
+
+@triton.jit
+def _first_hidden_key(
+    table_ptr: tl.tensor,
+    stride: tl.tensor,
+    pages: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Where the first page outside the cache begins, or else `end`."""
+    BLOCK_PAGES: tl.constexpr = 256
+    hidden = tl.full([BLOCK_PAGES], end, tl.int32)
+    for first in tl.range(begin // PAGE_SIZE, tl.cdiv(end, PAGE_SIZE), BLOCK_PAGES, num_stages=1):
+        columns = first + tl.arange(0, BLOCK_PAGES)
+        page = tl.load(table_ptr + columns.to(tl.int64) * stride, mask=columns * PAGE_SIZE < end, other=-1)
+        hidden = tl.where((page >= 0) & (page < pages), hidden, tl.minimum(hidden, columns * PAGE_SIZE))
+    return tl.min(hidden)
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.
-@triton.jit(do_not_specialize=["batch", "pages", "table_width", "prefix_len", "stride_table_batch"])
+@triton.jit(do_not_specialize=["batch", "pages", "table_width", "prefix_pages", "stride_table_batch"])
 def attend_split_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -32,7 +53,7 @@ def attend_split_kernel(
     batch: tl.tensor,
     pages: tl.tensor,
     table_width: tl.tensor,
-    prefix_len: tl.tensor,  # or None
+    prefix_pages: tl.tensor,  # or None
     stride_q_batch: tl.tensor,
     stride_q_head: tl.tensor,
     stride_q_dim: tl.tensor,
@@ -59,6 +80,7 @@ def attend_split_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     sequence = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
@@ -69,52 +91,73 @@ def attend_split_kernel(
     dims = tl.arange(0, BLOCK_DIM).to(tl.int64)[None, :]
     query_mask = is_query[:, None] & (dims < HEAD_DIM)
 
+    AFTER_PREFIX: tl.constexpr = prefix_pages is not None and not IN_PREFIX
+    wait_for_previous(EARLY and not AFTER_PREFIX)  # there, the prefix's launch has waited already
     if IN_PREFIX:
-        begin, end = 0, prefix_len
+        let_next_start(EARLY)
+        length = prefix_pages * PAGE_SIZE
     else:
         length = tl.load(lens_ptr + sequence * stride_lens)
-        begin, end = 0, tl.minimum(tl.maximum(length, 0), table_width * PAGE_SIZE).to(tl.int32)
-        if prefix_len is not None:
-            # A sequence that ends inside the prefix reads its part here, from the table's row 0.
-            begin = tl.where(end < prefix_len, 0, prefix_len)
-            sequence = tl.where(end < prefix_len, 0, sequence)
-    split_keys = tl.cdiv(tl.cdiv(end - begin, BLOCK_KEYS), tl.num_programs(1)) * BLOCK_KEYS
-    begin += split * split_keys
-    end = tl.minimum(begin + split_keys, end)
+        length = tl.minimum(tl.maximum(length, 0), table_width * PAGE_SIZE).to(tl.int32)
+        if not AFTER_PREFIX:
+            table_ptr += sequence * stride_table_batch
+        elif length >= prefix_pages * PAGE_SIZE:
+            table_ptr += sequence * stride_table_batch + prefix_pages.to(tl.int64) * stride_table_page
+            length -= prefix_pages * PAGE_SIZE
+        # Else the sequence ends inside the prefix, and reads its part of that here, from the table's row 0.
+    split_tiles = tl.cdiv(tl.cdiv(length, BLOCK_KEYS), tl.num_programs(1))
+    first_tile = split * split_tiles
+    end = tl.minimum((first_tile + split_tiles) * BLOCK_KEYS, length)
 
     q_ptr += sequences[:, None] * stride_q_batch + heads[:, None] * stride_q_head + dims * stride_q_dim
     q = tl.load(q_ptr, mask=query_mask, other=0.0)
     k_ptr += kv_head * stride_k_head + dims * stride_k_dim
     v_ptr += kv_head * stride_v_head + dims * stride_v_dim
-    table_ptr += sequence * stride_table_batch
 
     row_max = tl.full([BLOCK_ROWS], float("-inf"), tl.float32)
     row_sum = tl.zeros([BLOCK_ROWS], tl.float32)
     acc = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
-    for first in range(begin, end, BLOCK_KEYS):
-        keys = first + tl.arange(0, BLOCK_KEYS)
-        columns = (keys // PAGE_SIZE).to(tl.int64)
-        page = tl.load(table_ptr + columns * stride_table_page, mask=keys < end, other=-1)
-        visible = (page >= 0) & (page < pages)
-        page = page.to(tl.int64)[:, None]
-        slot = (keys % PAGE_SIZE).to(tl.int64)[:, None]
-        cache_mask = visible[:, None] & (dims < HEAD_DIM)
-        k = tl.load(k_ptr + page * stride_k_page + slot * stride_k_slot, mask=cache_mask, other=0.0)
-        v = tl.load(v_ptr + page * stride_v_page + slot * stride_v_slot, mask=cache_mask, other=0.0)
+    # A prefix goes without masks, which would double a tile's instructions, up to its first hidden key.
+    for MASKED in tl.static_range(0 if IN_PREFIX else 1, 2):
+        if MASKED:
+            end_tile = tl.cdiv(end, BLOCK_KEYS)
+        else:
+            hidden = _first_hidden_key(
+                table_ptr, stride_table_page, pages, first_tile * BLOCK_KEYS, end, PAGE_SIZE
+            )
+            end_tile = tl.maximum(first_tile, hidden // BLOCK_KEYS)
+        for tile in tl.range(first_tile, end_tile, num_stages=1 if IN_PREFIX and MASKED else None):
+            keys = (tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)).to(tl.uint32)  # so that // and % are cheap
+            page_ptrs = table_ptr + (keys // PAGE_SIZE).to(tl.int64) * stride_table_page
+            cache_mask = dims < HEAD_DIM
+            if MASKED:
+                page = tl.load(page_ptrs, mask=keys.to(tl.int32) < end, other=-1)
+                visible = (page >= 0) & (page < pages)
+                cache_mask &= visible[:, None]
+            else:
+                page = tl.load(page_ptrs)
+            page, slot = page.to(tl.int64)[:, None], (keys % PAGE_SIZE).to(tl.int64)[:, None]
+            k = tl.load(k_ptr + page * stride_k_page + slot * stride_k_slot, mask=cache_mask, other=0.0)
+            v = tl.load(v_ptr + page * stride_v_page + slot * stride_v_slot, mask=cache_mask, other=0.0)
 
-        scores = tl.where(visible[None, :], dot(q, tl.trans(k), None) * scale, float("-inf"))
-        weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum)
-        acc = dot(weights.to(v.dtype), v, acc * rescale[:, None])
+            scores = dot(q, tl.trans(k), None) * (scale * LOG2_E)
+            if MASKED:
+                scores = tl.where(visible[None, :], scores, float("-inf"))
+            weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, BASE_2=True)
+            acc = dot(weights.to(v.dtype), v, acc * rescale[:, None])
+        first_tile = end_tile
 
-    normaliser, lse = softmax_finish(row_max, row_sum)
+    normaliser, lse = softmax_finish(row_max, row_sum, BASE_2=True)
     out_ptr += split.to(tl.int64) * stride_out_split + sequences[:, None] * stride_out_batch
     out_ptr += heads[:, None] * stride_out_head + dims * stride_out_dim
     tl.store(out_ptr, acc * normaliser[:, None], mask=query_mask)
     if IN_PREFIX:
         lengths = tl.load(lens_ptr + sequences * stride_lens, mask=is_query, other=0)
-        lse = tl.where(lengths < prefix_len, float("-inf"), lse)
+        lse = tl.where(lengths < length, float("-inf"), lse)
     if lse_ptr is not None:
-        tl.store(lse_ptr + (split * KV_HEADS * GROUP + heads) * batch + sequences, lse, mask=is_query)
+        tl.store(lse_ptr + (split * KV_HEADS * GROUP + heads) * batch + sequences, lse * LN_2, mask=is_query)
+    if AFTER_PREFIX and tl.program_id(0) == tl.num_programs(0) - 1:
+        wait_for_previous(EARLY)  # so that whatever waits for this launch also finds the prefix done
 
 
 class Tiles(NamedTuple):
@@ -123,6 +166,7 @@ class Tiles(NamedTuple):
     dim: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 class Problem(NamedTuple):
@@ -141,12 +185,12 @@ def attend(
     tiles: Tiles,
     outputs: Tensor,
     lses: Tensor | None,
-    prefix_len: int | None = None,
+    prefix_pages: int | None = None,
     in_prefix: bool = False,
 ) -> None:
     """Fill `outputs`, [splits, B, H, D] or for one split [B, H, D], and the contiguous `lses`.
 
-    With `prefix_len`, the states cover the keys after the shared prefix, or with `in_prefix` those in it.
+    With `prefix_pages`, the states cover the keys after the shared prefix, or with `in_prefix` those in it.
     """
     q, k_cache, v_cache, seq_lens, block_tables, scale = problem
     batch, heads, head_dim = q.shape
@@ -156,10 +200,10 @@ def attend(
     sequences, rows = (1, batch * group) if in_prefix else (batch, group)
     attend_split_kernel[sequences * kv_heads, splits, ceil_div(rows, tiles.rows)](
         q, k_cache, v_cache, seq_lens, block_tables, outputs, lses,
-        head_dim**-0.5 if scale is None else float(scale), batch, pages, block_tables.shape[1], prefix_len,
+        head_dim**-0.5 if scale is None else float(scale), batch, pages, block_tables.shape[1], prefix_pages,
         *q.stride(), *k_cache.stride(), *v_cache.stride(),
         *seq_lens.stride(), *block_tables.stride(), split_stride, *outputs.stride()[-3:],
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PAGE_SIZE=page_size, IN_PREFIX=in_prefix,
         BLOCK_ROWS=tiles.rows, BLOCK_KEYS=tiles.keys, BLOCK_DIM=tiles.dim,
-        num_warps=tiles.warps, num_stages=tiles.stages, **COMPILER_OPTIONS,
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **early_launch(q.device),
     )  # fmt: skip

@@ -55,9 +55,10 @@ def shared_prefix_decode(
         with launch_guard("q", q):
             prefix_tiles, prefix_splits = _plan_prefix(problem, prefix_len)
             own_tiles, own_splits = plan(problem, skipped_keys=prefix_len)
+            prefix_pages = prefix_len // k_cache.shape[2]
             outputs, lses = empty_states(prefix_splits + own_splits, q)
-            attend(problem, prefix_tiles, outputs[:prefix_splits], lses, prefix_len, in_prefix=True)
-            attend(problem, own_tiles, outputs[prefix_splits:], lses[prefix_splits:], prefix_len)
+            attend(problem, prefix_tiles, outputs[:prefix_splits], lses, prefix_pages, in_prefix=True)
+            attend(problem, own_tiles, outputs[prefix_splits:], lses[prefix_splits:], prefix_pages)
             merge_into(out, lse, outputs, lses)
     return out if lse is None else (out, lse)
 
@@ -76,8 +77,15 @@ def _check_prefix_len(given: object, page_size: int, table_width: int) -> int:
 @functools.cache
 def _choose_tiles(rows: int, head_dim: int, itemsize: int) -> Tiles:
     dim = max(16, next_power_of_2(head_dim))
-    rows = min(max(16, rows), 128)
-    return Tiles(rows, 64, dim, warps=8 if rows == 128 else 4, stages=5)
+    rows_in_16_kib = 16384 // (dim * itemsize)
+    keys = min(rows_in_16_kib, 64)
+    if itemsize == 4:
+        return Tiles(min(max(16, rows), rows_in_16_kib, 64), min(keys, 32), dim, warps=4, stages=3)
+    rows = min(max(16, rows), 2 * rows_in_16_kib, 128)
+    if rows < 128:
+        return Tiles(rows, keys, dim, warps=4, stages=5 if dim <= 128 else 3)  # within sm_86's 99 KB
+    # The cap leaves a processor the registers for two programs of the next launch.
+    return Tiles(rows, keys, dim, warps=8, stages=5, registers=152)
 
 
 def _plan_prefix(problem: Problem, prefix_len: int) -> tuple[Tiles, int]:

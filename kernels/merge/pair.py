@@ -1,10 +1,8 @@
 """Merging two states in place or into a buffer, as vLLM calls it.
 
-This is an elementwise sum with two weights a row, so it should cost what an addition costs. A program owns
-whole (token, head) rows that are consecutive in memory, and no load waits for another's result.
+This is an elementwise sum with two weights a row, so it should cost what an addition costs. A program asks
+for all that it reads before it uses any, and owns whole rows, so that their log-sum-exps can merge in place.
 """
-
-import functools
 
 import torch
 import triton
@@ -12,9 +10,23 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
-from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, launch_guard, next_power_of_2
+from kcli.kernels.common.launch import launch_guard
 from kcli.kernels.common.numerics import e4m3_bits, exp, finite_max, softmax_finish
-from kcli.kernels.merge.states import load_lse, weighted
+from kcli.kernels.common.overlap import early_launch, wait_for_previous
+from kcli.kernels.merge.rows import mark_empty, own_rows, streaming_tile, weighted
+
+
+@triton.jit
+def _merge(
+    prefix: tl.tensor, prefix_lse: tl.tensor, suffix: tl.tensor, suffix_lse: tl.tensor, scale: tl.tensor
+) -> tl.tuple:
+    row_max = tl.maximum(prefix_lse, suffix_lse)
+    prefix_weight = exp(prefix_lse - finite_max(row_max))
+    suffix_weight = exp(suffix_lse - finite_max(row_max))
+    normaliser, lse = softmax_finish(row_max, prefix_weight + suffix_weight)
+    normaliser /= scale
+    merged = weighted(prefix, prefix_weight * normaliser, prefix_lse)
+    return merged + weighted(suffix, suffix_weight * normaliser, suffix_lse), lse
 
 
 @triton.jit(do_not_specialize=["tokens", "prefix_tokens"])
@@ -45,38 +57,35 @@ def merge_pair_kernel(
     stride_suffix_lse_token: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    token, head = rows // HEADS, rows % HEADS
-    exists, has_prefix = token < tokens, token < prefix_tokens
-
-    prefix_lse_ptr += head * stride_prefix_lse_head + token * stride_prefix_lse_token
-    suffix_lse_ptr += head * stride_suffix_lse_head + token * stride_suffix_lse_token
-    prefix_lse, suffix_lse = load_lse(prefix_lse_ptr, has_prefix), load_lse(suffix_lse_ptr, exists)
-    row_max = tl.maximum(prefix_lse, suffix_lse)
-    prefix_weight = exp(prefix_lse - finite_max(row_max))
-    suffix_weight = exp(suffix_lse - finite_max(row_max))
-    normaliser, lse = softmax_finish(row_max, prefix_weight + suffix_weight)
-    if scale_ptr is not None:
-        normaliser /= tl.load(scale_ptr).to(tl.float32)
-
+    token, head, tile_dims = own_rows(HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, BLOCK_DIM)
+    exists = (token < tokens) & (head < HEADS)
+    has_prefix = exists & (token < prefix_tokens)
     out_ptr += token * stride_out_token + head * stride_out_head
     prefix_ptr += token * stride_prefix_token + head * stride_prefix_head
     suffix_ptr += token * stride_suffix_token + head * stride_suffix_head
-    for first in range(0, HEAD_DIM, BLOCK_DIM):
-        dims = (first + tl.arange(0, BLOCK_DIM)).to(tl.int64)[None, :]
+    prefix_lse_ptr += head * stride_prefix_lse_head + token * stride_prefix_lse_token
+    suffix_lse_ptr += head * stride_suffix_lse_head + token * stride_suffix_lse_token
+
+    wait_for_previous(EARLY)
+    prefix_lse = tl.load(prefix_lse_ptr, mask=has_prefix, other=float("-inf"))
+    suffix_lse = tl.load(suffix_lse_ptr, mask=exists, other=float("-inf"))
+    scale = 1.0 if scale_ptr is None else tl.load(scale_ptr).to(tl.float32)
+    lse = suffix_lse
+    for first in range(0, max(HEAD_DIM, 1), BLOCK_DIM):  # once, unless a row is wider than a tile
+        dims = first + tile_dims
         prefix = tl.load(prefix_ptr + dims * stride_prefix_dim, mask=has_prefix & (dims < HEAD_DIM))
         suffix = tl.load(suffix_ptr + dims * stride_suffix_dim, mask=exists & (dims < HEAD_DIM))
-        merged = weighted(prefix, prefix_weight * normaliser, prefix_lse)
-        merged += weighted(suffix, suffix_weight * normaliser, suffix_lse)
+        tl.debug_barrier()  # in place, no warp may overwrite what another has yet to read
+        merged, lse = _merge(prefix, mark_empty(prefix_lse), suffix, mark_empty(suffix_lse), scale)
         if scale_ptr is not None:
             merged = e4m3_bits(merged)
         tl.store(out_ptr + dims * stride_out_dim, merged, mask=exists & (dims < HEAD_DIM))
-
     if out_lse_ptr is not None:
-        tl.debug_barrier()  # in place, no warp may overwrite a log-sum-exp that another has yet to read
         tl.store(out_lse_ptr + head * stride_out_lse_head + token * stride_out_lse_token, lse, mask=exists)
 
 
@@ -118,15 +127,15 @@ def merge_attn_states(
     with launch_guard("prefix_output", prefix_output):
         if tokens * heads == 0:
             return
-        block_rows, block_dim, warps = _choose_tiles(head_dim, dtype.itemsize)
-        merge_pair_kernel[(ceil_div(tokens * heads, block_rows),)](
+        tile = streaming_tile(heads, head_dim, dtype.itemsize)
+        merge_pair_kernel[(tile.programs(tokens, heads),)](
             output if output_scale is None else output.view(torch.uint8), prefix_output, suffix_output,
             output_lse, prefix_lse, suffix_lse, output_scale, tokens, prefix_tokens,
             *output.stride(), *prefix_output.stride(), *suffix_output.stride(),
             *((0, 0) if output_lse is None else output_lse.stride()),
             *prefix_lse.stride(), *suffix_lse.stride(),
-            HEADS=heads, HEAD_DIM=head_dim, BLOCK_ROWS=block_rows, BLOCK_DIM=block_dim,
-            num_warps=warps, **COMPILER_OPTIONS,
+            HEADS=heads, HEAD_DIM=head_dim, BLOCK_TOKENS=tile.tokens, BLOCK_HEADS=tile.heads,
+            BLOCK_DIM=tile.dim, num_warps=tile.warps, **early_launch(device),
         )  # fmt: skip
 
 
@@ -141,10 +150,3 @@ def _check_output(output: Tensor, output_scale: Tensor | None, like: Tensor) -> 
         raise ValueError(f"output has dtype {output.dtype}, but output_scale needs torch.float8_e4m3fn")
     one_element = (1,) * getattr(output_scale, "ndim", 0)
     check_tensor("output_scale", output_scale, one_element, FLOAT_DTYPES, like.device)
-
-
-@functools.cache
-def _choose_tiles(head_dim: int, itemsize: int) -> tuple[int, int, int]:
-    elements = 4096 // itemsize
-    block_dim = min(next_power_of_2(head_dim), elements)
-    return elements // block_dim, block_dim, 4

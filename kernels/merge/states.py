@@ -4,29 +4,16 @@ A program owns a few (token, head) rows, and folds tiles of their states into an
 Every decoder ends here when it has split its keys.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, check_tensor
-from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, launch_guard, next_power_of_2
+from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2
 from kcli.kernels.common.numerics import softmax_finish, softmax_step
-
-
-@triton.jit
-def load_lse(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """−inf for an empty state, which FlashAttention 2 marks with +inf."""
-    lse = tl.load(pointers, mask=mask, other=float("-inf"))
-    return tl.where(lse == float("inf"), float("-inf"), lse)
-
-
-@triton.jit
-def weighted(output: tl.tensor, weight: tl.tensor, lse: tl.tensor) -> tl.tensor:
-    """An empty state's output may be NaN, which its weight of 0 would not cancel."""
-    return tl.where(lse == float("-inf"), 0.0, output.to(tl.float32)) * weight
+from kcli.kernels.common.overlap import early_launch, wait_for_previous
+from kcli.kernels.merge.rows import RowTile, mark_empty, own_rows, streaming_tile, weighted
 
 
 @triton.jit(do_not_specialize=["states", "tokens", "stride_lses_state", "stride_lses_head"])
@@ -50,37 +37,40 @@ def merge_states_kernel(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BASE_2: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
     BLOCK_STATES: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    VECTOR: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    token, head = (rows // HEADS)[:, None], (rows % HEADS)[:, None]
-    dims = tl.program_id(1).to(tl.int64) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]
-    mask = (token < tokens) & (dims < HEAD_DIM)
+    token, head, dims = own_rows(HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, VECTOR)
+    dims += tl.program_id(1).to(tl.int64) * BLOCK_DIM
+    exists = (token < tokens) & (head < HEADS)
+    mask = exists & (dims < HEAD_DIM)
     lses_ptr += head * stride_lses_head + token * stride_lses_token
     outputs_ptr += token * stride_outputs_token + head * stride_outputs_head + dims * stride_outputs_dim
 
-    row_max = tl.full([BLOCK_ROWS], float("-inf"), tl.float32)
-    row_sum = tl.zeros([BLOCK_ROWS], tl.float32)
-    acc = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    row_max = tl.full([token.numel], float("-inf"), tl.float32)
+    row_sum = tl.zeros_like(row_max)
+    acc = tl.zeros(mask.shape, tl.float32)
+    wait_for_previous(EARLY)
     for first in range(0, states, BLOCK_STATES):
         state = (first + tl.arange(0, BLOCK_STATES)).to(tl.int64)[None, :]
         outputs = tl.load(
             outputs_ptr[:, None, :] + state[:, :, None] * stride_outputs_state,
             mask=mask[:, None, :] & (state < states)[:, :, None],
         )
-        lses = load_lse(lses_ptr + state * stride_lses_state, (token < tokens) & (state < states))
+        lses = tl.load(lses_ptr + state * stride_lses_state, exists & (state < states), float("-inf"))
+        lses = mark_empty(lses)
         weights, rescale, row_max, row_sum = softmax_step(lses, row_max, row_sum, BASE_2)
-        acc = acc * rescale[:, None] + tl.sum(
-            weighted(outputs, weights[:, :, None], lses[:, :, None]), axis=1
-        )
+        acc = acc * rescale[:, None] + tl.sum(weighted(outputs, weights[:, :, None], lses[:, :, None]), 1)
 
     normaliser, lse = softmax_finish(row_max[:, None], row_sum[:, None], BASE_2)
     out_ptr += token * stride_out_token + head * stride_out_head + dims * stride_out_dim
     tl.store(out_ptr, acc * normaliser, mask=mask)
     if lse_ptr is not None:
-        tl.store(lse_ptr + head * tokens + token, lse, mask=token < tokens)
+        tl.store(lse_ptr + head * tokens + token, lse, mask=exists)
 
 
 def merge_states(outputs: Tensor, lses: Tensor, *, base2: bool = False) -> tuple[Tensor, Tensor]:
@@ -102,9 +92,14 @@ def merge_states(outputs: Tensor, lses: Tensor, *, base2: bool = False) -> tuple
     return out, lse
 
 
-@functools.cache
-def _choose_tiles(states: int, head_dim: int) -> tuple[int, int, int, int]:
-    return 1, 32, min(next_power_of_2(head_dim), 256), 4
+def _choose_tiles(outputs: Tensor) -> tuple[int, RowTile]:
+    """The states that a program loads at once, and its rows."""
+    states, tokens, heads, head_dim = outputs.shape
+    if states <= 16 or tokens * heads > 512:
+        return 2, streaming_tile(heads, head_dim, outputs.element_size())
+    # Too few rows to hide the latency of a long loop: cut them finer, and ask for many states at once.
+    dim = min(next_power_of_2(head_dim), 32)
+    return 32, RowTile(tokens=1, heads=1, dim=dim, vector=dim, warps=1)
 
 
 def merge_into(out: Tensor, lse: Tensor | None, outputs: Tensor, lses: Tensor, base2: bool = False) -> None:
@@ -112,10 +107,10 @@ def merge_into(out: Tensor, lse: Tensor | None, outputs: Tensor, lses: Tensor, b
     states, tokens, heads, head_dim = outputs.shape
     if tokens * heads == 0:
         return
-    block_rows, block_states, block_dim, warps = _choose_tiles(states, head_dim)
-    merge_states_kernel[ceil_div(tokens * heads, block_rows), max(1, ceil_div(head_dim, block_dim))](
+    block_states, tile = _choose_tiles(outputs)
+    merge_states_kernel[tile.programs(tokens, heads), max(1, ceil_div(head_dim, tile.dim))](
         outputs, lses, out, lse, states, tokens, *outputs.stride(), *lses.stride(), *out.stride(),
-        HEADS=heads, HEAD_DIM=head_dim, BASE_2=bool(base2),
-        BLOCK_ROWS=block_rows, BLOCK_STATES=block_states, BLOCK_DIM=block_dim,
-        num_warps=warps, **COMPILER_OPTIONS,
+        HEADS=heads, HEAD_DIM=head_dim, BASE_2=bool(base2), BLOCK_STATES=block_states,
+        BLOCK_TOKENS=tile.tokens, BLOCK_HEADS=tile.heads, BLOCK_DIM=tile.dim, VECTOR=tile.vector,
+        num_warps=tile.warps, **early_launch(out.device),
     )  # fmt: skip

@@ -119,6 +119,17 @@ def test_speedup_is_over_the_best_other_provider_and_never_the_floor(bench):
     assert rows["ours"]["gb_per_s"] == pytest.approx(2 * 8 * 64 * 4 / median["ours"] / 1e3)
 
 
+def test_the_table_says_how_near_the_floor_the_kernel_is(install, kcli):
+    install(
+        toy=toy.plugin(
+            {"ours": slow, "peer": slow, "copy": Provider(torch.clone, lambda x: {"input": x}, floor=True)}
+        )
+    )
+    out = kcli("bench toy").out
+    assert "ours runs at 0.0" in out
+    assert out.count("× the speed of copy.") == 1
+
+
 def test_providers_take_turns_on_the_same_rotating_inputs(bench):
     calls = []
 

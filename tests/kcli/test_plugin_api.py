@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from kcli.api import Part, Stage, Wrong
+from kcli.api import Part, Provider, Stage, Wrong
 from tests.kcli import toy
 
 
@@ -43,6 +43,19 @@ def spills(x, out):
 def test_outputs_written_in_place(verify, provider, reason):
     check = verify(toy.plugin({"ours": provider}, inputs=with_buffer))
     assert reason in check["reason"] if reason else check["status"] == "ok"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(0.5, "ok"), (1, "wrong")])
+def test_a_result_in_another_form_is_converted_for_the_checks_alone(bench, factor, status):
+    conversions = []
+
+    def finish(doubled, inputs):
+        conversions.append(inputs["x"].shape)
+        return doubled * factor
+
+    _, rows = bench(toy.plugin({"ours": Provider(lambda x: 2 * x.tanh(), finish=finish)}))
+    assert rows["ours"]["status"] == status
+    assert conversions == [(8, 64)] * (4 if status == "ok" else 1)  # two checks of two runs each
 
 
 def test_an_output_may_be_one_of_the_inputs(verify, kcli):

@@ -14,8 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from kcli import kernels
 from kcli.benchmark import ceiling
-from kcli.kernels.decode import paged
-from kcli.kernels.mta import function
+from kcli.kernels.common import overlap
 
 compiled = []
 launch = triton.JITFunction.run
@@ -36,6 +35,21 @@ def decode(dtype, head_dim, group, width):
     )
 
 
+def shared_prefix(dtype, head_dim, batch):
+    cache = torch.empty(4, 1, 16, head_dim, dtype=dtype)
+    table = torch.empty(batch, 9, dtype=torch.int32)
+    kernels.shared_prefix_decode(
+        torch.empty(batch, 4, head_dim, dtype=dtype), cache, cache, table[:, 0], table, 64
+    )
+
+
+def merge(dtype, head_dim, states, fp8):
+    outputs, lses = torch.empty(states, 5, 3, head_dim, dtype=dtype), torch.empty(states, 3, 5)
+    out, lse = kernels.merge_states(outputs, lses, base2=fp8)
+    out, lse, scale = (out.to(torch.float8_e4m3fn), None, torch.ones(1)) if fp8 else (out, lse, None)
+    kernels.merge_attn_states(out, outputs[0], lses[0], outputs[1], lses[1], lse, 3, scale)
+
+
 def mta(dtype, length, channels, kernel_size):
     module = kernels.MultiTokenAttention(
         channels, channels, kernel_size, padding=kernel_size // 2, causal_conv=True, dtype=dtype
@@ -50,13 +64,23 @@ if __name__ == "__main__":
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
     triton.JITFunction.run = compile_only
-    paged.launch_guard = function.launch_guard = lambda name, tensor: contextlib.nullcontext()
+    overlap.is_hopper_or_later = lambda device: target.arch >= 90
+    for name, module in list(sys.modules.items()):
+        if name.startswith("kcli.kernels."):
+            module.launch_guard = lambda name, tensor: contextlib.nullcontext()
 
     decode(torch.float16, 128, 1, 1)
     decode(torch.bfloat16, 256, 128, 64)
     decode(torch.bfloat16, 16, 70, 64)
     decode(torch.float32, 256, 7, 64)
     decode(torch.float32, 24, 64, 64)
+    shared_prefix(torch.float16, 128, 64)
+    shared_prefix(torch.bfloat16, 256, 64)
+    shared_prefix(torch.float32, 64, 64)
+    shared_prefix(torch.float32, 256, 2)
+    merge(torch.bfloat16, 128, 2, fp8=True)
+    merge(torch.float32, 3000, 40, fp8=False)
+    merge(torch.float16, 1, 40, fp8=False)
     mta(torch.bfloat16, 1024, 4, 3)
     mta(torch.float16, 32, 2, 8)
     mta(torch.float16, 1, 1, 1)

@@ -5,31 +5,11 @@ import re
 import pytest
 import torch
 
-from kcli import references
 from kcli.kernels import flash_decoding_attention, paged_decode
 from kcli.kernels.decode.attend import attend_split_kernel
 from kcli.kernels.merge.states import merge_states_kernel
-from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
-
-
-def make(lengths, heads=4, kv_heads=2, head_dim=32, page_size=16, dtype=torch.float16, width=None):
-    width = width or max(1, math.ceil(max(lengths) / page_size))
-    pages = len(lengths) * width
-    cache_shape = (pages, kv_heads, page_size, head_dim)
-    return {
-        "q": 2 * torch.randn(len(lengths), heads, head_dim, dtype=dtype, device=DEVICE),
-        "k_cache": torch.randn(cache_shape, dtype=dtype, device=DEVICE),
-        "v_cache": torch.randn(cache_shape, dtype=dtype, device=DEVICE),
-        "seq_lens": torch.tensor(lengths, dtype=torch.int32, device=DEVICE),
-        "block_tables": torch.randperm(pages, dtype=torch.int32, device=DEVICE).view(-1, width),
-    }
-
-
-def assert_matches_reference(results, inputs, **options):
-    exact = {name: upcast(tensor) for name, tensor in inputs.items()}
-    assert_right(
-        results, *(references.paged_decode(**x, **options, return_lse=True) for x in (exact, inputs))
-    )
+from tests.kernels.decoding import assert_matches_reference, make
+from tests.support import DEVICE, DTYPES, scrambled
 
 
 def check(inputs, **options):
@@ -97,6 +77,13 @@ def test_a_zero_query_gives_the_mean_of_the_values():
 
 def test_scale_zero_is_not_the_default_scale():
     check(make([40]), scale=0.0)
+
+
+def test_a_cache_without_pages():
+    inputs = make([0, 5])
+    inputs |= {name: inputs[name][:0] for name in ("k_cache", "v_cache")}
+    check(inputs)
+    check(inputs | {"block_tables": inputs["block_tables"][:, :0]})
 
 
 def test_an_empty_batch():

@@ -1,6 +1,7 @@
 """Mistakes that merges make, for `verify --audit`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +36,7 @@ def _not_saturated(output_scale: Tensor | None, **rest: Any) -> Any:
     return (out / output_scale).where((out / output_scale).abs() <= 464, math.nan), lse
 
 
-MUTANTS = {
+MUTANTS: dict[str, Callable[..., Any]] = {
     "LSEs swapped": _lses_swapped,
     "weights in base 2": _weights_in_base_2,
     "maximum not subtracted": _maximum_not_subtracted,

@@ -1,16 +1,20 @@
 import importlib.util
 import json
+from dataclasses import astuple
 
 import pytest
 import torch
 
 from kcli.contenders import contenders
 from kcli.correctness.trial import Trial
-from kcli.plugins import decode, mta
+from kcli.plugins import decode, merge, mta
+from kcli.plugins.decode import shared_prefix
 from tests.support import DEVICE, run_python
 
+KERNELS = ["decode", "merge", "merge-states", "mta", "shared-prefix"]
 
-@pytest.mark.parametrize("kernel", ["decode", "mta"])
+
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_verify_needs_no_setting_up(kernel):
     process = run_python("-m", "kcli", "verify", kernel, "--format", "json")
     assert process.returncode == 0, process.stdout + process.stderr
@@ -24,7 +28,7 @@ def test_verify_needs_no_setting_up(kernel):
         assert all("left for a GPU" in check["reason"] for check in checks if check["status"] != "ok")
 
 
-@pytest.mark.parametrize("kernel", ["decode", "mta"])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_the_audit_passes(kcli, kernel):
     findings = kcli(f"verify {kernel} --audit --format json").records
     assert {(finding["dtype"], finding["status"]) for finding in findings} == {
@@ -36,6 +40,10 @@ def test_the_audit_passes(kcli, kernel):
     "line",
     [
         "decode --batch 3 --kv-len 100 --lengths random --kv-heads 4 --provider kcli,eager,sdpa-unpaged",
+        "merge --tokens 40 --in-place --provider kcli,eager,torch.add",
+        "merge --tokens 40 --fp8 --prefix-tokens 7 --empty garbage --provider kcli,eager",
+        "merge-states --tokens 40 --base2 --provider kcli,eager",
+        "shared-prefix --batch 3 --prefix-len 64 --suffix-len 9 --provider kcli,eager",
         "mta --seq-len 32 --provider kcli,eager",
         "mta --seq-len 16 --padding 4 --provider eager",
         "mta --seq-len 16 --no-causal-conv --provider eager",
@@ -53,6 +61,10 @@ def test_bench(kcli, line):
     [
         ("flashinfer", "decode --kv-len 1000 --lengths random --provider flashinfer"),
         ("colossalai", "decode --kv-len 1000 --lengths random --provider colossalai"),
+        ("flashinfer", "merge --tokens 100 --provider flashinfer"),
+        ("flashinfer", "merge-states --tokens 100 --provider flashinfer"),
+        ("flashinfer", "shared-prefix --batch 5 --prefix-len 64 --lengths random --provider flashinfer"),
+        ("vllm", "merge --tokens 100 --fp8 --prefix-tokens 60 --provider vllm-cuda,vllm-triton"),
         ("liger_kernel", "mta --seq-len 100 --provider liger"),
     ],
 )
@@ -80,3 +92,44 @@ def test_the_truth_of_a_part_is_that_part_of_the_truth(monkeypatch, package, cas
     trial = Trial(plugin, case, DEVICE, 0, backward=bool(plugin.gradients))
     (eager,) = contenders(plugin, ["eager"])
     assert trial.check(eager).part
+
+
+def test_the_truth_of_a_shared_prefix_part_is_that_part_of_the_truth(monkeypatch):
+    monkeypatch.setitem(decode.inputs._WHOLE_CHECK_ELEMENTS, DEVICE.type, 0)
+    case = shared_prefix.Case(5, 24, 30, 6, 3, 16, 8, "fp32", "edges", return_lse=True)
+    (eager,) = contenders(shared_prefix.plugin, ["eager"])
+    assert Trial(shared_prefix.plugin, case, DEVICE, 0, backward=False).check(eager).part
+
+
+def test_the_shared_prefix_is_stored_once():
+    tensors = shared_prefix.plugin.inputs(shared_prefix.Case(3, 32, 17, 2, 1, 16), DEVICE)
+    table = tensors["block_tables"]
+    assert (table[:, :2] == table[0, :2]).all()
+    assert len(table.unique()) == 2 + 3 * 2
+    assert tensors["seq_lens"].tolist() == [49] * 3
+
+
+def test_the_full_merge_check_holds_vllms_grid():
+    grid = [case for case in merge.plugin.full_cases if case == merge.case.Case(*astuple(case)[:4])]
+    assert len(set(grid)) == 648
+    tensors = merge.plugin.inputs(grid[0], DEVICE)
+    empty = [tensors[name].isposinf() for name in ("prefix_lse", "suffix_lse")]
+    assert all(0.07 < side.float().mean() < 0.13 for side in empty)
+    assert not (empty[0] & empty[1]).any()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("merge --fp8 --in-place", "cannot go with --in-place"),
+        ("merge --prefix-tokens -1", "--prefix-tokens is -1"),
+        ("merge-states --states 0", "--states is 0"),
+        ("shared-prefix --prefix-len 100", "multiple of --page-size 16"),
+        ("shared-prefix --page-size 0", "--page-size is 0"),
+        ("shared-prefix --suffix-len 0", "--suffix-len is 0"),
+    ],
+)
+def test_a_bad_case_is_named(kcli, line, message):
+    result = kcli(f"bench {line}")
+    assert result.code == 2
+    assert message in result.err
