@@ -21,14 +21,21 @@ def check_tensor(
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
     actual = tensor.shape
-    if len(actual) != len(shape) or any(
-        need != got and not isinstance(need, str) for need, got in zip(shape, actual, strict=True)
-    ):
+    if actual != shape and not _fits(actual, shape):
         raise ValueError(f"{name} has shape {list(actual)}, but must be [{', '.join(map(str, shape))}]")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {device} with the other tensors")
+
+
+def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for axis, need in enumerate(shape):  # noqa: SIM110 - a generator costs a microsecond a tensor
+        if type(need) is not str and need != actual[axis]:
+            return False
+    return True
 
 
 def check_count(name: str, value: object) -> int:
@@ -41,5 +48,6 @@ def check_count(name: str, value: object) -> int:
 
 
 def check_writable(name: str, tensor: Tensor) -> None:
-    if any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):
+    strides = tensor.stride()
+    if 0 in strides and any(step == 0 and size > 1 for step, size in zip(strides, tensor.shape, strict=True)):
         raise ValueError(f"{name} is an expanded view, but each of its elements needs its own memory")

@@ -16,6 +16,9 @@ from kcli.kernels.decode.attend import Problem, Tiles, attend
 from kcli.kernels.decode.paged import check_arguments, decode_into, empty_states, plan
 from kcli.kernels.merge.states import merge_into
 
+# A thread's share, so that one prefix program of 8 warps and two others of 4 fit a processor's 65,536.
+_PREFIX_REGISTERS, _OWN_REGISTERS = 152, 104
+
 
 @overload
 def shared_prefix_decode(
@@ -55,6 +58,8 @@ def shared_prefix_decode(
         with launch_guard("q", q):
             prefix_tiles, prefix_splits = _plan_prefix(problem, prefix_len)
             own_tiles, own_splits = plan(problem, skipped_keys=prefix_len)
+            if prefix_tiles.registers and own_tiles.rows == 16:
+                own_tiles = own_tiles._replace(registers=_OWN_REGISTERS)
             prefix_pages = prefix_len // k_cache.shape[2]
             outputs, lses = empty_states(prefix_splits + own_splits, q)
             attend(problem, prefix_tiles, outputs[:prefix_splits], lses, prefix_pages, in_prefix=True)
@@ -84,8 +89,7 @@ def _choose_tiles(rows: int, head_dim: int, itemsize: int) -> Tiles:
     rows = min(max(16, rows), 2 * rows_in_16_kib, 128)
     if rows < 128:
         return Tiles(rows, keys, dim, warps=4, stages=5 if dim <= 128 else 3)  # within sm_86's 99 KB
-    # The cap leaves a processor the registers for two programs of the next launch.
-    return Tiles(rows, keys, dim, warps=8, stages=5, registers=152)
+    return Tiles(rows, keys, dim, warps=8, stages=5, registers=_PREFIX_REGISTERS)
 
 
 def _plan_prefix(problem: Problem, prefix_len: int) -> tuple[Tiles, int]:

@@ -19,7 +19,7 @@ def _require_plain(**inputs: Any) -> Inputs:
     if any(inputs[f"{side}_output"].isnan().any() for side in _SIDES):
         raise Unsupported("it multiplies an empty side's NaN by 0")
     if inputs["output_lse"] is inputs["prefix_lse"]:
-        raise Unsupported("it cannot write the LSE in place")
+        raise Unsupported("this call of it does not promise to merge LSEs in place")
     return inputs
 
 
@@ -27,19 +27,19 @@ def _prepare_vllm_cuda(**inputs: Any) -> Inputs:
     side = inputs["prefix_output"]
     if side.shape[2] * side.itemsize % _VECTOR_BYTES:
         raise Unsupported(f"a head is not a multiple of {_VECTOR_BYTES} bytes")
+    return _require_plain(**inputs)
+
+
+def _vllm_cuda(**inputs: Any) -> None:
     from vllm._custom_ops import merge_attn_states
 
-    return {"function": merge_attn_states, **_require_plain(**inputs)}
+    merge_attn_states(**inputs)
 
 
-def _prepare_vllm_triton(**inputs: Any) -> Inputs:
+def _vllm_triton(**inputs: Any) -> None:
     from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
 
-    return {"function": merge_attn_states, **_require_plain(**inputs)}
-
-
-def _call(function: Any, **arguments: Any) -> None:
-    function(**arguments)
+    merge_attn_states(**inputs)
 
 
 def require_flashinfer_state(output: Tensor) -> None:
@@ -85,11 +85,14 @@ def _prepare_add(output: Tensor, prefix_output: Tensor, suffix_output: Tensor, *
     return {"input": prefix_output, "other": suffix_output, "out": output}
 
 
-FLASHINFER_NOTE = "LSEs in its own layout and base, whose conversion is not timed"
-
-VLLM_TRITON = Provider(_call, _prepare_vllm_triton, requires="vllm", gpu_only=True)
-VLLM_CUDA = Provider(_call, _prepare_vllm_cuda, requires="vllm", gpu_only=True)
+VLLM_TRITON = Provider(_vllm_triton, _require_plain, requires="vllm", gpu_only=True)
+VLLM_CUDA = Provider(_vllm_cuda, _prepare_vllm_cuda, requires="vllm", gpu_only=True)
 FLASHINFER = Provider(
-    _flashinfer, _prepare_flashinfer, FLASHINFER_NOTE, "flashinfer", gpu_only=True, finish=_finish_flashinfer
+    _flashinfer,
+    _prepare_flashinfer,
+    note="LSEs in its own layout and base, whose conversion is not timed",
+    requires="flashinfer",
+    gpu_only=True,
+    finish=_finish_flashinfer,
 )
 ADD = Provider(torch.add, _prepare_add, note="adds the two outputs, and moves no LSEs", floor=True)
