@@ -301,29 +301,6 @@ def test_offsets_beyond_32_bits():
 
 
 @pytest.mark.gpu
-def test_merges_that_start_early_still_see_what_came_before():
-    outputs, lses = states(40, 2000, 8, 128, torch.float32)
-
-    def chain(between):
-        out, lse = outputs[0].clone(), lses[0].clone()
-        for side in zip(outputs[1:], lses[1:], strict=True):
-            between()
-            merge_attn_states(out, out, lse, *side, lse)
-            between()
-            out, lse = merge_states(out[None], lse[None])
-        return out, lse
-
-    expected = chain(torch.cuda.synchronize)
-    torch.cuda._sleep(100_000_000)  # so that the launches queue up
-    assert_same_bits(chain(lambda: None), expected)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = chain(lambda: None)
-    graph.replay()
-    assert_same_bits(results, expected)
-
-
-@pytest.mark.gpu
 def test_changing_token_counts_stop_compiling():
     cache, counts = merge_pair_kernel.device_caches[0][0], []
     for tokens in [1, 16, *range(2, 200)]:

@@ -144,6 +144,6 @@ plugin = Plugin(
         Case(300, 1024, 64, 16, 16, 16, 64, lengths="edges", pattern="planted", return_lse=True),
         Case(4, 32768, 4096, lengths="random", pattern="planted"),
     ),
-    bench_cases=[Case(), Case(256), Case(8), Case(prefix_len=512), Case(prefix_len=32768)],
+    bench_cases=[Case(), Case(256), Case(8), *(Case(prefix_len=n) for n in (64, 512, 32768))],
     cpu_bench_cases=[Case(4, 256, 32)],
 )
