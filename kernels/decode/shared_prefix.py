@@ -57,9 +57,7 @@ def shared_prefix_decode(
     else:
         with launch_guard("q", q):
             prefix_tiles, prefix_splits = _plan_prefix(problem, prefix_len)
-            own_tiles, own_splits = plan(problem, skipped_keys=prefix_len)
-            if prefix_tiles.registers and own_tiles.rows == 16:
-                own_tiles = own_tiles._replace(registers=_OWN_REGISTERS)
+            own_tiles, own_splits = _plan_own(problem, prefix_len)
             prefix_pages = prefix_len // k_cache.shape[2]
             outputs, lses = empty_states(prefix_splits + own_splits, q)
             attend(problem, prefix_tiles, outputs[:prefix_splits], lses, prefix_pages, in_prefix=True)
@@ -100,3 +98,10 @@ def _plan_prefix(problem: Problem, prefix_len: int) -> tuple[Tiles, int]:
     programs = kv_heads * ceil_div(rows, tiles.rows)
     key_tiles = ceil_div(prefix_len, tiles.keys)
     return tiles, max(1, min(processor_count(problem.q.device) // programs, key_tiles // 2))
+
+
+def _plan_own(problem: Problem, prefix_len: int) -> tuple[Tiles, int]:
+    tiles, splits = plan(problem, skipped_keys=prefix_len)
+    if tiles.rows == 16 and tiles.dim in (64, 128) and problem.q.element_size() == 2:  # others would spill
+        tiles = tiles._replace(registers=_OWN_REGISTERS)
+    return tiles, splits
