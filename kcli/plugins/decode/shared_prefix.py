@@ -97,10 +97,6 @@ def _prefix_counted_twice(prefix_len: int, seq_lens: Any, block_tables: Any, **r
     return references.paged_decode(seq_lens=seq_lens + prefix_len, block_tables=table, **rest)
 
 
-def _mutant(name: str, change: Any) -> Any:
-    return with_changed_input(references.shared_prefix_decode, name, change)
-
-
 plugin = Plugin(
     summary="paged decoding that reads a shared prefix once for the whole batch",
     case=Case,
@@ -120,11 +116,19 @@ plugin = Plugin(
     mutants={
         "dropped last key of the prefix": _dropping_key(-1),
         "dropped first key of the suffix": _dropping_key(0),
-        "dropped last token": _mutant("seq_lens", lambda lengths: lengths - 1),
+        "dropped last token": with_changed_input(
+            references.shared_prefix_decode, "seq_lens", lambda lengths: lengths - 1
+        ),
         "prefix counted twice": _prefix_counted_twice,
-        "suffix pages taken as shared": _mutant("prefix_len", lambda length: 2 * length),
-        "another sequence's query": _mutant("q", lambda q: q.roll(1, dims=0)),
-        "given scale ignored": _mutant("scale", lambda scale: None),
+        "suffix pages taken as shared": with_changed_input(
+            references.shared_prefix_decode, "prefix_len", lambda length: 2 * length
+        ),
+        "another sequence's query": with_changed_input(
+            references.shared_prefix_decode, "q", lambda q: q.roll(1, dims=0)
+        ),
+        "given scale ignored": with_changed_input(
+            references.shared_prefix_decode, "scale", lambda scale: None
+        ),
     },
     bytes_moved=_bytes_moved,
     flops=_flops,

@@ -58,10 +58,6 @@ def _finish_flashinfer(state: tuple[Tensor, Tensor], inputs: Inputs) -> tuple[Te
     return state[0], state[1].T * (math.log(2) / _log_base(inputs["base2"]))
 
 
-def _mutant(name: str, change: Any) -> Any:
-    return with_changed_input(references.merge_states, name, change)
-
-
 plugin = Plugin(
     summary="merging any number of attention states",
     case=Case,
@@ -82,11 +78,19 @@ plugin = Plugin(
         ),
     },
     mutants={
-        "dropped last state": _mutant("lses", lambda lses: torch.cat([lses[:-1], lses[-1:] - math.inf])),
-        "another state's LSE": _mutant("lses", lambda lses: lses.roll(1, dims=0)),
-        "+inf taken as large": _mutant("lses", lambda lses: lses.clamp_max(1e30)),
-        "empty state multiplied by 0": _mutant("lses", lambda lses: lses.nan_to_num(0, -1e30, -1e30)),
-        "base 2 ignored": _mutant("base2", lambda base2: False),
+        "dropped last state": with_changed_input(
+            references.merge_states, "lses", lambda lses: torch.cat([lses[:-1], lses[-1:] - math.inf])
+        ),
+        "another state's LSE": with_changed_input(
+            references.merge_states, "lses", lambda lses: lses.roll(1, dims=0)
+        ),
+        "+inf taken as large": with_changed_input(
+            references.merge_states, "lses", lambda lses: lses.clamp_max(1e30)
+        ),
+        "empty state multiplied by 0": with_changed_input(
+            references.merge_states, "lses", lambda lses: lses.nan_to_num(0, -1e30, -1e30)
+        ),
+        "base 2 ignored": with_changed_input(references.merge_states, "base2", lambda base2: False),
     },
     bytes_moved=lambda case: (case.states + 1) * case.tokens * case.token_bytes,
     verify_cases=[
