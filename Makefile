@@ -1,5 +1,6 @@
 # By default every target sets up .venv. To use an existing environment instead: make test PYTHON=python
 EXTRAS ?= dev
+export TAG =
 VENV_PYTHON := .venv/bin/python
 # Not `?=`: a PYTHON that happens to be exported should not get this project installed into it.
 PYTHON = $(VENV_PYTHON)
@@ -11,7 +12,7 @@ RUN = $(PYTHON) -P -m
 help:
 	@echo "make test       run the tests"
 	@echo "make lint       run ruff, mypy and import-linter"
-	@echo "make bench-all  verify and benchmark every installed kernel, and store the results"
+	@echo "make bench-all  verify, sweep and plot every installed kernel, into results/report.md"
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
 install: .venv/installed-$(EXTRAS)
@@ -41,6 +42,9 @@ lint: install
 		"$$python" -c 'from importlinter.cli import lint_imports_command as main; main()' \
 			../../pyproject.toml --no-cache --no-logo
 
-# A kernel that fails its checks does not keep the others from being timed.
+# A kernel that fails does not keep the others from being timed, or out of the report.
 bench-all: install
-	$(RUN) kcli verify; verified=$$?; $(RUN) kcli bench --all && exit $$verified
+	failed=0; \
+	$(RUN) kcli verify || failed=1; \
+	$(RUN) kcli sweep --all --tag "$$TAG" || failed=1; \
+	$(RUN) kcli report --tag "$$TAG" && exit $$failed

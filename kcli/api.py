@@ -1,7 +1,7 @@
 """The plugin API: all that a kernel's plugin may use of the toolkit. docs/plugins.md is its manual."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -10,7 +10,10 @@ from torch import Tensor
 __all__ = [
     "DTYPES",
     "DType",
+    "Doubling",
+    "Grid",
     "Inputs",
+    "Model",
     "Part",
     "Plugin",
     "Provider",
@@ -137,6 +140,40 @@ class Part:
     """Replaces the stage's reference."""
 
 
+@dataclass(frozen=True)
+class Model:
+    """The sizes of a transformer."""
+
+    name: str
+    hidden: int
+    intermediate: int
+    vocabulary: int
+    heads: int
+    kv_heads: int
+    positions: int
+    head_dim: int = 128
+    dtype: str = "bf16"
+
+
+@dataclass(frozen=True)
+class Doubling:
+    """first, 2·first, … for the length or the batch in a grid. A sweep stops early where memory ends."""
+
+    first: int
+    last: int = 1 << 30
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.first <= self.last:
+            raise ValueError(f"cannot double from {self.first} to {self.last}")
+
+    def __iter__(self) -> Iterator[int]:
+        return (self.first << step for step in range((self.last // self.first).bit_length()))
+
+
+Grid = Mapping[str, Sequence[Any] | Doubling]
+"""Values by the name of a case's field. It stands for all their combinations."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stage(Generic[CaseT]):
     """One operation to check and time."""
@@ -188,8 +225,26 @@ class Plugin(Stage[CaseT]):
     stages: Mapping[str, Stage[CaseT]] = field(default_factory=dict)
     """Pieces of the operation, checked and timed on the same cases."""
     summary: str = ""
+    length_axis: str | None = None
+    """The field that holds a sequence's length."""
+    batch_axis: str | None = None
+    """The field that holds the number of sequences."""
+    quadratic: bool = False
+    """Whether memory grows with the square of the length."""
+    for_model: Callable[[Model], Mapping[str, Any]] | None = None
+    """The fields that a model sets."""
+    sweep: Grid | None = None
+    """What `sweep` runs by default. If None, lengths up to the default case's, or else `bench_cases`."""
+    cpu_sweep: Grid | None = None
+    """Replaces it without a GPU."""
+    grids: Mapping[str, Grid] = field(default_factory=dict)
+    """More sweeps, for `sweep --grid NAME`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.verify_cases:
             raise ValueError("verify_cases is empty, so nothing would be checked")
+        grids = (self.sweep or {}, self.cpu_sweep or {}, *self.grids.values())
+        for name in (self.length_axis, self.batch_axis, *(name for grid in grids for name in grid)):
+            if name and name not in [field.name for field in fields(self.case)]:  # type: ignore[arg-type]
+                raise ValueError(f"{name} is named as an axis, but is not a field of the case")

@@ -1,7 +1,6 @@
 """A case's fields as options: reading what was typed, and writing it back."""
 
 import dataclasses
-import math
 import re
 import shlex
 import types
@@ -10,13 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-import torch
-
 from kcli.api import DTYPES, option_name
 from kcli.errors import InputError, match_name
-
-BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_SUFFIXES = {"": 1, "k": 1024, "m": 1024**2}
+from kcli.spelling import describe, format_value, parse_bool, parse_float, parse_int, short_dtype, split_list
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +39,9 @@ class CaseField:
         except ValueError:
             expected = ("one value: " if "," in text else "") + self.syntax.expected
             raise InputError(f"{option_name(self.name)} is {text!r}, but must be {expected}") from None
+
+    def parse_list(self, text: str) -> list[Any]:
+        return list(dict.fromkeys(map(self.parse, split_list(text))))
 
 
 def case_fields(case_type: type[Any]) -> list[CaseField]:
@@ -87,16 +85,6 @@ def case_dtype(case: Any) -> str | None:
     return next((getattr(case, field.name) for field in fields if _names_dtypes(field.type)), None)
 
 
-def format_value(value: Any) -> str:
-    if isinstance(value, tuple | list):
-        return "x".join(map(format_value, value))
-    return str(value).lower() if isinstance(value, bool | None) else str(value)
-
-
-def describe(params: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={format_value(value)}" for name, value in params.items() if value is not None)
-
-
 def summarise(case: Any) -> str:
     """The fields in which the case differs from the default one."""
     defaults = dataclasses.asdict(type(case)())
@@ -129,10 +117,7 @@ def _choice_syntax(choices: Sequence[Any], are_dtypes: bool) -> Syntax:
     by_name = {str(choice): choice for choice in choices}
 
     def parse(text: str) -> Any:
-        if are_dtypes:
-            dtype = getattr(torch, text.lower().removeprefix("torch."), None)
-            text = next((name for name, known in DTYPES.items() if known is dtype), text)
-        return by_name[match_name("value", text, by_name)]
+        return by_name[match_name("value", short_dtype(text) if are_dtypes else text, by_name)]
 
     return Syntax(parse, "|".join(by_name), " or ".join(by_name))
 
@@ -165,28 +150,9 @@ def _union_syntax(hints: Sequence[Any]) -> Syntax:
     )
 
 
-def _parse_int(text: str) -> int:
-    suffix = text[-1:].lower() if text[-1:].isalpha() else ""
-    if suffix not in _SUFFIXES:
-        raise ValueError(text)
-    return int(text[: len(text) - len(suffix)]) * _SUFFIXES[suffix]
-
-
-def _parse_float(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(text)
-    return value
-
-
-def _parse_bool(text: str) -> bool:
-    if text.lower() not in BOOLEANS:
-        raise ValueError(text)
-    return BOOLEANS[text.lower()]
-
-
 _SCALARS: dict[Any, Syntax] = {
-    int: Syntax(_parse_int, "N", "a whole number, such as 4096 or 4k"),
-    float: Syntax(_parse_float, "X", "a finite number"),
-    bool: Syntax(_parse_bool, "BOOL", "true or false"),
+    int: Syntax(parse_int, "N", "a whole number, such as 4096 or 4k"),
+    float: Syntax(parse_float, "X", "a finite number"),
+    bool: Syntax(parse_bool, "BOOL", "true or false"),
     str: Syntax(str, "TEXT", "text"),
 }

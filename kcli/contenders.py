@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 from unittest import mock
 
 import torch
@@ -14,9 +14,7 @@ import torch
 from kcli.api import Inputs, Provider, Stage, Unsupported, Wrong
 from kcli.errors import one_line
 from kcli.machine import interpreting, is_out_of_memory
-
-Status = Literal["ok", "skipped", "missing", "unsupported", "wrong", "oom", "crashed"]
-Role = Literal["kernel", "peer", "floor"]
+from kcli.statuses import Role, Status
 
 log = logging.getLogger(__name__)
 
@@ -78,17 +76,12 @@ def forget_compiled(entrants: Sequence[Contender]) -> None:
         torch.compiler.reset()
 
 
-def is_failure(status: str, role: str) -> bool:
-    """Whether this outcome makes a command exit with 1."""
-    return status == "wrong" or (role == "kernel" and status in ("oom", "crashed"))
-
-
 @contextmanager
 def as_failure(device: torch.device) -> Iterator[None]:
     """Turn whatever a provider raises into a `Failure`."""
     try:
         yield
-    except Failure:
+    except (Failure, DeviceLost):
         raise
     except Unsupported as error:
         raise Failure("unsupported", str(error)) from None

@@ -15,7 +15,7 @@ import torch
 from kcli.api import Stage
 from kcli.errors import InputError
 
-_COPIES_IN_A_CHECK = 3  # inputs are kept to compare, and results to compare with a rerun
+COPIES_IN_A_CHECK = 3  # inputs are kept to compare, and results to compare with a rerun
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -24,7 +24,18 @@ class TooLarge(InputError):
 
 
 def select_device(text: str | None) -> torch.device:
-    """Call this before loading a plugin: the interpreter must be chosen before Triton is imported."""
+    """Find the device, and make it this process's own."""
+    device = find_device(text)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def find_device(text: str | None) -> torch.device:
+    """Call this before loading a plugin: the interpreter must be chosen before Triton is imported.
+
+    It opens no CUDA context, which on a GPU in exclusive mode would lock a sweep's worker out.
+    """
     name = (text or "auto").strip().lower()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,12 +47,11 @@ def select_device(text: str | None) -> torch.device:
     index, count = int(match[1] or match[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise InputError(f"--device is {text!r}, but PyTorch sees {count} CUDA device(s)")
-    torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
 def interpreting() -> bool:
-    import triton  # not at the top: `select_device` must come first
+    import triton  # not at the top: `find_device` must come first
 
     return bool(triton.knobs.runtime.interpret)
 
@@ -83,7 +93,7 @@ def memory_guard(
     try:
         with _heap_limit(free) if device.type == "cpu" else nullcontext():
             traffic = (stage.bytes_moved, stage.backward_bytes_moved if backward else None)
-            needed = _COPIES_IN_A_CHECK * sum(count(case) for count in traffic if count)
+            needed = COPIES_IN_A_CHECK * sum(count(case) for count in traffic if count)
             if needed > free:
                 raise TooLarge(
                     f"{label} is too large for memory: it needs about {needed >> 30:,} GiB, and {room}"

@@ -1,12 +1,15 @@
 """Finding plugins by their entry points."""
 
+import functools
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from kcli.api import Plugin, Stage
 from kcli.cases import case_fields
+from kcli.contenders import contenders
 from kcli.errors import InputError, match_name, one_line
+from kcli.fingerprint import fingerprint
 
 GROUP = "kcli.plugins"
 
@@ -19,12 +22,23 @@ class BrokenPlugin(InputError):
 class Kernel:
     name: str
     plugin: Plugin[Any]
+    module: str | None = None
+    """The one that its entry point names."""
 
     @property
     def stages(self) -> dict[str | None, Stage[Any]]:
         """The main operation, under None, and then its pieces."""
         stages: dict[str | None, Stage[Any]] = {None: self.plugin}
         return stages | {name: stage for name, stage in self.plugin.stages.items()}
+
+    @functools.cached_property
+    def code(self) -> str:
+        """Changes whenever the source of the plugin, or of the kernel under test, does."""
+        entrants = [contender for stage in self.stages.values() for contender in contenders(stage)]
+        tested = [contender.provider.run for contender in entrants if contender.role == "kernel"]
+        homes = {getattr(getattr(run, "func", run), "__module__", None) or "" for run in tested}
+        libraries = {"torch", "triton", *(c.provider.requires or "" for c in entrants if c.role != "kernel")}
+        return fingerprint({self.module or self.plugin.case.__module__, *homes} - {""}, libraries)
 
 
 def installed() -> dict[str, EntryPoint]:
@@ -43,7 +57,7 @@ def load(name: str) -> Kernel:
         raise BrokenPlugin(
             f"plugin {entry.name} ({entry.value}) failed to load: {one_line(error)}"
         ) from error
-    return Kernel(entry.name, plugin)
+    return Kernel(entry.name, plugin, getattr(entry, "module", None))
 
 
 def load_all() -> tuple[list[Kernel], dict[str, str]]:

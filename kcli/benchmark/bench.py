@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kcli import cases, machine
 from kcli.benchmark import ceiling, environment, nvml
-from kcli.benchmark.clocks import clock_for
+from kcli.benchmark.clocks import clock_for, method_for
 from kcli.benchmark.race import Race, Report
 from kcli.benchmark.rows import Ceilings, make_rows
 from kcli.contenders import DeviceLost, contenders, forget_compiled
@@ -29,6 +29,7 @@ class Settings:
     tag: str | None = None
     providers: Sequence[str] = ()
     modes: Sequence[str] = ()
+    sample_seconds: float | None = None
 
 
 def standard_cases(kernel: Kernel, device: torch.device) -> Sequence[Any]:
@@ -52,31 +53,53 @@ def _prefixed(report: Report, *words: str | None) -> Report:
     return lambda activity: report(f"{' '.join(filter(None, words))}: {activity}")
 
 
-def bench_case(kernel: Kernel, case: Any, settings: Settings, report: Report) -> Iterator[list[Row]]:
-    """Yields each race's rows as soon as they exist."""
-    device = settings.device
+def bench_case(
+    kernel: Kernel, case: Any, settings: Settings, report: Report, labels: Mapping[str, Any] | None = None
+) -> Iterator[list[Row]]:
+    """Yields each race's rows as soon as they exist. `labels` go into their `extra`."""
     races = plan_races(kernel, case, settings)
     forget_compiled([lane.contender for _, race in races for lane in race.lanes])
-    label = f"{kernel.name} ({cases.summarise(case)})"
     while races:
         stage_name, race = races.pop(0)  # a finished race must let go of its tensors
-        report_race = _prefixed(report, kernel.name, stage_name, race.mode)
-        with machine.memory_guard(device, label, race.stage, case, race.backward):
-            report_race("measuring the device's ceilings")
-            ceilings = Ceilings(ceiling.bytes_per_second(device), ceiling.flops_per_second(device))
-            clock = clock_for(device)
-            blank = functools.partial(
-                Row, run_id=settings.run_id, tag=settings.tag, kernel=kernel.name, stage=stage_name,
-                mode=race.mode, params=dataclasses.asdict(case), seed=settings.seed,
-                timing_method=clock.method, device=environment.device_name(device),
-                driver=nvml.driver_version(device), git_commit=environment.git_commit(type(case)),
-            )  # fmt: skip
-            lost = None
-            try:
-                race.run(clock, settings.seed, report_race)
-            except DeviceLost as error:
-                lost = error
-        repeat = functools.partial(repeat_command, kernel, case, backward=race.backward)
-        yield make_rows(race, blank, ceilings, repeat)
+        lost = None
+        ceilings = measure_ceilings(settings.device)
+        try:
+            run_race(kernel, race, settings, _prefixed(report, kernel.name, stage_name, race.mode))
+        except DeviceLost as error:
+            lost = error
+        yield race_rows(kernel, stage_name, race, settings, ceilings, labels or {})
         if lost:
             raise lost
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    return Ceilings(ceiling.bytes_per_second(device), ceiling.flops_per_second(device))
+
+
+def run_race(kernel: Kernel, race: Race, settings: Settings, report: Report) -> None:
+    label = f"{kernel.name} ({cases.summarise(race.case)})"
+    with machine.memory_guard(race.device, label, race.stage, race.case, race.backward):
+        race.run(clock_for(race.device), settings.seed, report, settings.sample_seconds)
+
+
+def race_rows(
+    kernel: Kernel,
+    stage_name: str | None,
+    race: Race,
+    settings: Settings,
+    ceilings: Ceilings,
+    labels: Mapping[str, Any],
+) -> list[Row]:
+    device, case = race.device, race.case
+    blank = functools.partial(
+        Row, run_id=settings.run_id, tag=settings.tag, kernel=kernel.name, stage=stage_name, mode=race.mode,
+        params=dataclasses.asdict(case), seed=settings.seed, timing_method=method_for(device),
+        device=environment.device_name(device), driver=nvml.driver_version(device),
+        git_commit=environment.git_commit(type(case)),
+    )  # fmt: skip
+    repeat = functools.partial(repeat_command, kernel, case, backward=race.backward)
+    rows = make_rows(race, blank, ceilings, repeat)
+    for row in rows:
+        # With the defaults, a reader without the plugin can complete older rows that lack a field.
+        row.extra |= {"code": kernel.code, "defaults": dataclasses.asdict(type(case)()), **labels}
+    return rows

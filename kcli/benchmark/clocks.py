@@ -41,6 +41,10 @@ def clock_for(device: torch.device) -> Clock:
     return CudaClock(device) if device.type == "cuda" else CpuClock()
 
 
+def method_for(device: torch.device) -> str:
+    return CudaClock.method if device.type == "cuda" else CpuClock.method
+
+
 def _issue(calls: Sequence[Call], keep: int) -> float:
     """Make the calls, and return the host's microseconds for one."""
     results: collections.deque[object] = collections.deque(maxlen=keep)

@@ -45,15 +45,24 @@ class Race:
         self.stage, self.case, self.mode, self.device = stage, case, mode, device
         self.backward = mode != "forward"
         self.lanes = [Lane(contender) for contender in entrants]
+        self.on_turn: Callable[[Contender | None], None] = lambda contender: None
+        """Told whose code runs next: if the process then hangs or dies, that is who to blame."""
 
     @property
-    def _running(self) -> list[Lane]:
+    def running(self) -> list[Lane]:
         return [lane for lane in self.lanes if lane.status == "ok"]
 
-    def run(self, clock: Clock, seed: int, report: Report) -> None:
-        self._each(self._running, lambda lane: lane.contender.require_available(self.device))
+    def drop_unavailable(self) -> None:
+        for lane in self.running:
+            try:
+                lane.contender.require_available(self.device)
+            except Failure as failure:
+                lane.stop(failure.status, failure.reason)
+
+    def run(self, clock: Clock, seed: int, report: Report, seconds_each: float | None = None) -> None:
+        self.drop_unavailable()
         self._check(seed, None, report)
-        if not self._running:
+        if not self.running:
             return
         rotation = Rotation(self.stage, self.case, self.device, seed + 1, clock.cache_bytes)
 
@@ -61,13 +70,13 @@ class Race:
             report(f"warming up {lane.contender.name}")
             lane.sampler = Sampler(Workload(self.stage, lane.contender, self.mode, rotation), clock)
 
-        self._each(self._running, warm_up)
-        self._sample(clock, report)
+        self._each(self.running, warm_up)
+        self._sample(clock, report, seconds_each)
         # In tensors that were timed, and with values that no provider has seen.
         self._check(seed + 1 + 2 * MAX_SETS, rotation.sets[0], report)
 
     def _check(self, seed: int, reuse: Inputs | None, report: Report) -> None:
-        lanes = [lane for lane in self._running if lane.contender.role != "floor"]
+        lanes = [lane for lane in self.running if lane.contender.role != "floor"]
         if not lanes:
             return
         report("computing the truth")
@@ -80,14 +89,13 @@ class Race:
 
         self._each(lanes, check, "after timing, " if reuse else "")
 
-    def _sample(self, clock: Clock, report: Report) -> None:
+    def _sample(self, clock: Clock, report: Report, seconds_each: float | None) -> None:
         gc.collect()
         start = time.perf_counter()
         for rounds in itertools.count():
-            lanes = self._running
-            if is_enough(
-                [lane.sampler for lane in lanes if lane.sampler], clock, rounds, time.perf_counter() - start
-            ):
+            lanes = self.running
+            samplers = [lane.sampler for lane in lanes if lane.sampler]
+            if is_enough(samplers, clock, rounds, time.perf_counter() - start, seconds_each):
                 return
             if rounds % 10 == 0:
                 report(f"timing, round {rounds + 1}")
@@ -99,6 +107,7 @@ class Race:
     def _each(self, lanes: Sequence[Lane], step: Callable[[Lane], object], when: str = "") -> None:
         """Take one step in each lane. A provider that fails loses its lane, and the others go on."""
         for lane in lanes:
+            self.on_turn(lane.contender)
             try:
                 with as_failure(self.device), without_interpreter(lane.contender, _NOT_TIMED):
                     step(lane)
@@ -106,6 +115,7 @@ class Race:
                 lane.stop(failure.status, when + failure.reason)
             except DeviceLost as error:
                 lane.stop("crashed", str(error))
-                for other in self._running:
+                for other in self.running:
                     other.stop("skipped", f"{lane.contender.name} left the GPU unusable")
                 raise
+        self.on_turn(None)

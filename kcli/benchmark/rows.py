@@ -13,7 +13,7 @@ from kcli.results.schema import Row
 
 CEILING_TOLERANCE = 1.02  # the ceiling is a measurement too
 # Of paths that all failed, the one to report.
-_BY_GRAVITY = ("ok", "wrong", "crashed", "oom", "unsupported", "skipped", "missing")
+_BY_GRAVITY = ("ok", "wrong", "crashed", "timeout", "oom", "unsupported", "skipped", "missing")
 
 
 class Ceilings(NamedTuple):

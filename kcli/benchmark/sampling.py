@@ -11,6 +11,7 @@ SAMPLE_US = 1000  # long enough that the few microseconds between two events do 
 SECONDS_PER_PROVIDER = 1.0
 HOST_LOOP_US = 200_000
 MAX_SAMPLES = 500
+MIN_SLOW_SAMPLES = 8  # of calls so slow that the usual minimum would take twice the time allowed
 
 
 class Sampler:
@@ -65,9 +66,11 @@ class Sampler:
         return [flag for flag, is_raised in raised.items() if is_raised]
 
 
-def is_enough(samplers: list[Sampler], clock: Clock, rounds: int, seconds: float) -> bool:
+def is_enough(
+    samplers: list[Sampler], clock: Clock, rounds: int, seconds: float, seconds_each: float | None = None
+) -> bool:
     """All stop together, so that every provider is sampled over the same stretch of time."""
+    allowed = (seconds_each or SECONDS_PER_PROVIDER) * len(samplers)
     if rounds < clock.min_samples:
-        return not samplers
-    out_of_time = rounds >= MAX_SAMPLES or seconds >= SECONDS_PER_PROVIDER * len(samplers)
-    return out_of_time or all(sampler.is_steady for sampler in samplers)
+        return not samplers or (rounds >= MIN_SLOW_SAMPLES and seconds >= 2 * allowed)
+    return rounds >= MAX_SAMPLES or seconds >= allowed or all(sampler.is_steady for sampler in samplers)

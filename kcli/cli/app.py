@@ -7,10 +7,15 @@ from collections.abc import Sequence
 
 import typer
 
+from kcli.cli import results
 from kcli.cli.bench import bench
+from kcli.cli.compare import compare
 from kcli.cli.kernel_command import KernelCommand
 from kcli.cli.listing import list_kernels
 from kcli.cli.output import notice
+from kcli.cli.plot import FIELDS_AS_OPTIONS, plot
+from kcli.cli.report import report
+from kcli.cli.sweep import sweep
 from kcli.cli.verify import verify
 from kcli.errors import InputError, one_line
 
@@ -24,17 +29,30 @@ app = typer.Typer(
 app.command("list")(list_kernels)
 app.command(cls=KernelCommand)(verify)
 app.command(cls=KernelCommand)(bench)
+app.command(cls=KernelCommand)(sweep)
+app.command(context_settings=FIELDS_AS_OPTIONS)(plot)
+app.command()(compare)
+app.command()(report)
+app.add_typer(results.app, name="results")
+
+
+def _respell(arg: str) -> str:
+    """--kv_len is --kv-len."""
+    option, equals, value = arg.partition("=")
+    return option.replace("_", "-") + equals + value if option.startswith("--") else arg
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
     # Taken here, so that it works anywhere on the line and also covers the loading of plugins.
     debug = "--debug" in args
+    args = [_respell(arg) for arg in args if arg != "--debug"]
     logging.basicConfig(format="%(message)s")
     logging.getLogger("kcli").setLevel(logging.DEBUG if debug else logging.WARNING)
     try:
         return int(
-            app([arg for arg in args if arg != "--debug"] or ["--help"], "kcli", standalone_mode=False) or 0
+            app(args if args not in ([], ["results"]) else [*args, "--help"], "kcli", standalone_mode=False)
+            or 0
         )
     except (KeyboardInterrupt, typer.Abort):
         return 130

@@ -11,17 +11,28 @@ from typer.core import TyperCommand
 
 from kcli.cli.output import notice
 from kcli.errors import InputError
+from kcli.spelling import BOOLEANS, format_value
 
 if TYPE_CHECKING:
     from kcli.cases import CaseField
     from kcli.registry import Kernel
 
-_SETTINGS = "kcli.case_settings"
+_TYPED = "kcli.typed_fields"
+# Refused as fields by every command. This must not grow, or a new option would break a working plugin.
+_COMMON = (
+    "--all", "--audit", "--debug", "--device", "--format", "--full", "--help", "--mode", "--provider",
+    "--results", "--seed", "--tag",
+)  # fmt: skip
 
 
 def case_settings(context: typer.Context) -> dict[str, Any]:
     """The case's fields that were given as options, parsed."""
-    return dict(context.meta.get(_SETTINGS, {}))
+    return {field.name: field.parse(text) for field, text in context.meta.get(_TYPED, [])}
+
+
+def case_lists(context: typer.Context) -> dict[str, list[Any]]:
+    """Likewise, where each may hold a list."""
+    return {field.name: field.parse_list(text) for field, text in context.meta.get(_TYPED, [])}
 
 
 def load_kernels(name: str | None) -> tuple[list["Kernel"], bool]:
@@ -37,22 +48,22 @@ def load_kernels(name: str | None) -> tuple[list["Kernel"], bool]:
 
 class KernelCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        args = [_respell(arg) for arg in args]
         name, device = self._peek(args)
         if name is None:
             return super().parse_args(ctx, args)
 
         from kcli import cases, machine
 
-        machine.select_device(device)
+        machine.find_device(device)
         (kernel,), _ = load_kernels(name)
         fields = cases.case_fields(kernel.plugin.case)
-        _refuse_collisions(ctx, kernel.name, fields)
+        if not kernel.plugin.for_model and any(field.name == "model" for field in fields):
+            self.params = [p for p in self.params if "--model" not in p.opts]  # it can mean only the field
+        _refuse_collisions(self.params, kernel.name, fields)
         self.params = [*_as_parameters(fields), *self.params]
         self.help = f"{self.help}\n\n{kernel.name}: {kernel.plugin.summary}".removesuffix(": ")
         rest = super().parse_args(ctx, _spell_out_flags(args, fields))
-        typed = {field.name: text for field in fields if (text := ctx.params.pop(_key(field))) is not None}
-        ctx.meta[_SETTINGS] = cases.parse_settings(kernel.plugin.case, typed)
+        ctx.meta[_TYPED] = [(f, text) for f in fields if (text := ctx.params.pop(_key(f))) is not None]
         return rest
 
     def _peek(self, args: Sequence[str]) -> tuple[str | None, str | None]:
@@ -78,16 +89,9 @@ def _is_kernel(text: str) -> bool:
     return text.lower() in map(str.lower, installed())
 
 
-def _respell(arg: str) -> str:
-    """--kv_len is --kv-len."""
-    option, equals, value = arg.partition("=")
-    return option.replace("_", "-") + equals + value if option.startswith("--") else arg
-
-
 def _spell_out_flags(args: Sequence[str], fields: Sequence["CaseField"]) -> list[str]:
     """A boolean field takes --bias and --no-bias as well as --bias false."""
     from kcli.api import option_name
-    from kcli.cases import BOOLEANS
 
     switches = {option_name(field.name) for field in fields if field.type in (bool, bool | None)}
     spelt = []
@@ -101,11 +105,10 @@ def _spell_out_flags(args: Sequence[str], fields: Sequence["CaseField"]) -> list
     return spelt
 
 
-def _refuse_collisions(ctx: Any, kernel: str, fields: Sequence["CaseField"]) -> None:
+def _refuse_collisions(params: Sequence[Any], kernel: str, fields: Sequence["CaseField"]) -> None:
     from kcli.api import option_name
 
-    commands = ctx.parent.command.commands.values()
-    taken = {"--help"} | {option for command in commands for p in command.params for option in p.opts}
+    taken = {*_COMMON, *(option for p in params for option in p.opts)}
     for field in fields:
         if option_name(field.name) in taken:
             raise InputError(
@@ -120,7 +123,6 @@ def _key(field: "CaseField") -> str:
 def _as_parameters(fields: Sequence["CaseField"]) -> list[Any]:
     """Typer builds options only from a function's signature, so give it one."""
     from kcli.api import option_name
-    from kcli.cases import format_value
 
     def holder() -> None: ...
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import csv
+import io
 import json
+import os
 import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -17,8 +20,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from kcli.errors import InputError
+from kcli.spelling import FORMULA_STARTS, printable
+
 FORMATS = ("table", "markdown", "json", "csv")
 WIDTH = 80
+_MOST_ROWS = 1000
+_NARROWEST = 12  # that a column of prose gets
 
 Record = Mapping[str, Any]
 
@@ -44,15 +52,35 @@ def notice(message: str) -> None:
 
 def emit(output_format: str, records: Sequence[Record], sections: Sequence[Section]) -> None:
     """JSON and CSV hold the records, whole. Tables and Markdown show the sections."""
-    if output_format == "json":
-        print(json.dumps(records, indent=2, default=datetime.isoformat))
-    elif output_format == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerows([list(records[0])] if records else [])
-        writer.writerows([_csv_cell(value) for value in record.values()] for record in records)
-    else:
+    if output_format == "table":
         for section in sections:
-            (_print_markdown if output_format == "markdown" else _print_table)(section)
+            _print_table(section)
+    else:
+        print(as_text(output_format, records, sections), end="")
+
+
+def as_text(output_format: str, records: Sequence[Record], sections: Sequence[Section]) -> str:
+    if output_format == "json":
+        return json.dumps(records, indent=2, default=datetime.isoformat) + "\n"
+    if output_format == "markdown":
+        return "".join(map(_markdown_table, sections))
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows([list(records[0])] if records else [])
+    writer.writerows([_csv_cell(value) for value in record.values()] for record in records)
+    return text.getvalue()
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Whole or not at all."""
+    temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
 
 
 def _csv_cell(value: Any) -> Any:
@@ -60,50 +88,66 @@ def _csv_cell(value: Any) -> Any:
         return json.dumps(value)
     if isinstance(value, datetime):
         return value.isoformat()
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+    if isinstance(value, str) and value.startswith(FORMULA_STARTS):
         return "'" + value  # or a spreadsheet runs it as a formula
     return value
 
 
-def _printable(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+def _widths(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:
+    return [
+        1 + max(map(len, [*heading.split("\n"), *(row[position] for row in rows)]))
+        for position, heading in enumerate(headings)
+    ]
 
 
 def _print_table(section: Section) -> None:
     console = Console(width=WIDTH, highlight=False)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
-    for position, column in enumerate(section.columns):
+    rows = [[printable(cell) for cell in row] for row in section.rows[:_MOST_ROWS]]
+    headings = ["\n".join(map(printable, column.split("\n"))) for column in section.columns]
+    if sum(_widths(headings, rows)) > WIDTH:
+        headings = [re.sub(r"(?<=\w[-._])(?=\w)", "\n", heading) for heading in headings]
+    widths = _widths(headings, rows)
+    # A number or an id that folds cannot be read or pasted, so prose gives way first.
+    is_whole = [not any(" " in row[position] for row in rows) for position in range(len(headings))]
+    fits = sum(w if whole else min(w, _NARROWEST) for w, whole in zip(widths, is_whole, strict=True)) <= WIDTH
+    for position, heading in enumerate(headings):
         table.add_column(
-            Text(column), justify="left" if position < section.text_columns else "right", overflow="fold"
+            Text(heading),
+            justify="left" if position < section.text_columns else "right",
+            overflow="fold",
+            no_wrap=fits and is_whole[position],
         )
-    for row in section.rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
-    console.print(Text(_printable(section.title), style="bold"))
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console.print(Text(printable(section.title), style="bold"))
     if section.subtitle:
-        console.print(Text(_printable(section.subtitle)))
+        console.print(Text(printable(section.subtitle)))
     console.print(table)
+    if hidden := len(section.rows) - len(rows):
+        print(f"And {hidden:,} more lines, which the other formats show.")
     for note in section.notes:
-        print(textwrap.fill(_printable(note), WIDTH, subsequent_indent="  ", break_on_hyphens=False))
+        print(textwrap.fill(printable(note), WIDTH, subsequent_indent="  ", break_on_hyphens=False))
     print(*section.commands, "", sep="\n")
 
 
-def _markdown(text: str) -> str:
+def markdown(text: str) -> str:
     # An underscore inside a word is not emphasis.
-    return re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", _printable(text))
+    return re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", printable(text))
 
 
-def _print_markdown(section: Section) -> None:
+def _markdown_table(section: Section) -> str:
     rules = [":--" if position < section.text_columns else "--:" for position in range(len(section.columns))]
     header = [column.replace("\n/", "/").replace("-\n", "-") for column in section.columns]
-    table = ["| " + " | ".join(map(_markdown, row)) + " |" for row in (header, rules, *section.rows)]
+    table = ["| " + " | ".join(map(markdown, row)) + " |" for row in (header, rules, *section.rows)]
     blocks = [
-        f"### {_markdown(section.title)}",
-        _markdown(section.subtitle),
+        f"### {markdown(section.title)}",
+        markdown(section.subtitle),
         "\n".join(table),
-        "\n".join(f"- {_markdown(note)}" for note in section.notes),
+        "\n".join(f"- {markdown(note)}" for note in section.notes),
         "\n".join(["```", *section.commands, "```"]) if section.commands else "",
     ]
-    print("\n\n".join(filter(None, blocks)), end="\n\n")
+    return "\n\n".join(filter(None, blocks)) + "\n\n"
 
 
 @contextlib.contextmanager

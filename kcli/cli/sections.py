@@ -1,17 +1,18 @@
 """How checks, audits and benchmark rows read as tables."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from kcli import cases
 from kcli.cli.output import Section
-from kcli.contenders import is_failure
-from kcli.correctness.audit import Finding
-from kcli.correctness.verify import Check
+from kcli.cli.wording import grouped, number, tally, words
 from kcli.results.schema import Row
+from kcli.spelling import describe
+from kcli.statuses import is_failure
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from kcli.correctness.audit import Finding
+    from kcli.correctness.verify import Check
 
 _BENCH_COLUMNS = (
     "provider", "median\nµs", "p20\nµs", "p80\nµs", "host\nµs", "extra\nMiB", "GB/s", "TFLOP\n/s",
@@ -25,23 +26,6 @@ _FLAGS = {
 }
 
 
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups = collections.defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
-def _words(*words: str | None) -> str:
-    return " ".join(filter(None, words))
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.0f}" if value >= 999.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
-
-
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
@@ -50,21 +34,17 @@ def _figures(figures: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
 
 
-def _tally(statuses: Iterable[str]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in collections.Counter(statuses).items())
-
-
-def check_sections(checks: Sequence[Check]) -> list[Section]:
+def check_sections(checks: Sequence["Check"]) -> list[Section]:
     sections = []
-    for group in _grouped(checks, lambda check: (check.kernel, check.stage, check.provider)):
+    for group in grouped(checks, lambda check: (check.kernel, check.stage, check.provider)):
         first = group[0]
-        tally = _tally(check.status for check in group)
-        title = f"{_words(first.kernel, first.stage)}, provider {first.provider}: {tally}"
+        counts = tally(check.status for check in group)
+        title = f"{words(first.kernel, first.stage)}, provider {first.provider}: {counts}"
         section = Section(title, ("status", "margin", "case"), [], text_columns=3)
         for check in group:
-            remark = _words(check.checked_part and f"checked {check.checked_part}", _figures(check.figures))
+            remark = words(check.checked_part and f"checked {check.checked_part}", _figures(check.figures))
             section.rows.append(
-                (check.status, _percent(check.margin), _words(check.case, remark and f"({remark})"))
+                (check.status, _percent(check.margin), words(check.case, remark and f"({remark})"))
             )
             if is_failure(check.status, "kernel"):
                 section.notes.append(f"{check.status} at {check.case}: {check.reason}")
@@ -75,19 +55,19 @@ def check_sections(checks: Sequence[Check]) -> list[Section]:
     return sections
 
 
-def audit_sections(findings: Sequence[Finding]) -> list[Section]:
+def audit_sections(findings: Sequence["Finding"]) -> list[Section]:
     sections = []
-    for group in _grouped(findings, lambda finding: (finding.kernel, finding.stage)):
+    for group in grouped(findings, lambda finding: (finding.kernel, finding.stage)):
         dtypes = list(dict.fromkeys(finding.dtype for finding in group))
-        title = f"{_words(group[0].kernel, group[0].stage)} audit: {_tally(f.status for f in group)}"
+        title = f"{words(group[0].kernel, group[0].stage)} audit: {tally(f.status for f in group)}"
         section = Section(
             title, ("wrong kernel", *(dtype or "status" for dtype in dtypes)), [], 1 + len(dtypes)
         )
-        for across in _grouped(group, lambda finding: finding.mutant):
+        for across in grouped(group, lambda finding: finding.mutant):
             statuses = {finding.dtype: finding.status for finding in across}
             section.rows.append((across[0].mutant, *(statuses.get(dtype, "-") for dtype in dtypes)))
         section.notes = [
-            f"{f.status}: {_words(f.mutant, f.dtype and f'({f.dtype})', f.case)}: {f.reason}"
+            f"{f.status}: {words(f.mutant, f.dtype and f'({f.dtype})', f.case)}: {f.reason}"
             for f in group
             if f.status != "caught"
         ]
@@ -97,10 +77,10 @@ def audit_sections(findings: Sequence[Finding]) -> list[Section]:
 
 def bench_sections(rows: Sequence[Row]) -> list[Section]:
     sections = []
-    for group in _grouped(rows, lambda row: (row.kernel, row.stage, row.mode, cases.describe(row.params))):
+    for group in grouped(rows, lambda row: (row.kernel, row.stage, row.mode, describe(row.params))):
         first = group[0]
-        title = _words(
-            f"{_words(first.kernel, first.stage, first.mode)} on {first.device}",
+        title = words(
+            f"{words(first.kernel, first.stage, first.mode)} on {first.device}",
             first.tag and f"({first.tag})",
         )
         notes = [f"{row.provider}: {remarks}" for row in group if (remarks := _remarks(row))]
@@ -108,9 +88,7 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
         notes += [f"Only partly checked: {part}." for part in {row.checked_part for row in group} if part]
         commands = [row.extra["repeat"] for row in group if "repeat" in row.extra]
         table = [_bench_cells(row) for row in group]
-        sections.append(
-            Section(title, _BENCH_COLUMNS, table, 1, cases.describe(first.params), notes, commands)
-        )
+        sections.append(Section(title, _BENCH_COLUMNS, table, 1, describe(first.params), notes, commands))
     return sections
 
 
@@ -128,8 +106,8 @@ def _bench_cells(row: Row) -> Sequence[str]:
         return (row.provider, row.status, *[""] * (len(_BENCH_COLUMNS) - 2))
     memory = None if row.peak_memory_bytes is None else row.peak_memory_bytes / 2**20
     numbers = (row.median_us, row.p20_us, row.p80_us, row.host_us, memory, row.gb_per_s, row.tflop_per_s)
-    speedup = "floor" if row.role == "floor" else _number(row.speedup) + ("×" if row.speedup else "")
-    return (row.provider, *map(_number, numbers), _percent(row.ceiling_share), speedup)
+    speedup = "floor" if row.role == "floor" else number(row.speedup) + ("×" if row.speedup else "")
+    return (row.provider, *map(number, numbers), _percent(row.ceiling_share), speedup)
 
 
 def _remarks(row: Row) -> str:
@@ -137,7 +115,7 @@ def _remarks(row: Row) -> str:
         return row.reason or row.status
     paths = row.extra.get("paths", {})
     tried = ", ".join(
-        f"{path} {t.split(':')[0] if isinstance(t, str) else _number(t)}" for path, t in paths.items()
+        f"{path} {t.split(':')[0] if isinstance(t, str) else number(t)}" for path, t in paths.items()
     )
     remarks = [
         row.note,

@@ -72,8 +72,8 @@ def _verify(
 ) -> bool:
     from kcli import cases, machine
     from kcli.cli.sections import check_sections
-    from kcli.contenders import is_failure
     from kcli.correctness.verify import Check, verify_case
+    from kcli.statuses import is_failure
 
     if machine.interpreting():
         machine.check_interpreter()

@@ -9,11 +9,10 @@ from torch import Tensor
 from kcli.api import Inputs, Stage, Wrong
 from kcli.errors import InputError, one_line
 from kcli.machine import is_out_of_memory
+from kcli.statuses import MODES
 
 Results = dict[str, Tensor]
 """Outputs by name, and gradients under `gradient_name`."""
-
-MODES = ("forward", "backward", "full")
 
 
 def modes_of(stage: Stage[Any]) -> tuple[str, ...]:

@@ -98,7 +98,15 @@ def new_run_id() -> str:
 
 
 def to_frame(rows: Sequence[Row]) -> pl.DataFrame:
-    records = [dataclasses.asdict(row) for row in rows]
-    for record in records:
-        record.update({name: json.dumps(record[name], sort_keys=True) for name in JSON_COLUMNS})
+    records = [
+        vars(row) | {name: json.dumps(getattr(row, name), sort_keys=True) for name in JSON_COLUMNS}
+        for row in rows
+    ]
     return pl.DataFrame(records, schema=SCHEMA)
+
+
+def to_rows(frame: pl.DataFrame) -> list[Row]:
+    return [
+        Row(**record | {name: json.loads(record[name] or "{}") for name in JSON_COLUMNS})
+        for record in frame.select(SCHEMA.names()).to_dicts()
+    ]

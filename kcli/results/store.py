@@ -14,6 +14,10 @@ from kcli.results.schema import SCHEMA, SCHEMA_VERSION, Row, new_run_id, to_fram
 log = logging.getLogger(__name__)
 
 
+class Unreadable(InputError):
+    pass
+
+
 class RunWriter:
     """Stores rows as they come, a file each time, and replaces those files with one at the end."""
 
@@ -65,14 +69,14 @@ def read_results(folder: str | os.PathLike[str]) -> pl.DataFrame:
     frames: dict[Path, pl.DataFrame | None] = {}
     # List again after reading: a run that finishes meanwhile moves its rows into a new file.
     while unread := sorted(set(root.rglob("*.parquet")) - set(frames)):
-        frames |= {path: _read_file(path) for path in unread}
+        frames |= {path: _read_or_skip(path) for path in unread}
     rows = pl.concat(
         [pl.DataFrame(schema=SCHEMA), *(frame for frame in frames.values() if frame is not None)]
     )
     return rows.unique("row_id", maintain_order=True).sort("timestamp", maintain_order=True)
 
 
-def _read_file(path: Path) -> pl.DataFrame | None:
+def read_file(path: Path) -> pl.DataFrame:
     try:
         frame = pl.read_parquet(path.read_bytes())
         if (frame["schema_version"] > SCHEMA_VERSION).any():
@@ -80,8 +84,14 @@ def _read_file(path: Path) -> pl.DataFrame | None:
                 f"{path} was written by a newer kcli, in a schema beyond {SCHEMA_VERSION}: upgrade"
             )
         return frame.select(SCHEMA.names()).cast(SCHEMA)
-    except FileNotFoundError:
-        return None
     except (OSError, pl.exceptions.PolarsError) as error:
-        log.warning("skipped %s, which is not a readable results file: %s", path, one_line(error))
+        raise Unreadable(f"{path} is not a readable results file: {one_line(error)}") from error
+
+
+def _read_or_skip(path: Path) -> pl.DataFrame | None:
+    try:
+        return read_file(path)
+    except Unreadable as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            log.warning("skipped a file: %s", error)
         return None

@@ -1,7 +1,8 @@
 """The `decode` plugin."""
 
-from kcli import kernels, references
-from kcli.api import Plugin, Provider
+from kcli import references
+from kcli.api import Doubling, Plugin, Provider
+from kcli.kernels import paged_decode
 from kcli.plugins.decode import case, inputs, mutants, peers
 
 plugin = Plugin(
@@ -11,7 +12,7 @@ plugin = Plugin(
     outputs=("out", "lse"),
     reference=references.paged_decode,
     providers={
-        "kcli": Provider(kernels.paged_decode, triton=True),
+        "kcli": Provider(paged_decode, triton=True),
         "eager": peers.EAGER,
         "sdpa-unpaged": peers.SDPA,
         "flashinfer": peers.FLASHINFER,
@@ -25,4 +26,9 @@ plugin = Plugin(
     full_cases=case.FULL_CASES,
     bench_cases=case.BENCH_CASES,
     cpu_bench_cases=case.CPU_BENCH_CASES,
+    length_axis="kv_len",
+    batch_axis="batch",
+    for_model=case.for_model,
+    sweep={"kv_len": Doubling(256, 8192)},
+    cpu_sweep={"batch": [4], "kv_len": Doubling(256, 2048)},
 )

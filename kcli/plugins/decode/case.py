@@ -2,12 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
 
-from kcli.api import DType, in_each_dtype, itemsize, require_at_least
+from kcli.api import DType, Model, in_each_dtype, itemsize, require_at_least
 from kcli.kernels.decode.paged import MAX_HEAD_DIM
 
 Lengths = Annotated[Literal["equal", "random", "edges"], "edges: 0, 1, and either side of a page's end."]
@@ -46,6 +46,15 @@ class Case:
     @property
     def cache_heads(self) -> int:
         return self.heads if self.kv_heads is None else self.kv_heads
+
+
+def for_model(model: Model) -> dict[str, Any]:
+    return {
+        "heads": model.heads,
+        "kv_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "dtype": model.dtype,
+    }
 
 
 def sequence_lengths(case: Case) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import torch
 
-from kcli import kernels, references
+from kcli import references
 from kcli.api import (
     DType,
     Inputs,
@@ -17,6 +17,7 @@ from kcli.api import (
     require_at_least,
     with_changed_input,
 )
+from kcli.kernels import paged_decode, shared_prefix_decode
 from kcli.plugins.decode import case as decode
 from kcli.plugins.decode import inputs, mutants, peers
 
@@ -104,8 +105,8 @@ plugin = Plugin(
     outputs=("out", "lse"),
     reference=references.shared_prefix_decode,
     providers={
-        "kcli": Provider(kernels.shared_prefix_decode, triton=True),
-        "paged-decode": _unaware(Provider(kernels.paged_decode, note="kcli's own, unshared", triton=True)),
+        "kcli": Provider(shared_prefix_decode, triton=True),
+        "paged-decode": _unaware(Provider(paged_decode, note="kcli's own, unshared", triton=True)),
         "eager": references.shared_prefix_decode,
         "flashinfer": {
             "cascade": peers.FLASHINFER_CASCADE,
@@ -150,4 +151,9 @@ plugin = Plugin(
     ),
     bench_cases=[Case(), Case(256), Case(8), *(Case(prefix_len=n) for n in (64, 512, 32768))],
     cpu_bench_cases=[Case(4, 256, 32)],
+    length_axis="prefix_len",
+    batch_axis="batch",
+    for_model=decode.for_model,
+    sweep={"prefix_len": [64, 512, 2048, 8192, 32768]},
+    cpu_sweep={"batch": [4], "prefix_len": [64, 256, 1024], "suffix_len": [32]},
 )

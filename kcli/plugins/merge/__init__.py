@@ -1,7 +1,8 @@
 """The `merge` plugin."""
 
-from kcli import kernels, references
+from kcli import references
 from kcli.api import Plugin, Provider
+from kcli.kernels import merge_attn_states
 from kcli.plugins.merge import case, inputs, mutants, peers
 from kcli.references.merge import merge_pair
 
@@ -12,7 +13,7 @@ plugin = Plugin(
     outputs=("output", "output_lse"),
     reference=merge_pair,
     providers={
-        "kcli": Provider(kernels.merge_attn_states, triton=True),
+        "kcli": Provider(merge_attn_states, triton=True),
         "eager": references.merge_attn_states,
         "torch.compile": Provider(references.merge_attn_states, compile=True),
         "vllm-triton": peers.VLLM_TRITON,
@@ -26,4 +27,9 @@ plugin = Plugin(
     full_cases=case.FULL_CASES,
     bench_cases=case.BENCH_CASES,
     cpu_bench_cases=case.CPU_BENCH_CASES,
+    length_axis="tokens",
+    for_model=case.for_model,
+    sweep=case.SWEEP,
+    cpu_sweep={"tokens": [64, 256, 1024], "heads": [16]},
+    grids={"vllm": case.VLLM_GRID},
 )

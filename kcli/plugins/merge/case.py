@@ -2,9 +2,9 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from kcli.api import DType, in_each_dtype, itemsize, require_at_least
+from kcli.api import DType, Grid, Model, in_each_dtype, itemsize, require_at_least
 
 LSE_BYTES = 4
 
@@ -45,6 +45,10 @@ class Case(State):
             raise ValueError("--fp8 changes the output's dtype, so it cannot go with --in-place")
 
 
+def for_model(model: Model) -> dict[str, Any]:
+    return {"heads": model.heads, "head_dim": model.head_dim, "dtype": model.dtype}
+
+
 def bytes_moved(case: Case) -> int:
     prefix_tokens = case.tokens if case.prefix_tokens is None else min(case.prefix_tokens, case.tokens)
     written = case.heads * (case.head_dim + LSE_BYTES) if case.fp8 else case.token_bytes
@@ -64,16 +68,15 @@ VERIFY_CASES = [
     Case(pattern="peaked", prefix_tokens=3000, fp8=True),
 ]
 
-_VLLM_GRID = in_each_dtype(
-    *itertools.starmap(
-        Case,
-        itertools.product(
-            (256, 512, 613, 1024, 1536, 4096), (4, 8, 16, 32, 48, 64), (32, 48, 64, 96, 128, 256)
-        ),
-    )
-)
+SWEEP: Grid = {"tokens": [64, 256, 1024, 4096, 16384]}
+VLLM_GRID: Grid = {
+    "tokens": (256, 512, 613, 1024, 1536, 4096),
+    "heads": (4, 8, 16, 32, 48, 64),
+    "head_dim": (32, 48, 64, 96, 128, 256),
+    "dtype": ("fp16", "fp32", "bf16"),
+}
 FULL_CASES = [
-    *_VLLM_GRID,
+    *itertools.starmap(Case, itertools.product(*VLLM_GRID.values())),
     *in_each_dtype(
         Case(300, 128, 512, empty="garbage", pattern="peaked", in_place=True),
         Case(7, 3, 5000, layout="sliced", in_place=True),

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from kcli import kernels, references
+from kcli import references
 from kcli.api import (
     Inputs,
     Plugin,
@@ -17,8 +17,9 @@ from kcli.api import (
     require_at_least,
     with_changed_input,
 )
+from kcli.kernels import merge_states
 from kcli.plugins.merge import peers
-from kcli.plugins.merge.case import State
+from kcli.plugins.merge.case import SWEEP, State, for_model
 from kcli.plugins.merge.inputs import draw_states, laid_out
 
 
@@ -65,7 +66,7 @@ plugin = Plugin(
     outputs=("out", "lse"),
     reference=references.merge_states,
     providers={
-        "kcli": Provider(kernels.merge_states, triton=True),
+        "kcli": Provider(merge_states, triton=True),
         "eager": references.merge_states,
         "torch.compile": Provider(references.merge_states, compile=True),
         "flashinfer": Provider(
@@ -107,4 +108,8 @@ plugin = Plugin(
     ),
     bench_cases=[Case(), Case(64, states=8), Case(1, states=64)],
     cpu_bench_cases=[Case(64)],
+    length_axis="tokens",
+    for_model=for_model,
+    sweep=SWEEP,
+    cpu_sweep={"tokens": [16, 64, 256]},
 )

@@ -1,7 +1,8 @@
 """The `mta` plugin."""
 
-from kcli import kernels, references
-from kcli.api import Plugin, Provider
+from kcli import references
+from kcli.api import Doubling, Plugin, Provider
+from kcli.kernels import multi_token_attention
 from kcli.plugins.mta import case, inputs, mutants, peers
 
 plugin = Plugin(
@@ -12,7 +13,7 @@ plugin = Plugin(
     incoming=inputs.incoming,
     reference=references.multi_token_attention,
     providers={
-        "kcli": Provider(kernels.multi_token_attention, triton=True),
+        "kcli": Provider(multi_token_attention, triton=True),
         "eager": peers.EAGER,
         "torch.compile": peers.COMPILED,
         "liger": peers.LIGER,
@@ -27,4 +28,10 @@ plugin = Plugin(
     full_cases=case.FULL_CASES,
     bench_cases=case.BENCH_CASES,
     cpu_bench_cases=case.CPU_BENCH_CASES,
+    length_axis="seq_len",
+    batch_axis="batch",
+    quadratic=True,
+    for_model=case.for_model,
+    sweep={"seq_len": Doubling(32)},
+    cpu_sweep={"seq_len": Doubling(32, 256)},
 )

@@ -1,9 +1,9 @@
 """A multi-token attention case, and the lists of them that are checked and timed."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from kcli.api import DType, in_each_dtype, itemsize, require_at_least
+from kcli.api import DType, Model, in_each_dtype, itemsize, require_at_least
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ class Case:
     @property
     def _out_shape(self) -> list[int]:
         return [self.seq_len + 2 * pad - size + 1 for pad, size in zip(self.pads, self.kernel, strict=True)]
+
+
+def for_model(model: Model) -> dict[str, Any]:
+    """A channel for each head. The heads that share a KV head mix with each other."""
+    return {"channels": model.heads, "groups": model.kv_heads, "dtype": model.dtype}
 
 
 def _pair(size: int | tuple[int, int]) -> tuple[int, int]:

@@ -1,0 +1,145 @@
+"""`kcli sweep`."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kcli.cli import options
+from kcli.cli.kernel_command import case_lists, load_kernels
+from kcli.cli.output import emit, notice, progress
+from kcli.errors import InputError, match_name
+from kcli.spelling import parse_int
+from kcli.statuses import is_failure
+
+if TYPE_CHECKING:
+    from kcli.registry import Kernel
+    from kcli.sweep.plan import Series
+    from kcli.sweep.run import Sweep
+
+
+def _seconds(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise typer.BadParameter(f"{value:g} is not a positive number of seconds")
+    return value
+
+
+def sweep(
+    context: typer.Context,
+    kernel_name: options.KernelName = None,
+    everything: Annotated[
+        bool,
+        typer.Option("--all", help="Run the default sweep and the standard cases; without KERNEL, of all."),
+    ] = False,
+    grid: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A named grid: default, standard, or the kernel's own.")
+    ] = None,
+    sweep_mode: options.SweepMode = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME|FILE,...", help="By name, or a Hugging Face config.json."),
+    ] = None,
+    scale_dim: Annotated[
+        str | None, typer.Option(metavar="T|B|BT", help="What token_length doubles: length, batch or both.")
+    ] = None,
+    bt: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="Total tokens: of each model_config case (2048), or at most."),
+    ] = None,
+    provider: options.Providers = None,
+    mode: options.Modes = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Measure stored cases again.")] = False,
+    timeout: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", callback=_seconds, help="Without progress, before it is a hang."),
+    ] = 300,
+    sample_time: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", callback=_seconds, help="For each provider, to get a steady median."),
+    ] = 0.4,
+    results: options.Results = "results",
+    tag: options.NewTag = None,
+    seed: options.Seed = 0,
+    device_name: options.Device = "auto",
+    output_format: options.Format = "table",
+    debug: options.Debug = False,
+) -> int:
+    """Check and time every provider on many cases.
+
+    Alone, it runs the kernel's default sweep. Lists, such as --kv-len 256,1024, make a grid instead.
+    Ctrl-C keeps what is done, and the same command resumes.
+    """
+    from kcli import machine
+    from kcli.benchmark.bench import Settings
+    from kcli.cli.timings import timing_sections
+    from kcli.models import find_models
+    from kcli.results.store import RunWriter
+    from kcli.sweep import ranks
+    from kcli.sweep.plan import Request, plan
+    from kcli.sweep.run import Sweep
+
+    options.require_kernel_or_all(kernel_name, everything)
+    rank = ranks.this_rank()
+    device = machine.find_device(ranks.own_device(device_name, rank))
+    kernels, any_broken = load_kernels(kernel_name)
+    providers, modes = options.choose_providers(provider, kernels), options.choose_modes(mode, kernels)
+    request = Request(
+        case_lists(context), grid, sweep_mode, find_models(model or ()),
+        None if scale_dim is None else match_name("--scale-dim", scale_dim, ("T", "B", "BT")),
+        None if bt is None else _total_tokens(bt),
+    )  # fmt: skip
+    requests = [request]
+    if everything and not (grid or sweep_mode or model or scale_dim or bt):
+        requests = [dataclasses.replace(request, grid=name) for name in ("default", "standard")]
+    work = [(k, [series for r in requests for series in plan(k, r, device, notice)]) for k in kernels]
+
+    writer = RunWriter(options.path(results))
+    settings = Settings(writer.run_id, device, seed, tag, providers, modes, sample_time)
+    run = Sweep(writer, settings, rank, timeout, overwrite, notice, progress)
+    # Schedulers end a job with SIGTERM.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        any_broken |= _run_each(run, work)
+    except KeyboardInterrupt:
+        notice(
+            "Interrupted. The same command" + (", without --overwrite," if overwrite else "") + " resumes."
+        )
+        raise
+    finally:  # what was measured before an error or Ctrl-C is shown, even if it cannot be stored
+        signal.signal(signal.SIGTERM, previous)
+        try:
+            if writer.rows:
+                notice(f"Stored {len(writer.rows):,} row(s) in {writer.finish()}")
+        finally:
+            emit(
+                output_format,
+                [vars(row) for row in run.rows],
+                timing_sections(run.rows, output_format == "table"),
+            )
+    ranks.wait_for_the_others(rank)
+    return int(any_broken or any(is_failure(row.status, row.role) for row in run.rows))
+
+
+def _run_each(run: "Sweep", work: Sequence[tuple["Kernel", Sequence["Series"]]]) -> bool:
+    """Returns whether any kernel's worker could not be kept going. That stops no other kernel."""
+    from kcli.sweep.supervisor import WorkerLost
+
+    any_lost = False
+    for kernel, planned in work:
+        try:
+            run.run(kernel, planned)
+        except WorkerLost as lost:
+            notice(f"error: gave up on {kernel.name}: {lost}")
+            any_lost = True
+    return any_lost
+
+
+def _total_tokens(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (total := parse_int(text.strip())) >= 1:
+            return total
+    raise InputError(f"--bt is {text!r}, but must be one positive whole number, such as 2048 or 2k")

@@ -1,0 +1,1 @@
+"""Figures from stored rows: which cases go where, what is shown of them, and how it is drawn."""

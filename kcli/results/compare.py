@@ -1,0 +1,92 @@
+"""Whether each case got faster or slower between two sets of rows, judged from their samples."""
+
+from typing import NamedTuple
+
+import polars as pl
+
+from kcli.errors import InputError
+from kcli.results.selection import CASE, SOURCE, distinct, newest, with_labels
+from kcli.spelling import some_of
+from kcli.statuses import FAULTS
+
+VERDICTS = ("broken", "slower", "unclear", "fixed", "faster", "same")
+"""Worst first."""
+REGRESSIONS = VERDICTS[:2]
+
+_Z_95 = 1.96
+_KEY = (*CASE, "mode", "provider", *SOURCE)
+
+
+class Comparison(NamedTuple):
+    pairs: pl.DataFrame
+    """A row for each case and provider on both sides. Those that are `judged` can be regressions."""
+    only_before: int
+    only_after: int
+
+
+def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_all: bool) -> Comparison:
+    """`threshold` is the smallest change that counts, as a share. It also absorbs drift between runs."""
+    sides = pl.concat([before.with_columns(side=0), after.with_columns(side=1)])
+    # Labelled together, so that the fields of the newer side complete the older one.
+    sides = with_labels(sides.sort("timestamp", maintain_order=True))
+    tried = newest(sides, apart=["side"]).filter(pl.col("median_us").is_not_null() | _failed("status"))
+    old, new = (_estimates(tried.filter(side=side)) for side in (0, 1))
+    joined = old.join(new, on=_KEY, nulls_equal=True, suffix="_after", maintain_order="right")
+    pairs = joined.filter(~(_failed("status") & _failed("status_after")))
+    if pairs.is_empty():
+        raise InputError(f"no case was timed on both sides: {_difference(before, after)}")
+
+    pairs = pairs.with_columns(
+        ratio=pl.col("median_after") / pl.col("median"),
+        ratio_low=pl.col("low_after") / pl.col("high"),
+        ratio_high=pl.col("high_after") / pl.col("low"),
+    )
+    # A slower peer is no regression. But where the kernel was not run, as on a CPU, they are all there is.
+    is_kernel = pl.col("role_after") == "kernel"
+    judged = pl.lit(judge_all) | is_kernel | ~is_kernel.any().over("kernel", *SOURCE)
+    pairs = pairs.select(
+        *_KEY, "ratio", "ratio_low", "ratio_high", verdict=_verdict(1 + threshold), judged=judged,
+        before_us="median", after_us="median_after", before_status="status", after_status="status_after",
+        reason=pl.coalesce("reason_after", "reason"),
+    )  # fmt: skip
+    return Comparison(pairs, len(old) - len(joined), len(new) - len(joined))
+
+
+def _failed(column: str) -> pl.Expr:
+    return pl.col(column).is_in(FAULTS)
+
+
+def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
+    """The median and its 95% interval, by rank, which assumes nothing of the samples' distribution."""
+    samples = pl.col("samples_us")
+    count = samples.list.len().cast(pl.Int64)
+    rank = ((count - _Z_95 * count.sqrt()) / 2 - 1).round().cast(pl.Int64).clip(0)
+    return rows.with_columns(samples.list.sort()).select(
+        *_KEY, "row_id", "role", "status", "reason",
+        throttled=pl.col("flags").list.contains("throttled"),
+        # Imported rows have no samples, only their percentiles.
+        median=samples.list.median().fill_null(pl.col("median_us")),
+        low=samples.list.get(rank, null_on_oob=True).fill_null(pl.col("p20_us")),
+        high=samples.list.get(-1 - rank, null_on_oob=True).fill_null(pl.col("p80_us")),
+    )  # fmt: skip
+
+
+def _verdict(limit: float) -> pl.Expr:
+    low, high = pl.col("ratio_low"), pl.col("ratio_high")
+    was_throttled, is_throttled = pl.col("throttled"), pl.col("throttled_after")
+    rules = {
+        "broken": _failed("status_after"),
+        "fixed": _failed("status"),
+        "same": ((low >= 1 / limit) & (high <= limit)) | (pl.col("row_id") == pl.col("row_id_after")),
+        "slower": (low > limit) & (was_throttled | ~is_throttled),
+        "faster": (high < 1 / limit) & (is_throttled | ~was_throttled),
+    }
+    return pl.coalesce(*(pl.when(rule).then(pl.lit(name)) for name, rule in rules.items()), pl.lit("unclear"))
+
+
+def _difference(before: pl.DataFrame, after: pl.DataFrame) -> str:
+    for column in ("kernel", *SOURCE, "provider", "mode"):
+        old, new = distinct(before, column), distinct(after, column)
+        if not set(old) & set(new):
+            return f"the {column.replace('_', ' ')} is {some_of(old)} on one, and {some_of(new)} on the other"
+    return "their cases differ, or have no times; `kcli results show` lists them"

@@ -1,0 +1,72 @@
+"""What a sweep and its worker send each other. Cases travel as their fields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kcli.benchmark.bench import Settings
+
+Entrant = tuple[str, str | None]
+"""A provider's name, and its path."""
+
+
+class Fault(NamedTuple):
+    status: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Start:
+    """The first request. It is answered by `Ready`."""
+
+    kernel: str
+    settings: Settings
+    log_level: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    device: str
+    timing_method: str
+    code: str
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Answered by a `Bound`."""
+
+    cases: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One race. It is answered by its rows."""
+
+    params: Mapping[str, Any]
+    stage: str | None
+    mode: str
+    providers: Sequence[str]
+    labels: Mapping[str, Any]
+    stopped: Mapping[Entrant | None, Fault]
+    """Those who cost an earlier worker its life, and get rows that say so. None stands for all."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Sent before any answer, as often as the worker moves on. None is kcli's own code or the plugin's."""
+
+    entrant: Entrant | None
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Likewise, for the progress bar."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class GivingUp:
+    """Sent in place of an answer by a worker that can do no more."""
+
+    reason: str

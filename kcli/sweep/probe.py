@@ -1,0 +1,120 @@
+"""How far a growing series goes before memory ends: two measured points, and the line through them."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kcli import machine
+from kcli.api import Plugin
+from kcli.benchmark.bench import Settings, plan_races
+from kcli.benchmark.race import Race
+from kcli.contenders import Failure, as_failure, without_interpreter
+from kcli.correctness import calls
+from kcli.correctness.trial import Trial
+from kcli.registry import Kernel
+
+_TELLING_SHARE = 1 / 64  # of the free memory. Below it, small fixed costs bend the line
+_USABLE_SHARE = 0.9
+
+
+class Bound(NamedTuple):
+    fitting: int
+    """How many of the cases, from the first."""
+    needed: float = 0
+    """Bytes, by the first case that does not fit."""
+    free: int = 0
+
+
+def find_bound(kernel: Kernel, cases: Sequence[Any], settings: Settings) -> Bound:
+    """By the first provider that runs, normally the kernel under test. A hungrier peer is recorded as oom."""
+    free = machine.free_memory(settings.device)
+    points: list[tuple[int, int]] = []
+    for case in cases:
+        if len(points) >= 2 and points[-1][1] >= _TELLING_SHARE * free:
+            break
+        try:
+            if needed := _footprint(kernel, case, settings):
+                points.append((_size(kernel.plugin, case), needed))
+        except machine.TooLarge:
+            if len(points) >= 2:
+                break
+            return Bound(cases.index(case) + 1)  # the last one records why
+    if len(points) < 2 or points[-2][0] == points[-1][0]:
+        return Bound(len(cases))
+    (small, small_bytes), (large, large_bytes) = points[-2:]
+    slope = (large_bytes - small_bytes) / (large - small)
+    for count, case in enumerate(cases):
+        predicted = large_bytes + slope * (_size(kernel.plugin, case) - large)
+        if count and predicted > _USABLE_SHARE * free:
+            return Bound(count, predicted, free)
+    return Bound(len(cases))
+
+
+def _size(plugin: Plugin[Any], case: Any) -> int:
+    length, batch = (getattr(case, axis) if axis else 1 for axis in (plugin.length_axis, plugin.batch_axis))
+    return int(batch * length ** (2 if plugin.quadratic else 1))
+
+
+def _footprint(kernel: Kernel, case: Any, settings: Settings) -> int:
+    """The bytes that checking and timing this case need; 0 if no provider runs it."""
+    heaviest_mode = dict(plan_races(kernel, case, settings))
+    needs = [0]
+    for race in heaviest_mode.values():
+        with machine.memory_guard(race.device, kernel.name, race.stage, case, race.backward):
+            needs.append(_race_footprint(race))
+    return max(needs)
+
+
+def _race_footprint(race: Race) -> int:
+    stage = race.stage
+    for contender in (lane.contender for lane in race.lanes if not lane.contender.provider.compile):
+        try:
+            with (
+                as_failure(race.device),
+                without_interpreter(contender, "too slow"),
+                _PeakBytes() as one_pass,
+            ):
+                contender.require_available(race.device)
+                inputs = calls.draw_inputs(stage, race.case, race.device, 0)
+                leaves = calls.make_leaves(stage, inputs)
+                outputs = calls.name_outputs(stage, inputs, contender.bind(inputs | leaves)())
+                if race.backward:
+                    calls.take_gradients(outputs, leaves, calls.random_incoming(outputs, 0))
+        except Failure as failure:
+            if failure.status == "oom":
+                raise MemoryError from None
+            continue
+        with _PeakBytes() as truth:
+            if not stage.part:  # with one, the truth does not grow
+                Trial(stage, race.case, race.device, 0, race.backward)
+        return machine.COPIES_IN_A_CHECK * one_pass.peak + truth.peak
+    return 0
+
+
+class _PeakBytes(TorchDispatchMode):
+    """The most that tensors made in the block held at once. PyTorch keeps no such count for a CPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __enter__(self) -> "_PeakBytes":
+        super().__enter__()
+        return self
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._alive.update(t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor))
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
+        return result

@@ -1,0 +1,99 @@
+"""Starting a worker, watching it, and replacing it when it hangs or dies."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from kcli.benchmark.bench import Settings
+from kcli.sweep.messages import Activity, Entrant, Fault, GivingUp, Measure, Probe, Ready, Start, Turn
+
+_POLL_SECONDS = 0.1
+_START_SECONDS = 300
+# prctl(PR_SET_PDEATHSIG): a hung worker must not outlive a killed sweep, and keep the GPU.
+_PROGRAM = """
+import ctypes, signal, sys
+ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+from kcli.sweep.worker import serve
+serve(int(sys.argv[1]))
+"""
+
+
+class WorkerLost(Exception):
+    def __init__(self, fault: Fault, culprit: Entrant | None) -> None:
+        super().__init__(fault.reason)
+        self.fault, self.culprit = fault, culprit
+
+
+class Worker:
+    """For one kernel only, since importing a peer may change PyTorch's settings for the whole process."""
+
+    def __init__(self, kernel: str, settings: Settings, timeout: float) -> None:
+        self._start = Start(kernel, settings, logging.getLogger("kcli").level)
+        self._timeout = timeout
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> Ready:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what a plugin prints is not data
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"},
+                start_new_session=True,  # Ctrl-C is for the sweep, and a kill for the worker's compilers too
+            )
+        ready: Ready = self._exchange(self._start, max(self._timeout, _START_SECONDS), lambda text: None)
+        return ready
+
+    def ask(self, request: Probe | Measure, report: Callable[[str], None]) -> Any:
+        """Raises `WorkerLost`, after which the next request starts another."""
+        if not self._process:
+            self.start()
+        return self._exchange(request, self._timeout, report)
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            self._connection.close()
+
+    def _exchange(self, request: object, limit: float, report: Callable[[str], None]) -> Any:
+        culprit = None
+        with contextlib.suppress(ConnectionError):  # its death shows below
+            self._connection.send(request)
+        while isinstance(message := self._receive(limit), Turn | Activity):
+            if isinstance(message, Turn):
+                culprit = message.entrant
+            else:
+                report(message.text)
+        if isinstance(message, GivingUp):
+            message = Fault("crashed", message.reason)
+        if isinstance(message, Fault):
+            self.close()
+            raise WorkerLost(message, culprit)
+        return message
+
+    def _receive(self, limit: float) -> Any:
+        assert self._process
+        waited = 0.0  # counted in polls, so that time spent suspended is not held against the worker
+        with contextlib.suppress(EOFError, ConnectionError):
+            while self._process.poll() is None or self._connection.poll():
+                if self._connection.poll(_POLL_SECONDS):
+                    return self._connection.recv()
+                if (waited := waited + _POLL_SECONDS) >= limit:
+                    return Fault("timeout", f"it made no progress in {limit:g} s, and was stopped")
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+        code = self._process.returncode
+        if code is not None and code < 0:
+            return Fault("crashed", f"its process was killed by signal {-code} ({signal.strsignal(-code)})")
+        return Fault("crashed", f"its process exited with code {code}")

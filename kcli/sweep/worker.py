@@ -1,0 +1,88 @@
+"""The process in which a sweep's providers run. It may hang or die at any point."""
+
+import gc
+import logging
+from multiprocessing.connection import Connection
+
+import torch
+
+from kcli import machine, registry
+from kcli.benchmark import environment
+from kcli.benchmark.bench import measure_ceilings, race_rows, run_race
+from kcli.benchmark.clocks import method_for
+from kcli.benchmark.race import Race
+from kcli.contenders import DeviceLost, Failure, as_failure, contenders, forget_compiled
+from kcli.errors import InputError, one_line
+from kcli.results.schema import Row
+from kcli.sweep.messages import Activity, GivingUp, Measure, Probe, Ready, Start, Turn
+from kcli.sweep.probe import find_bound
+
+log = logging.getLogger(__name__)
+
+
+def serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    try:
+        _Server(connection).answer_forever()
+    except Exception as error:
+        log.debug("the worker gave up", exc_info=True)
+        connection.send(
+            GivingUp(str(error) if isinstance(error, DeviceLost | InputError) else one_line(error))
+        )
+
+
+class _Server:
+    def __init__(self, connection: Connection) -> None:
+        start: Start = connection.recv()
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("kcli").setLevel(start.log_level)
+        self.connection, self.settings = connection, start.settings
+        self.device = machine.select_device(str(start.settings.device))
+        self.kernel = registry.load(start.kernel)
+        ready = Ready(environment.device_name(self.device), method_for(self.device), self.kernel.code)
+        self.ceilings = measure_ceilings(self.device)
+        self.last_case = None
+        # Paid now, and not within some provider's time limit.
+        import torch._dynamo  # noqa: F401
+
+        environment.library_versions("torch")
+        connection.send(ready)
+
+    def answer_forever(self) -> None:
+        while True:
+            request = self.connection.recv()
+            if isinstance(request, Probe):
+                cases = [self.kernel.plugin.case(**params) for params in request.cases]
+                self.connection.send(find_bound(self.kernel, cases, self.settings))
+            else:
+                self.connection.send(self._measure(request))
+            # Each race starts from an empty allocator, whatever ran before it.
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _measure(self, request: Measure) -> list[Row]:
+        case, stage = self.kernel.plugin.case(**request.params), self.kernel.stages[request.stage]
+        entrants = contenders(stage, request.providers)
+        if case != self.last_case:
+            forget_compiled(entrants)
+            self.last_case = case
+        race = Race(stage, case, request.mode, entrants, self.device)
+        race.drop_unavailable()
+        for lane in race.running:
+            entrant = (lane.contender.name, lane.contender.path)
+            if fault := request.stopped.get(entrant) or request.stopped.get(None):
+                lane.stop(*fault)
+        race.on_turn = lambda who: self.connection.send(Turn((who.name, who.path) if who else None))
+        try:
+            with as_failure(self.device):
+                self._run(race)
+        except Failure as failure:  # of the inputs or the truth
+            for lane in race.running:
+                lane.stop(failure.status, failure.reason)
+        return race_rows(self.kernel, request.stage, race, self.settings, self.ceilings, request.labels)
+
+    def _run(self, race: Race) -> None:
+        try:
+            run_race(self.kernel, race, self.settings, lambda text: self.connection.send(Activity(text)))
+        except machine.TooLarge as error:
+            raise Failure("oom", str(error)) from None
