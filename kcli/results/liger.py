@@ -181,7 +181,9 @@ def to_records(rows: Iterable[Row]) -> list[dict[str, Any]]:
             measured["speed"] = [(us or 0) / 1000 for us in (row.median_us, row.p20_us, row.p80_us)] + shared
         if row.peak_memory_bytes is not None:
             measured["memory"] = [row.peak_memory_bytes / _MIB] * 3 + shared
-        for metric, (*values, timestamp, version, config_text) in row.extra.get("liger", measured).items():
+        measured = row.extra.get("liger", measured)
+        for metric in (metric for metric in _UNITS if metric in measured):
+            *values, timestamp, version, config_text = measured[metric]
             cells = (
                 ".".join(filter(None, (row.kernel, row.stage))), row.provider, row.mode, metric,
                 "ms" if metric == "speed" else "MB", x_name, row.extra.get("axis_label", x_name), x_value,

@@ -49,6 +49,7 @@ class _Server:
         connection.send(ready)
 
     def answer_forever(self) -> None:
+        frozen = False
         while True:
             request = self.connection.recv()
             if isinstance(request, Probe):
@@ -59,6 +60,9 @@ class _Server:
             # Each race starts from an empty allocator, whatever ran before it.
             gc.collect()
             torch.cuda.empty_cache()
+            if isinstance(request, Measure) and not frozen:
+                frozen = True
+                gc.freeze()  # the peers are imported by now, and walking them all takes longer than a race
 
     def _measure(self, request: Measure) -> list[Row]:
         case, stage = self.kernel.plugin.case(**request.params), self.kernel.stages[request.stage]

@@ -1,0 +1,176 @@
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from kcli.plot import files
+from tests.kcli.stored import row, store
+from tests.support import run_python
+
+
+def sweep(**changes):
+    medians = {"kcli": 1, "eager": 4}
+    return [row(n * k, n, provider, **changes) for n in (32, 64, 128) for provider, k in medians.items()]
+
+
+@pytest.fixture
+def drawn(kcli, monkeypatch):
+    """Runs `plot`, and returns the result with each saved figure by its file's name."""
+
+    def run(options="", *more):
+        figures, save = {}, files._save
+        with monkeypatch.context() as patch:
+            patch.setattr(files, "_save", lambda f, path: figures.update({path.name: f}) or save(f, path))
+            result = kcli(f"plot uninstalled {options}", *more)
+        assert result.code == 0, result.err
+        assert [Path(line).name for line in result.out.splitlines() if Path(line).exists()] == list(figures)
+        result.figures = figures
+        return result
+
+    return run
+
+
+def lines(figure, panel=0):
+    return [line for line in figure.axes[panel].lines if line.get_marker() not in ("x", "None")]
+
+
+def texts(path):
+    return " ".join(ElementTree.parse(path).getroot().itertext())
+
+
+@pytest.mark.parametrize(
+    ("metric", "unit", "values"),
+    [
+        ("speed", "µs", [[32, 64, 128], [128, 256, 512]]),
+        ("memory", "MiB", [[32, 64, 128]] * 2),
+        ("bandwidth", "GB/s", [[3125, 1562.5, 781.25], [781.25, 390.6, 195.3]]),
+        ("speedup", "×", [[4, 4, 4]]),
+    ],
+)
+def test_each_metric_draws_the_stored_values_in_its_unit(drawn, metric, unit, values):
+    store(sweep()[::-1])
+    figure = drawn(f"--metric {metric}").figures[f"uninstalled_{metric}_forward_token_length.png"]
+    assert f"({unit})" in figure.axes[0].get_ylabel()
+    assert np.allclose([line.get_ydata() for line in lines(figure)], values, rtol=0.002)
+    assert lines(figure)[0].get_xdata().tolist() == [32, 64, 128]
+
+
+def test_bands_span_p20_to_p80_and_the_ceiling_is_drawn(drawn):
+    store(sweep(p20_us=10.0, p80_us=900.0))
+    speed, bandwidth = drawn("--metric speed,bandwidth").figures.values()
+    assert set(speed.axes[0].collections[0].get_paths()[0].vertices[:, 1]) == {10, 900}
+    assert list(bandwidth.axes[0].lines[-1].get_ydata()) == [3000, 3000]
+
+
+def test_ligers_spellings_and_file_names(drawn):
+    store([each for mode in ("forward", "backward", "full") for each in sweep(mode=mode)])
+    line = "--sweep-mode token_length --gpu-filter made-up --metric-name"
+    assert [name.split("_")[2] for name in drawn(f"{line} speed").figures] == ["forward", "backward", "full"]
+    assert list(drawn(f"{line} memory").figures) == ["uninstalled_memory_full_token_length.png"]
+    assert list(drawn(f"{line} memory --kernel-operation-mode backward").figures) == [
+        "uninstalled_memory_backward_token_length.png"
+    ]
+
+
+def test_models_are_bars(drawn):
+    def labels(model):
+        return {"axis": "model", "sweep_mode": "model_config", "model": model, "model_fields": ["heads"]}
+
+    models = {"small": 8, "large": 64}
+    store([row(heads, fields={"heads": heads}, extra=labels(model)) for model, heads in models.items()])
+    (axes,) = drawn().figures["uninstalled_speed_forward_model_config.png"].axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == list(models)
+    assert [round(bar.get_height()) for bar in axes.patches] == [8, 64]
+
+
+def test_a_provider_keeps_its_colour_whoever_else_is_drawn(drawn):
+    store([*sweep(), *(row(1, n, name) for n in (32, 64) for name in ("alpha", "zeta"))])
+    everyone, alone = (lines(*drawn(options).figures.values()) for options in ("", "--provider zeta"))
+    assert everyone[-1].get_color() == alone[0].get_color()
+    assert len({line.get_color() for line in everyone}) == 4
+
+
+def test_the_figure_names_its_device_parameters_and_failures_as_plain_text(drawn):
+    name = r"_$\odd$<b>"
+    store(
+        [
+            *sweep(),
+            row(5, 32, name),
+            row(length=64, provider=name, status="oom"),
+            row(provider="gone", status="missing"),
+        ]
+    )
+    text = texts(drawn("--format SVG").out.strip())
+    assert all(word in text for word in ("Made-up GPU", "dtype=bf16", name, " oom ", "gone (missing)"))
+
+
+def test_a_kernels_name_cannot_lead_out_of_the_folder(kcli, tmp_path):
+    store(sweep(kernel="../../a/b"))
+    assert Path(kcli(f"plot ../../a/b --output {tmp_path}/plots").out.strip()).parent == tmp_path / "plots"
+
+
+def test_other_settings_get_panels_and_a_field_filters_them(drawn):
+    store([each for batch in range(1, 9) for each in sweep(fields={"batch": 1024 * batch})])
+    result = drawn()
+    assert [len(figure.axes) for figure in result.figures.values()] == [6]
+    assert "6 of 8 series" in result.err
+    (figure,) = drawn("--batch 2k,1024 --dtype=BFloat16").figures.values()
+    assert [axes.get_title() for axes in figure.axes] == ["batch=1024", "batch=2048"]
+    (figure,) = drawn("--x batch --length 64").figures.values()
+    assert len(lines(figure)[0].get_xdata()) == 8
+
+
+def test_devices_and_tags_are_never_mixed_silently(drawn):
+    store(sweep(device="Older GPU"), "old")
+    store(sweep(), "old")
+    store([*sweep(), row(7, 32)], "new")
+    result = drawn()
+    assert "picks another: Older GPU" in result.err and "picks another: old" in result.err
+    assert [round(line.get_ydata()[0]) for line in lines(*result.figures.values())] == [7, 128]
+    assert len(lines(*drawn("--tag old,new").figures.values())) == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "name a kernel (stored: uninstalled)"),
+        ("uninstaled", "did you mean 'uninstalled'?"),
+        ("uninstalled --gpu-filter H100", "stored: Made-up GPU"),
+        ("uninstalled --mode full", "stored: forward"),
+        ("uninstalled --provider liger", "stored: eager, kcli"),
+        ("uninstalled --tag v1", "stored: none"),
+        ("uninstalled --length 7", "stored: 32, 64, 128"),
+        ("uninstalled --lenght 32", "did you mean 'length'?"),
+        ("uninstalled --x heads", "choices: length, dtype"),
+        ("uninstalled --sweep-mode model_config", "stored: token_length over length"),
+        ("uninstalled --metric speed-up --provider kcli", "two providers"),
+        ("uninstalled --format jpg", "choices: png, svg"),
+        ("uninstalled --output a.png", "must be a folder"),
+        ("uninstalled --output /dev/null/a", "cannot write"),
+    ],
+)
+def test_a_filter_that_matches_nothing_says_what_is_there_and_draws_nothing(kcli, tmp_path, line, message):
+    store(sweep())
+    result = kcli(f"plot {line}")
+    assert (result.code, result.out, list(tmp_path.rglob("*.png"))) == (2, "", [])
+    assert message in result.err
+
+
+def test_the_report_holds_every_kernels_table_and_pictures(kcli, tmp_path):
+    store([row(9, 16, extra={"code": "older"}), *sweep(), *sweep(kernel="a (b)")])
+    page = Path(kcli("report --output", str(tmp_path / "my report.md")).out.strip())
+    pictures = re.findall(r"!\[.*\]\((\S+)\)", page.read_text())
+    assert len(pictures) == 8
+    assert all((tmp_path / picture.replace("%20", " ")).is_file() for picture in pictures)
+    assert page.read_text().count("| 64 | 64.0 | 255.9 | 4.00× |") == 2
+    assert "| 16 |" not in page.read_text()
+
+
+@pytest.mark.parametrize("line", ["plot uninstalled", "compare a a", "results show", "report"])
+def test_reading_the_store_does_not_import_torch(line):
+    store(sweep(), "a")
+    process = run_python("-X", "importtime", "-m", "kcli", *line.split())
+    assert process.returncode == 0
+    assert not re.search(r"\| +torch$", process.stderr, re.MULTILINE)
