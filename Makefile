@@ -1,11 +1,13 @@
 # By default every target sets up .venv. To use an existing environment instead: make test PYTHON=python
 EXTRAS ?= dev
 export TAG =
+VERIFY_JOBS = 3
 VENV_PYTHON := .venv/bin/python
 # Not `?=`: a PYTHON that happens to be exported should not get this project installed into it.
 PYTHON = $(VENV_PYTHON)
 # -P keeps this folder off the path, where kernels/ would shadow Hugging Face's package.
 RUN = $(PYTHON) -P -m
+KERNELS = $(PYTHON) -c 'import importlib.metadata as m; print(*sorted(m.entry_points(group="kcli.plugins").names))'
 
 .PHONY: help install test lint bench-all
 
@@ -42,9 +44,10 @@ lint: install
 		"$$python" -c 'from importlinter.cli import lint_imports_command as main; main()' \
 			../../pyproject.toml --no-cache --no-logo
 
+# Verifying is mostly compiling, so several kernels do it at once, without progress bars.
 # A kernel that fails does not keep the others from being timed, or out of the report.
 bench-all: install
 	failed=0; \
-	$(RUN) kcli verify || failed=1; \
+	$(KERNELS) | TERM=dumb xargs -n 1 -P $(VERIFY_JOBS) $(RUN) kcli verify || failed=1; \
 	$(RUN) kcli sweep --all --tag "$$TAG" || failed=1; \
 	$(RUN) kcli report --tag "$$TAG" && exit $$failed

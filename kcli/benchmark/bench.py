@@ -99,7 +99,13 @@ def race_rows(
     )  # fmt: skip
     repeat = functools.partial(repeat_command, kernel, case, backward=race.backward)
     rows = make_rows(race, blank, ceilings, repeat)
+    # With the defaults, a reader without the plugin can complete older rows that lack a field.
+    defaults = dataclasses.asdict(type(case)())
     for row in rows:
-        # With the defaults, a reader without the plugin can complete older rows that lack a field.
-        row.extra |= {"code": kernel.code, "defaults": dataclasses.asdict(type(case)()), **labels}
+        row.extra |= {
+            "code": kernel.code,
+            "card": environment.card_id(device),
+            "defaults": defaults,
+            **labels,
+        }
     return rows

@@ -20,6 +20,11 @@ def device_name(device: torch.device) -> str:
     return f"{models[0] if models else platform.machine()} ({torch.get_num_threads()} threads)"
 
 
+def card_id(device: torch.device) -> str | None:
+    """Tells two GPUs of one model apart. Their speeds can differ by a few percent."""
+    return str(torch.cuda.get_device_properties(device).uuid)[:8] if device.type == "cuda" else None
+
+
 _distributions_by_module = functools.cache(metadata.packages_distributions)
 
 

@@ -59,6 +59,7 @@ def bench(
     work = []
     for kernel in kernels:
         from_model, labels = apply_model(kernel, chosen, given)
+        labels["code"] = kernel.code  # read now, while the source is still what was imported
         listed = standard_cases(kernel, device) if all_cases else [kernel.plugin.case()]
         work += [(kernel, case, labels) for case in cases.with_settings(listed, from_model | given)]
 

@@ -89,6 +89,10 @@ def _sections(title: str, found: "Comparison", percent: float) -> list[Section]:
                 drift and f"Their median change, {drift - 1:+.1%}, shows how far the machine drifted.",
             )
         )
+    if moved := len(judged.filter(~pl.col("same_card"))):
+        notes.append(
+            f"{moved:,} case(s) ran on another card of the same model, which can differ by a few percent."
+        )
     if found.only_before or found.only_after:
         notes.append(
             f"Not compared: {found.only_before:,} row(s) only before, and {found.only_after:,} only after."

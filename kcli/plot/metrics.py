@@ -29,7 +29,7 @@ def _columns(y: pl.Expr, low: pl.Expr, high: pl.Expr) -> Callable[[pl.DataFrame]
 
 
 def _speed(rows: pl.DataFrame) -> Measure:
-    unit, size = ("ms", 1000) if (rows.select(_MEDIAN.median()).item() or 0) >= 1000 else ("µs", 1)
+    unit, size = ("ms", 1000) if (rows.select(_MEDIAN.max()).item() or 0) >= 10_000 else ("µs", 1)
     return Measure(f"time of a call ({unit})", _columns(_MEDIAN / size, _P20 / size, _P80 / size))
 
 

@@ -47,7 +47,7 @@ def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_a
     pairs = pairs.select(
         *_KEY, "ratio", "ratio_low", "ratio_high", verdict=_verdict(1 + threshold), judged=judged,
         before_us="median", after_us="median_after", before_status="status", after_status="status_after",
-        reason=pl.coalesce("reason_after", "reason"),
+        reason=pl.coalesce("reason_after", "reason"), same_card=pl.col("card") == pl.col("card_after"),
     )  # fmt: skip
     return Comparison(pairs, len(old) - len(joined), len(new) - len(joined))
 
@@ -62,7 +62,7 @@ def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
     count = samples.list.len().cast(pl.Int64)
     rank = ((count - _Z_95 * count.sqrt()) / 2 - 1).round().cast(pl.Int64).clip(0)
     return rows.with_columns(samples.list.sort()).select(
-        *_KEY, "row_id", "role", "status", "reason",
+        *_KEY, "row_id", "role", "status", "reason", "card",
         throttled=pl.col("flags").list.contains("throttled"),
         # Imported rows have no samples, only their percentiles.
         median=samples.list.median().fill_null(pl.col("median_us")),

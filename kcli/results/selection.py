@@ -19,6 +19,7 @@ SOURCE = ("device", "timing_method")
 _LABELS = pl.Struct(
     {
         "code": pl.String,
+        "card": pl.String,
         "model": pl.String,
         "model_fields": pl.List(pl.String),
         "sweep_mode": pl.String,

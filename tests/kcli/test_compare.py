@@ -73,6 +73,14 @@ def test_sources_are_never_mixed(compared, column):
     assert f"the {column.replace('_', ' ')} is" in message
 
 
+def test_another_card_of_the_same_model_is_pointed_out(compared, kcli):
+    compared(
+        [row(length=n, extra={"card": "1"}) for n in (1, 2)],
+        [row(length=n, extra={"card": str(n)}) for n in (1, 2)],
+    )
+    assert "1 case(s) ran on another card" in kcli("compare old new").out
+
+
 def test_an_older_row_without_a_field_has_its_default(compared):
     newer = [
         row(median, fields={"window": window}, extra={"defaults": {"window": 0}})

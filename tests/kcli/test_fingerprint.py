@@ -9,28 +9,35 @@ from kcli.fingerprint import fingerprint
 
 SOURCES = {
     "pack/__init__.py": "from pack.used import run\nfrom pack.unused import other\n",
-    "pack/plugin.py": "import json, peer\nfrom pack import run\ndef late():\n    from .lazy import more\n",
+    "pack/plugin.py": "import json, peer\nfrom pack import run\ndef late():\n    from .lazy import more\n"
+    "    from heavy.inner import thing\n    import library\n",
     "pack/used.py": "from .tiles import BLOCK\nimport helper\ndef run(): ...\n",
     "pack/tiles.py": "BLOCK = 64\n",
     "pack/lazy.py": "",
     "pack/unused.py": "def other(): ...\n",
     "helper.py": "",
     "peer.py": "",
+    "heavy/__init__.py": "raise SystemExit('imported')\n",
+    "heavy/inner.py": "",
+    "target/library.py": "",
+    "target/library-1.dist-info/RECORD": "",
 }
+IGNORED = ("pack/unused.py", "peer.py", "target/library.py")
 
 
-@pytest.mark.parametrize("edited", list(SOURCES)[1:])
+@pytest.mark.parametrize("edited", [name for name in SOURCES if name.endswith(".py") and "__" not in name])
 def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, monkeypatch, edited):
-    (tmp_path / "pack").mkdir()
     for name, source in SOURCES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "target")
     for name in [name for name in sys.modules if name.split(".")[0] in ("pack", "helper", "peer")]:
         del sys.modules[name]
     importlib.import_module("pack.plugin")
     before = fingerprint(["pack.plugin"], ["peer"])
     (tmp_path / edited).write_text(SOURCES[edited] + "EDITED = 1\n")
-    assert (fingerprint(["pack.plugin"], ["peer"]) == before) == (edited in ("pack/unused.py", "peer.py"))
+    assert (fingerprint(["pack.plugin"], ["peer"]) == before) == (edited in IGNORED)
 
 
 @pytest.mark.parametrize(
