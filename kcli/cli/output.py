@@ -25,7 +25,7 @@ from kcli.spelling import FORMULA_STARTS, printable
 
 FORMATS = ("table", "markdown", "json", "csv")
 WIDTH = 80
-_MOST_ROWS = 1000
+_MOST_ROWS = 1000  # that anyone reads
 _NARROWEST = 12  # that a column of prose gets
 
 Record = Mapping[str, Any]
@@ -61,7 +61,8 @@ def emit(output_format: str, records: Sequence[Record], sections: Sequence[Secti
 
 def as_text(output_format: str, records: Sequence[Record], sections: Sequence[Section]) -> str:
     if output_format == "json":
-        return json.dumps(records, indent=2, default=datetime.isoformat) + "\n"
+        indent = 2 if len(records) <= _MOST_ROWS else None  # which is several times slower
+        return json.dumps(records, indent=indent, default=datetime.isoformat) + "\n"
     if output_format == "markdown":
         return "".join(map(_markdown_table, sections))
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")

@@ -1,11 +1,13 @@
 """`kcli results list`, `show`, `export` and `import`."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
 
 from kcli.cli import options
-from kcli.cli.output import Section, emit, notice
+from kcli.cli.output import Section, as_text, emit, notice, write_file
 from kcli.errors import InputError, match_name
 from kcli.spelling import some_of
 from kcli.statuses import FAULTS
@@ -108,9 +110,6 @@ def export(
     debug: options.Debug = False,
 ) -> None:
     """Write stored rows to one file. `import` takes parquet and liger back."""
-    import io
-
-    from kcli.cli.output import as_text, write_file
     from kcli.results import liger, selection
     from kcli.results.schema import to_rows
 
@@ -141,14 +140,12 @@ def export(
             records = [vars(row) for row in to_rows(rows)]
         if not records:
             raise InputError("none of these rows has a time, and Liger's CSV holds nothing else")
-        text = as_text("json" if chosen == "json" else "csv", records, [])
-        if not path:
-            print(text, end="")
-            return
-        content, count = text.encode(), len(records)
-    assert path
-    write_file(path, content)
-    notice(f"Wrote {count:,} row(s) to {path}")
+        content, count = as_text("json" if chosen == "json" else "csv", records, []).encode(), len(records)
+    if path:
+        write_file(path, content)
+        notice(f"Wrote {count:,} row(s) to {path}")
+    else:
+        sys.stdout.buffer.write(content)
 
 
 @app.command("import")

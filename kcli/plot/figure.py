@@ -23,7 +23,7 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
     """`panels` holds the measured rows of each of the layout's panels."""
     rows = pl.concat(panels)
     traces = _traces(rows)
-    columns = 1 if len(panels) == 1 else 2 if len(panels) in (2, 4) else 3
+    columns = 2 if len(panels) == 4 else len(panels)
     grid_rows = math.ceil(len(panels) / columns)
     panel_width, panel_height = (5.4, 3.0) if columns == 1 else (3.5, 2.5)
     width = _LEFT + columns * panel_width + (columns - 1) * _BETWEEN + _RIGHT
@@ -45,7 +45,7 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
     top = title_height + 0.2 * math.ceil(len(names) / legend_columns) + 0.08
     above, below = _LINE * max(map(len, headings)) + 0.05, 0.75 if panel.has_slanted_ticks(layout) else 0.55
     height = top + grid_rows * (above + panel_height + below) + _LINE * len(caption) + 0.08
-    figure = Figure((width, height))
+    figure = Figure((width, height), dpi=200)
     figure.text(_LEFT / width, 1 - 0.12 / height, "\n".join(title_lines), va="top", size=11, weight="bold")
     legend = figure.legend(
         handles, ["-"] * len(names), ncols=legend_columns, loc="upper left", borderaxespad=0, borderpad=0,
@@ -63,6 +63,9 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
         (panel.draw_lines if layout.is_numeric else panel.draw_bars)(axes, own, traces, layout)
         panel.scale_y(axes, panels, measure, layout)
         axes.set_title("\n".join(heading), y=1)
+        # Left to itself, matplotlib measures every tick to place these.
+        axes.xaxis.set_label_coords(0.5, -0.3 / panel_height)
+        axes.yaxis.set_label_coords(-0.6 / panel_width, 0.5)
         if column:
             axes.tick_params(labelleft=False)
         else:

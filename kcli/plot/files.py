@@ -80,9 +80,11 @@ def _save(figure: Figure, path: Path) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings():
-            if path.suffix == ".svg":  # whose text is set by the viewer, in the viewer's fonts
-                warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+            if path.suffix == ".svg":
+                warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts set its text
+                figure.savefig(path, metadata={"Date": None})
+            else:
+                figure.savefig(path, pil_kwargs={"compress_level": 3})
     except OSError as error:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
     return path

@@ -14,7 +14,7 @@ from kcli.results.selection import SOURCE, distinct, newest
 from kcli.spelling import describe, format_value, some_of, sort_key
 from kcli.statuses import SWEEP_MODES
 
-MAX_PANELS = 6
+MAX_PANELS = 4
 MAX_BARS = 24
 MODEL = "model"
 

@@ -144,7 +144,7 @@ def scale_y(axes: Axes, panels: Sequence[pl.DataFrame], measure: Measure, layout
         len(rows.filter(pl.col("status").is_in(MARKED)).unique(["provider", "tag"])) for rows in panels
     )
     stretch = 1 / max(0.5, 0.94 - (_MARK_ROW * failing if layout.is_numeric else 0))
-    if measure.logarithmic and least > 0 and most / least > (8 if layout.is_numeric else 40):
+    if measure.logarithmic and least > 0 and most / least > 8:
         axes.set_yscale("log")
         bottom = (
             least / (most / least) ** 0.05 if layout.is_numeric else 10 ** math.floor(math.log10(least * 0.7))

@@ -33,7 +33,6 @@ RC: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a name is text
     "svg.fonttype": "none",
     "svg.hashsalt": "kcli",
-    "savefig.dpi": 200,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,

@@ -1,7 +1,9 @@
 """Whether each case got faster or slower between two sets of rows, judged from their samples."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from kcli.errors import InputError
@@ -29,7 +31,7 @@ def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_a
     sides = pl.concat([before.with_columns(side=0), after.with_columns(side=1)])
     # Labelled together, so that the fields of the newer side complete the older one.
     sides = with_labels(sides.sort("timestamp", maintain_order=True))
-    tried = newest(sides, apart=["side"]).filter(pl.col("median_us").is_not_null() | _failed("status"))
+    tried = newest(sides, apart=["side"]).filter((pl.col("median_us") > 0) | _failed("status"))
     old, new = (_estimates(tried.filter(side=side)) for side in (0, 1))
     joined = old.join(new, on=_KEY, nulls_equal=True, suffix="_after", maintain_order="right")
     pairs = joined.filter(~(_failed("status") & _failed("status_after")))
@@ -58,17 +60,23 @@ def _failed(column: str) -> pl.Expr:
 
 def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
     """The median and its 95% interval, by rank, which assumes nothing of the samples' distribution."""
-    samples = pl.col("samples_us")
-    count = samples.list.len().cast(pl.Int64)
-    rank = ((count - _Z_95 * count.sqrt()) / 2 - 1).round().cast(pl.Int64).clip(0)
-    return rows.with_columns(samples.list.sort()).select(
-        *_KEY, "row_id", "role", "status", "reason", "card",
-        throttled=pl.col("flags").list.contains("throttled"),
-        # Imported rows have no samples, only their percentiles.
-        median=samples.list.median().fill_null(pl.col("median_us")),
-        low=samples.list.get(rank, null_on_oob=True).fill_null(pl.col("p20_us")),
-        high=samples.list.get(-1 - rank, null_on_oob=True).fill_null(pl.col("p80_us")),
-    )  # fmt: skip
+    counts = rows["samples_us"].list.len().fill_null(0).to_numpy()
+    # Imported rows have no samples, and keep their percentiles.
+    times = pl.col("p20_us", "median_us", "p80_us")  # which some of Liger's lines have in another order
+    found = rows.select(
+        low=pl.min_horizontal(times), median="median_us", high=pl.max_horizontal(times)
+    ).to_numpy(writable=True)
+    for count in map(int, np.unique(counts[counts > 0])):  # numpy sorts far faster than polars' lists
+        alike = np.flatnonzero(counts == count)
+        samples = np.sort(rows["samples_us"].gather(alike).list.to_array(count).to_numpy())
+        rank = max(0, round((count - _Z_95 * math.sqrt(count)) / 2) - 1)
+        median = (samples[:, (count - 1) // 2] + samples[:, count // 2]) / 2
+        found[alike] = np.column_stack([samples[:, rank], median, samples[:, -1 - rank]])
+    figures = pl.DataFrame(found, ["low", "median", "high"], orient="row").fill_nan(None)
+    throttled = pl.col("flags").list.contains("throttled").fill_null(False)
+    return rows.select(*_KEY, "row_id", "role", "status", "reason", "card", throttled=throttled).hstack(
+        figures
+    )
 
 
 def _verdict(limit: float) -> pl.Expr:

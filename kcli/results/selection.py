@@ -45,12 +45,16 @@ def with_labels(rows: pl.DataFrame) -> pl.DataFrame:
     stored = firsts.select("kernel", pl.col("extra").str.json_path_match("$.defaults")).drop_nulls()
     for kernel, text in stored.unique(maintain_order=True).rows():
         defaults[kernel] = json.loads(text) | defaults.get(kernel, {})  # the default at a field's birth
-    encode = json.JSONEncoder(sort_keys=True).encode
-    distinct = rows.select("kernel", "params").unique()
-    whole = [encode(defaults.get(kernel, {}) | json.loads(params)) for kernel, params in distinct.rows()]
-    cases = distinct.with_columns(case=pl.Series(whole, dtype=pl.String))
-    labelled = rows.with_columns(labels=pl.col("extra").str.json_decode(_LABELS)).unnest("labels")
-    return labelled.join(cases, on=["kernel", "params"], how="left", maintain_order="left")
+    lacks_a_field = pl.lit(False)
+    for kernel, fields in defaults.items():
+        has_each = (pl.col("params").str.contains(f"{json.dumps(name)}:", literal=True) for name in fields)
+        lacks_a_field |= (pl.col("kernel") == kernel) & ~pl.all_horizontal(pl.lit(True), *has_each)
+    older = rows.select("kernel", "params").unique().filter(lacks_a_field)
+    whole = [json.dumps(defaults[kernel] | json.loads(text), sort_keys=True) for kernel, text in older.rows()]
+    older = older.with_columns(case=pl.Series(whole, dtype=pl.String))
+    rows = rows.join(older, on=["kernel", "params"], how="left", maintain_order="left")
+    labels = pl.col("extra").str.json_decode(_LABELS)
+    return rows.with_columns(case=pl.coalesce("case", "params"), labels=labels).unnest("labels")
 
 
 def newest(rows: pl.DataFrame, apart: Sequence[str] = ("tag",)) -> pl.DataFrame:

@@ -44,6 +44,8 @@ class Sweep:
     """Of this rank's cases so far: those just measured, and those found in the store."""
 
     def run(self, kernel: Kernel, planned: Sequence[Series]) -> None:
+        if not plan_races(kernel, kernel.plugin.case(), self.settings):
+            return  # it has none of the providers, or of the modes
         with contextlib.closing(Worker(kernel.name, self.settings, self.timeout)) as worker:
             ready = worker.start()
             points = self._points(kernel, planned, worker)

@@ -29,6 +29,7 @@ def compared(kcli):
         ({"median": 200, "noise": 0.2}, 1, "slower"),
         ({"median": 110, "flags": ["throttled"]}, 0, "unclear"),
         ({"median": 110, "samples_us": []}, 1, "slower"),
+        ({"samples_us": [], "p20_us": 120.0, "p80_us": 80.0}, 0, "unclear"),
         ({"status": "wrong"}, 1, "broken"),
         ({"status": "timeout"}, 1, "broken"),
     ],

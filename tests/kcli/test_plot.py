@@ -114,8 +114,8 @@ def test_a_kernels_name_cannot_lead_out_of_the_folder(kcli, tmp_path):
 def test_other_settings_get_panels_and_a_field_filters_them(drawn):
     store([each for batch in range(1, 9) for each in sweep(fields={"batch": 1024 * batch})])
     result = drawn()
-    assert [len(figure.axes) for figure in result.figures.values()] == [6]
-    assert "6 of 8 series" in result.err
+    assert [len(figure.axes) for figure in result.figures.values()] == [4]
+    assert "4 of 8 series" in result.err
     (figure,) = drawn("--batch 2k,1024 --dtype=BFloat16").figures.values()
     assert [axes.get_title() for axes in figure.axes] == ["batch=1024", "batch=2048"]
     (figure,) = drawn("--x batch --length 64").figures.values()
