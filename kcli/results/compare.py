@@ -62,7 +62,7 @@ def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
     """The median and its 95% interval, by rank, which assumes nothing of the samples' distribution."""
     counts = rows["samples_us"].list.len().fill_null(0).to_numpy()
     # Imported rows have no samples, and keep their percentiles.
-    times = pl.col("p20_us", "median_us", "p80_us")  # which some of Liger's lines have in another order
+    times = pl.col("p20_us", "median_us", "p80_us")
     found = rows.select(
         low=pl.min_horizontal(times), median="median_us", high=pl.max_horizontal(times)
     ).to_numpy(writable=True)
