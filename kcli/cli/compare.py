@@ -80,7 +80,10 @@ def _sections(title: str, found: "Comparison", percent: float) -> list[Section]:
     judged = (
         found.pairs.filter("judged").with_row_index("order").sort(gravity, "ratio", descending=[False, True])
     )
-    notes = [f"Slower or faster: by over {percent:g}% throughout the interval. Same: by less throughout it."]
+    notes = [
+        f"Same: within {percent:g}% throughout the interval. Slower or faster: beyond it, and by more than "
+        "two runs can drift."
+    ]
     if len(peers := found.pairs.filter(~pl.col("judged")).sort(gravity)):
         drift = peers.select(pl.col("ratio").median()).item()
         notes.append(

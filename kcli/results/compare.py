@@ -16,6 +16,10 @@ VERDICTS = ("broken", "slower", "unclear", "fixed", "faster", "same")
 REGRESSIONS = VERDICTS[:2]
 
 _Z_95 = 1.96
+# What one run's samples cannot show, as measured on the H100. The gap between two launches differs by about
+# 0.2 µs from one process to the next, and the bandwidth by a few percent from one card to the next.
+_LAUNCH_DRIFT_US, _MOST_LAUNCH_DRIFT = 0.5, 0.1
+_CARD_DRIFT = 0.03
 _KEY = (*CASE, "mode", "provider", *SOURCE)
 
 
@@ -27,7 +31,7 @@ class Comparison(NamedTuple):
 
 
 def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_all: bool) -> Comparison:
-    """`threshold` is the smallest change that counts, as a share. It also absorbs drift between runs."""
+    """`threshold` is the smallest change that counts, as a share."""
     sides = pl.concat([before.with_columns(side=0), after.with_columns(side=1)])
     # Labelled together, so that the fields of the newer side complete the older one.
     sides = with_labels(sides.sort("timestamp", maintain_order=True))
@@ -42,14 +46,15 @@ def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_a
         ratio=pl.col("median_after") / pl.col("median"),
         ratio_low=pl.col("low_after") / pl.col("high"),
         ratio_high=pl.col("high_after") / pl.col("low"),
+        same_card=pl.col("card") == pl.col("card_after"),
     )
     # A slower peer is no regression. But where the kernel was not run, as on a CPU, they are all there is.
     is_kernel = pl.col("role_after") == "kernel"
     judged = pl.lit(judge_all) | is_kernel | ~is_kernel.any().over("kernel", *SOURCE)
     pairs = pairs.select(
-        *_KEY, "ratio", "ratio_low", "ratio_high", verdict=_verdict(1 + threshold), judged=judged,
+        *_KEY, "ratio", "ratio_low", "ratio_high", "same_card", verdict=_verdict(1 + threshold),
         before_us="median", after_us="median_after", before_status="status", after_status="status_after",
-        reason=pl.coalesce("reason_after", "reason"), same_card=pl.col("card") == pl.col("card_after"),
+        reason=pl.coalesce("reason_after", "reason"), judged=judged,
     )  # fmt: skip
     return Comparison(pairs, len(old) - len(joined), len(new) - len(joined))
 
@@ -79,6 +84,13 @@ def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _drift() -> pl.Expr:
+    """How far, as a share, two runs of the same code may differ beyond their samples' spread."""
+    launches = (_LAUNCH_DRIFT_US / pl.min_horizontal("median", "median_after")).clip(0, _MOST_LAUNCH_DRIFT)
+    on_a_gpu = pl.col("timing_method").str.starts_with("cuda-events")
+    return on_a_gpu * launches + pl.col("same_card").eq_missing(False) * _CARD_DRIFT
+
+
 def _verdict(limit: float) -> pl.Expr:
     low, high = pl.col("ratio_low"), pl.col("ratio_high")
     was_throttled, is_throttled = pl.col("throttled"), pl.col("throttled_after")
@@ -86,8 +98,8 @@ def _verdict(limit: float) -> pl.Expr:
         "broken": _failed("status_after"),
         "fixed": _failed("status"),
         "same": ((low >= 1 / limit) & (high <= limit)) | (pl.col("row_id") == pl.col("row_id_after")),
-        "slower": (low > limit) & (was_throttled | ~is_throttled),
-        "faster": (high < 1 / limit) & (is_throttled | ~was_throttled),
+        "slower": (low > limit + _drift()) & (was_throttled | ~is_throttled),
+        "faster": (high < 1 / (limit + _drift())) & (is_throttled | ~was_throttled),
     }
     return pl.coalesce(*(pl.when(rule).then(pl.lit(name)) for name, rule in rules.items()), pl.lit("unclear"))
 

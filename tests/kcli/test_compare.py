@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from kcli.benchmark.clocks import CudaClock
 from tests.kcli.stored import row, store
 from tests.kcli.test_store import RELEASED
 
@@ -36,6 +37,29 @@ def compared(kcli):
 )
 def test_verdicts(compared, after, code, verdict):
     assert compared([row()], [row(seed=1, **after)]) == (code, [verdict])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "card", "verdict"),
+    [
+        (9.53, 9.92, "a", "unclear"),  # these three were measured on the same code
+        (32.6, 33.7, "a", "unclear"),
+        (174.4, 181.5, "b", "unclear"),
+        (174.4, 181.5, "a", "slower"),
+        (174.4, 190.0, "b", "slower"),
+        (40.0, 42.0, "a", "slower"),
+        (2.0, 2.3, "a", "slower"),
+    ],
+)
+def test_drift_between_gpu_runs_is_no_change_in_either_direction(
+    compared, kcli, before, after, card, verdict
+):
+    old, new = (
+        [row(median, noise=0, timing_method=CudaClock.method, extra={"card": name})]
+        for median, name in ((before, "a"), (after, card))
+    )
+    assert compared(old, new)[1] == [verdict]
+    assert kcli("compare new old --format json").records[0]["verdict"] == verdict.replace("slower", "faster")
 
 
 def test_a_mended_case_is_no_regression(compared):
