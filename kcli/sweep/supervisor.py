@@ -54,7 +54,8 @@ class Worker:
 
     def ask(self, request: Probe | Measure, report: Callable[[str], None]) -> Any:
         """Raises `WorkerLost`, after which the next request starts another."""
-        if not self._process:
+        if not self._process or self._process.poll() is not None:  # a death while idle is nobody's fault
+            self.close()
             self.start()
         return self._exchange(request, self._timeout, report)
 

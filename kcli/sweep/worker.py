@@ -66,11 +66,12 @@ class _Server:
 
     def _measure(self, request: Measure) -> list[Row]:
         case, stage = self.kernel.plugin.case(**request.params), self.kernel.stages[request.stage]
-        entrants = contenders(stage, request.providers)
         if case != self.last_case:
-            forget_compiled(entrants)
+            forget_compiled(
+                [c for each in self.kernel.stages.values() for c in contenders(each, request.providers)]
+            )
             self.last_case = case
-        race = Race(stage, case, request.mode, entrants, self.device)
+        race = Race(stage, case, request.mode, contenders(stage, request.providers), self.device)
         race.drop_unavailable()
         for lane in race.running:
             entrant = (lane.contender.name, lane.contender.path)
