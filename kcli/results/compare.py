@@ -16,10 +16,10 @@ VERDICTS = ("broken", "slower", "unclear", "fixed", "faster", "same")
 REGRESSIONS = VERDICTS[:2]
 
 _Z_95 = 1.96
-# What one run's samples cannot show, as measured on the H100. The gap between two launches differs by about
-# 0.2 µs from one process to the next, and the bandwidth by a few percent from one card to the next.
-_LAUNCH_DRIFT_US, _MOST_LAUNCH_DRIFT = 0.5, 0.1
-_CARD_DRIFT = 0.03
+# What one run's samples cannot show. On the H100 the gap between two launches differs by up to 0.3 µs from
+# one process to the next, so this covers eight launches; and two cards differed by up to 4.1%.
+_LAUNCH_DRIFT_US, _MOST_LAUNCH_DRIFT = 2.5, 0.12
+_CARD_DRIFT = 0.05
 _KEY = (*CASE, "mode", "provider", *SOURCE)
 
 
@@ -94,12 +94,13 @@ def _drift() -> pl.Expr:
 def _verdict(limit: float) -> pl.Expr:
     low, high = pl.col("ratio_low"), pl.col("ratio_high")
     was_throttled, is_throttled = pl.col("throttled"), pl.col("throttled_after")
+    beyond = pl.max_horizontal(pl.lit(limit), 1 + _drift())
     rules = {
         "broken": _failed("status_after"),
         "fixed": _failed("status"),
         "same": ((low >= 1 / limit) & (high <= limit)) | (pl.col("row_id") == pl.col("row_id_after")),
-        "slower": (low > limit + _drift()) & (was_throttled | ~is_throttled),
-        "faster": (high < 1 / (limit + _drift())) & (is_throttled | ~was_throttled),
+        "slower": (low > beyond) & (was_throttled | ~is_throttled),
+        "faster": (high < 1 / beyond) & (is_throttled | ~was_throttled),
     }
     return pl.coalesce(*(pl.when(rule).then(pl.lit(name)) for name, rule in rules.items()), pl.lit("unclear"))
 

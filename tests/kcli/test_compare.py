@@ -42,12 +42,13 @@ def test_verdicts(compared, after, code, verdict):
 @pytest.mark.parametrize(
     ("before", "after", "card", "verdict"),
     [
-        (9.53, 9.92, "a", "unclear"),  # these three were measured on the same code
-        (32.6, 33.7, "a", "unclear"),
+        (9.55, 10.09, "a", "unclear"),  # these four were measured on the same code
+        (32.65, 34.32, "a", "unclear"),
+        (37.51, 39.3, "a", "unclear"),
         (174.4, 181.5, "b", "unclear"),
         (174.4, 181.5, "a", "slower"),
         (174.4, 190.0, "b", "slower"),
-        (40.0, 42.0, "a", "slower"),
+        (60.0, 63.0, "a", "slower"),
         (2.0, 2.3, "a", "slower"),
     ],
 )
