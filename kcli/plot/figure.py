@@ -14,6 +14,7 @@ from kcli.plot.metrics import Measure
 from kcli.plot.panel import Trace
 from kcli.spelling import describe, printable
 
+_CAPTIONED_FLAGS = ("throttled", "launch-gaps", "above-ceiling")  # the bands show noise
 _LINE = 0.15
 _LEFT, _RIGHT, _BETWEEN = 0.85, 0.2, 0.25
 _CHARACTERS_AN_INCH = 17  # in the caption's size
@@ -102,9 +103,7 @@ def _caption(rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, measur
     )
     tags = rows["tag"].unique()
     notes = rows.drop_nulls(["y", "note"]).select("provider", "note").unique()
-    flags = sorted(
-        {flag for own in rows["flags"].drop_nulls().unique().to_list() for flag in own} - {"noisy"}
-    )
+    flags = [flag for flag in _CAPTIONED_FLAGS if rows["flags"].list.contains(flag).any()]
     remarks = (
         measure.caption,
         f"Method: {rows['timing_method'][0]}.",

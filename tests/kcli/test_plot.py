@@ -97,13 +97,15 @@ def test_the_figure_names_its_device_parameters_and_failures_as_plain_text(drawn
     store(
         [
             *sweep(),
-            row(5, 32, name),
+            row(5, 32, name, flags=["throttled"]),
             row(length=64, provider=name, status="oom"),
             row(provider="gone", status="missing"),
         ]
     )
     text = texts(drawn("--format SVG").out.strip())
-    assert all(word in text for word in ("Made-up GPU", "dtype=bf16", name, " oom ", "gone (missing)"))
+    assert all(
+        word in text for word in ("Made-up GPU", "dtype=bf16", name, " oom ", "throttled", "gone (missing)")
+    )
 
 
 def test_a_kernels_name_cannot_lead_out_of_the_folder(kcli, tmp_path):

@@ -37,7 +37,7 @@ def test_rows_and_columns_have_the_same_fields():
 def test_rows_are_readable_at_once_and_end_in_one_file(tmp_path):
     writer = RunWriter(tmp_path)
     for count in range(1, 4):
-        writer.add([row(samples_us=[1.0, count])])
+        writer.add([row(samples_us=[1.0, float(count)])])
         assert len(read_results(tmp_path)) == count
     before = read_results(tmp_path)
     assert [writer.finish()] == list(tmp_path.iterdir())
