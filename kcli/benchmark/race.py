@@ -53,11 +53,7 @@ class Race:
         return [lane for lane in self.lanes if lane.status == "ok"]
 
     def drop_unavailable(self) -> None:
-        for lane in self.running:
-            try:
-                lane.contender.require_available(self.device)
-            except Failure as failure:
-                lane.stop(failure.status, failure.reason)
+        self._each(self.running, lambda lane: lane.contender.require_available(self.device))
 
     def run(self, clock: Clock, seed: int, report: Report, seconds_each: float | None = None) -> None:
         self.drop_unavailable()

@@ -63,6 +63,7 @@ FAULTY = {
     "greedy": (lambda: lambda x: x.new_empty(1 << 42), "oom", "memory"),
     "unsupported": (lambda: raising(Unsupported("no odd rows")), "unsupported", "no odd rows"),
     "missing": (lambda: Provider(toy.reference, requires="no_such_module"), "missing", "no_such_module"),
+    "cannot be looked up": (lambda: Provider(toy.reference, requires="no_such.part"), "crashed", "no_such"),
 }
 
 
