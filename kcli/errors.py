@@ -18,13 +18,13 @@ def match_name(kind: str, text: str, names: Iterable[str]) -> str:
     names = list(names)
     if text in names:
         return text
-    by_spelling = {_spelling(name): name for name in names}
-    if _spelling(text) in by_spelling:
-        return by_spelling[_spelling(text)]
-    nearest = difflib.get_close_matches(_spelling(text), by_spelling, n=1)
+    by_spelling = {plain_spelling(name): name for name in names}
+    if plain_spelling(text) in by_spelling:
+        return by_spelling[plain_spelling(text)]
+    nearest = difflib.get_close_matches(plain_spelling(text), by_spelling, n=1)
     hint = f"did you mean {by_spelling[nearest[0]]!r}? " if nearest else ""
     raise InputError(f"unknown {kind} {text!r}: {hint}(choices: {', '.join(names) or 'none'})")
 
 
-def _spelling(name: str) -> str:
+def plain_spelling(name: str) -> str:
     return name.strip().lower().replace("_", "-")

@@ -1,13 +1,14 @@
 """Finding plugins by their entry points."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from kcli.api import Plugin, Stage
 from kcli.cases import case_fields
-from kcli.contenders import contenders
+from kcli.contenders import Contender, contenders
 from kcli.errors import InputError, match_name, one_line
 from kcli.fingerprint import fingerprint
 
@@ -31,10 +32,14 @@ class Kernel:
         stages: dict[str | None, Stage[Any]] = {None: self.plugin}
         return stages | {name: stage for name, stage in self.plugin.stages.items()}
 
+    def entrants(self, names: Sequence[str] = ()) -> list[Contender]:
+        """The contenders of all its stages."""
+        return [contender for stage in self.stages.values() for contender in contenders(stage, names)]
+
     @functools.cached_property
     def code(self) -> str:
         """Changes whenever the source of the plugin, or of the kernel under test, does."""
-        entrants = [contender for stage in self.stages.values() for contender in contenders(stage)]
+        entrants = self.entrants()
         tested = [contender.provider.run for contender in entrants if contender.role == "kernel"]
         homes = {getattr(getattr(run, "func", run), "__module__", None) or "" for run in tested}
         libraries = {"torch", "triton", *(c.provider.requires or "" for c in entrants if c.role != "kernel")}

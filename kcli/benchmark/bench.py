@@ -62,12 +62,11 @@ def bench_case(
     while races:
         stage_name, race = races.pop(0)  # a finished race must let go of its tensors
         lost = None
-        ceilings = measure_ceilings(settings.device)
         try:
             run_race(kernel, race, settings, _prefixed(report, kernel.name, stage_name, race.mode))
         except DeviceLost as error:
             lost = error
-        yield race_rows(kernel, stage_name, race, settings, ceilings, labels or {})
+        yield race_rows(kernel, stage_name, race, settings, labels or {})
         if lost:
             raise lost
 
@@ -79,16 +78,13 @@ def measure_ceilings(device: torch.device) -> Ceilings:
 def run_race(kernel: Kernel, race: Race, settings: Settings, report: Report) -> None:
     label = f"{kernel.name} ({cases.summarise(race.case)})"
     with machine.memory_guard(race.device, label, race.stage, race.case, race.backward):
+        report("measuring the device's ceilings")
+        measure_ceilings(race.device)  # which are cached: after the race, the GPU may take no more work
         race.run(clock_for(race.device), settings.seed, report, settings.sample_seconds)
 
 
 def race_rows(
-    kernel: Kernel,
-    stage_name: str | None,
-    race: Race,
-    settings: Settings,
-    ceilings: Ceilings,
-    labels: Mapping[str, Any],
+    kernel: Kernel, stage_name: str | None, race: Race, settings: Settings, labels: Mapping[str, Any]
 ) -> list[Row]:
     device, case = race.device, race.case
     blank = functools.partial(
@@ -98,7 +94,7 @@ def race_rows(
         git_commit=environment.git_commit(type(case)),
     )  # fmt: skip
     repeat = functools.partial(repeat_command, kernel, case, backward=race.backward)
-    rows = make_rows(race, blank, ceilings, repeat)
+    rows = make_rows(race, blank, measure_ceilings(device), repeat)
     # With the defaults, a reader without the plugin can complete older rows that lack a field.
     defaults = dataclasses.asdict(type(case)())
     for row in rows:

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from kcli.cli.output import Section
-from kcli.cli.timings import case_fields, split_fields
+from kcli.cli.timings import split_fields, with_model
 from kcli.cli.wording import grouped, number, tally, words
 from kcli.results.compare import REGRESSIONS, VERDICTS, Comparison
 from kcli.spelling import describe
@@ -69,7 +69,7 @@ def _kernel_section(pairs: list[dict[str, Any]]) -> Section:
     first = pairs[0]
     cases = [
         {
-            **case_fields(json.loads(pair["case"]), pair["model"]),
+            **with_model(json.loads(pair["case"]), pair["model"]),
             "mode": pair["mode"],
             "provider": pair["provider"],
         }

@@ -14,7 +14,7 @@ def list_kernels(
 ) -> None:
     """Show the installed kernels and their providers."""
     from kcli import machine, registry
-    from kcli.contenders import Failure, contenders
+    from kcli.contenders import Failure
 
     device = machine.select_device(device_name)
     with contextlib.redirect_stdout(sys.stderr):
@@ -22,7 +22,7 @@ def list_kernels(
 
     found: dict[tuple[str, str], tuple[str, str]] = {}
     for kernel in kernels:
-        for contender in (c for stage in kernel.stages.values() for c in contenders(stage)):
+        for contender in kernel.entrants():
             status, note = "available", contender.provider.note
             try:
                 contender.require_available(device)

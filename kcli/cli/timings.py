@@ -22,7 +22,7 @@ def timing_sections(rows: Sequence[Row], narrow: bool = True) -> list[Section]:
     return [_section(group, narrow) for group in groups]
 
 
-def case_fields(params: Fields, model: str | None) -> Fields:
+def with_model(params: Fields, model: str | None) -> Fields:
     return {"model": model, **params} if model else params
 
 
@@ -65,12 +65,12 @@ def _section(rows: Sequence[Row], narrow: bool) -> Section:
     columns = [*headings, *providers, *(["speed-up"] if has_speedups else [])]
     title = words(first.kernel, first.stage, first.mode, f"on {first.device}", first.tag and f"({first.tag})")
     commands = [row.extra["repeat"] for row in shown if "repeat" in row.extra][:_MOST_FAULTS]
-    notes = _notes(shown, providers, differing, has_speedups)
+    notes = _notes(shown, differing, has_speedups)
     return Section(title, columns, table, len(headings), describe(shared), notes, commands)
 
 
 def _fields(row: Row) -> Fields:
-    return case_fields(row.params, row.extra.get("model"))
+    return with_model(row.params, row.extra.get("model"))
 
 
 def _identity(row: Row) -> str:
@@ -91,9 +91,7 @@ def _speedup(line: Mapping[str, Row]) -> str | None:
     return f"{number(min(peers) / own[0])}×" if own and peers else None
 
 
-def _notes(
-    rows: Sequence[Row], providers: Sequence[str], differing: Sequence[str], speedups: bool
-) -> list[str]:
+def _notes(rows: Sequence[Row], differing: Sequence[str], speedups: bool) -> list[str]:
     flags = {flag for row in rows for flag in row.flags}
     key = ", ".join(f"{mark} {flag}" for flag, mark in _FLAG_MARKS.items() if flag in flags)
     notes = [

@@ -1,5 +1,6 @@
 """All the figures of one kernel, as files."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -43,17 +44,17 @@ def plot_kernel(rows: pl.DataFrame, wanted: Wanted, folder: Path, notice: Notice
     for axis in find_axes(rows, wanted.x, wanted.sweep_mode):
         layout = arrange(rows, axis, wanted.keep_tags, notice)
         shown = pl.concat(panel.rows for panel in layout.panels)
-        for stage in shown["stage"].unique().sort():
-            in_stage = shown.filter(pl.col("stage").eq_missing(stage))
-            for metric in wanted.metrics:
-                for mode in _modes(in_stage, metric, wanted):
-                    with matplotlib.rc_context(matplotlib.rcParamsDefault | style.RC):
-                        name = " ".join(filter(None, (rows["kernel"][0], stage)))
-                        title = f"{name}, {mode}, on {shown['device'][0]}"
-                        if figure := _figure(title, layout, in_stage.filter(mode=mode), metric):
-                            stem = _file_name(name, metric.replace("-", ""), mode, axis.suffix)
-                            path = _save(figure, folder / f"{stem}.{wanted.file_format}")
-                            yield Picture(metric, f"{name}, {mode}: {metric} over {axis.label}", path)
+        for stage, metric in itertools.product(shown["stage"].unique().sort(), wanted.metrics):
+            name = " ".join(filter(None, (shown["kernel"][0], stage)))
+            in_stage = pl.col("stage").eq_missing(stage)
+            for mode in _modes(shown.filter(in_stage), metric, wanted):
+                stem = _file_name(name, metric.replace("-", ""), mode, axis.suffix)
+                path, title = (
+                    folder / f"{stem}.{wanted.file_format}",
+                    f"{name}, {mode}, on {shown['device'][0]}",
+                )
+                if _draw_into(path, title, layout, in_stage & (pl.col("mode") == mode), metric):
+                    yield Picture(metric, f"{name}, {mode}: {metric} over {axis.label}", path)
 
 
 def _modes(rows: pl.DataFrame, metric: str, wanted: Wanted) -> list[str]:
@@ -63,12 +64,17 @@ def _modes(rows: pl.DataFrame, metric: str, wanted: Wanted) -> list[str]:
     return modes[-1:] if fullest_only else modes
 
 
-def _figure(title: str, layout: Layout, rows: pl.DataFrame, metric: str) -> Figure | None:
-    measure = METRICS[metric](rows)
-    own = pl.col("row_id").is_in(rows["row_id"].to_list())
-    panels = [measure.apply(panel.rows.filter(own)) for panel in layout.panels]
-    panels = [panel.with_columns(y=pl.when(pl.col("y").is_finite()).then("y")) for panel in panels]
-    return draw(title, layout, panels, measure) if any(panel["y"].count() for panel in panels) else None
+def _draw_into(path: Path, title: str, layout: Layout, chosen: pl.Expr, metric: str) -> bool:
+    """False, and no file, if the chosen rows have no values of this metric."""
+    panels = [panel.rows.filter(chosen) for panel in layout.panels]
+    measure = METRICS[metric](pl.concat(panels))
+    finite = pl.when(pl.col("y").is_finite()).then("y")
+    panels = [measure.apply(panel).with_columns(y=finite) for panel in panels]
+    if not any(panel["y"].count() for panel in panels):
+        return False
+    with matplotlib.rc_context(matplotlib.rcParamsDefault | style.RC):
+        _save(draw(title, layout, panels, measure), path)
+    return True
 
 
 def _file_name(*words: str) -> str:
@@ -76,7 +82,7 @@ def _file_name(*words: str) -> str:
     return "_".join(re.sub(r"[^\w.+-]", "-", word)[:50] for word in words).lstrip(".-")
 
 
-def _save(figure: Figure, path: Path) -> Path:
+def _save(figure: Figure, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings():
@@ -87,4 +93,3 @@ def _save(figure: Figure, path: Path) -> Path:
                 figure.savefig(path, pil_kwargs={"compress_level": 3})
     except OSError as error:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
-    return path

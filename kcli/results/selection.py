@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from kcli.errors import InputError
+from kcli.errors import InputError, plain_spelling
 from kcli.results.store import read_file, read_results
 from kcli.spelling import format_value, some_of, spells, split_list
 
@@ -88,14 +88,12 @@ def narrow_all(rows: pl.DataFrame, **typed: Sequence[str] | None) -> pl.DataFram
 
 
 def _matches(column: str, text: str, there: Sequence[str]) -> list[str]:
-    def plain(name: str) -> str:
-        return name.strip().lower().replace("_", "-")
-
-    found = [name for name in there if name == text] or [n for n in there if plain(n) == plain(text)]
+    plain = plain_spelling(text)
+    found = [name for name in there if name == text] or [n for n in there if plain_spelling(n) == plain]
     if found or not text.strip():
         return found
     if column == "device":
-        return [name for name in there if plain(text) in plain(name)]
+        return [name for name in there if plain in plain_spelling(name)]
     if column == "run_id":
         found = list(there[:1]) if text == "latest" else [name for name in there if name.startswith(text)]
         if len(found) > 1:

@@ -14,7 +14,6 @@ from kcli.contenders import Contender, Failure
 from kcli.results.schema import Row, to_rows
 from kcli.results.selection import newest, with_labels
 from kcli.results.store import read_results
-from kcli.statuses import is_failure
 from kcli.sweep.messages import Ready
 
 
@@ -48,7 +47,7 @@ class Finished:
 
     def _stands(self, row: Row, contender: Contender) -> bool:
         """A crash, a hang or the kernel's own lack of memory may have been the machine's fault."""
-        if row.status in ("crashed", "timeout") or (row.status == "oom" and is_failure(row.status, row.role)):
+        if row.status in ("crashed", "timeout") or (row.status == "oom" and row.role == "kernel"):
             return False
         if row.status == "missing":
             try:

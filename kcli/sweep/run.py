@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from kcli import cases
 from kcli.benchmark.bench import Settings, plan_races
-from kcli.contenders import contenders
 from kcli.registry import Kernel
 from kcli.results.schema import Row
 from kcli.results.store import RunWriter
@@ -93,7 +92,7 @@ class Sweep:
     def _providers(self, kernel: Kernel, case_count: int) -> Sequence[str]:
         if self.settings.providers or case_count <= _MOST_CASES_TO_COMPILE[self.settings.device.type]:
             return self.settings.providers
-        entrants = [contender for stage in kernel.stages.values() for contender in contenders(stage)]
+        entrants = kernel.entrants()
         kept = [c.name for c in entrants if c.role == "kernel" or not c.provider.compile]
         if left_out := ", ".join(dict.fromkeys(c.name for c in entrants if c.name not in kept)):
             self.notice(

@@ -40,12 +40,12 @@ class _Server:
         self.device = machine.select_device(str(start.settings.device))
         self.kernel = registry.load(start.kernel)
         ready = Ready(environment.device_name(self.device), method_for(self.device), self.kernel.code)
-        self.ceilings = measure_ceilings(self.device)
         self.last_case = None
         # Paid now, and not within some provider's time limit.
         import torch._dynamo  # noqa: F401
 
         environment.library_versions("torch")
+        measure_ceilings(self.device)
         connection.send(ready)
 
     def answer_forever(self) -> None:
@@ -67,9 +67,7 @@ class _Server:
     def _measure(self, request: Measure) -> list[Row]:
         case, stage = self.kernel.plugin.case(**request.params), self.kernel.stages[request.stage]
         if case != self.last_case:
-            forget_compiled(
-                [c for each in self.kernel.stages.values() for c in contenders(each, request.providers)]
-            )
+            forget_compiled(self.kernel.entrants(request.providers))
             self.last_case = case
         race = Race(stage, case, request.mode, contenders(stage, request.providers), self.device)
         race.drop_unavailable()
@@ -84,7 +82,7 @@ class _Server:
         except Failure as failure:  # of the inputs or the truth
             for lane in race.running:
                 lane.stop(failure.status, failure.reason)
-        return race_rows(self.kernel, request.stage, race, self.settings, self.ceilings, request.labels)
+        return race_rows(self.kernel, request.stage, race, self.settings, request.labels)
 
     def _run(self, race: Race) -> None:
         try:
