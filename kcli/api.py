@@ -192,6 +192,8 @@ class Stage(Generic[CaseT]):
     """Alters an output's random incoming gradient before a check."""
     invariants: Callable[[Inputs, Mapping[str, Tensor]], Mapping[str, float] | None] | None = None
     """Raises `Wrong`, or returns figures to report. With it, integer outputs need not match the reference."""
+    choices: Sequence[str] = ()
+    """Integer outputs that only `invariants` judge. The reference gets a provider's own as keywords."""
     part: Callable[[CaseT, Inputs], Part | None] | None = None
     """Returns None where the whole case can be checked."""
     mutants: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
@@ -207,6 +209,8 @@ class Stage(Generic[CaseT]):
             raise ValueError("providers is empty, but must start with the kernel under test")
         if self.reference is None and (self.invariants is None or self.gradients or self.part):
             raise ValueError("reference is missing: only invariants on whole outputs can stand in for it")
+        if self.choices and not (self.invariants and set(self.choices) <= set(self.outputs)):
+            raise ValueError("choices must be among the outputs, and need invariants to judge them")
 
 
 @dataclass(frozen=True, kw_only=True)

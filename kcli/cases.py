@@ -110,6 +110,8 @@ def _syntax(hint: Any) -> Syntax:
 
 
 def _names_dtypes(hint: Any) -> bool:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return any(map(_names_dtypes, typing.get_args(hint)))
     return typing.get_origin(hint) is Literal and all(choice in DTYPES for choice in typing.get_args(hint))
 
 

@@ -8,14 +8,27 @@ from kcli.kernels.merge.pair import merge_attn_states
 from kcli.kernels.merge.states import merge_states
 from kcli.kernels.mta.function import multi_token_attention
 from kcli.kernels.mta.module import MultiTokenAttention
+from kcli.kernels.reorder.build import reblock
+from kcli.kernels.reorder.factors import landmark_direction_factors, landmark_single_direction_factor
+from kcli.kernels.reorder.hilbert import hilbert_midpoint_sample_indices
+from kcli.kernels.reorder.layout import BlockLayout
+from kcli.kernels.sparse.attend import sparse_attention
+from kcli.kernels.sparse.route import route_blocks
 
 __all__ = [
+    "BlockLayout",
     "MultiTokenAttention",
     "context_parallel_decode",
     "flash_decoding_attention",
+    "hilbert_midpoint_sample_indices",
+    "landmark_direction_factors",
+    "landmark_single_direction_factor",
     "merge_attn_states",
     "merge_states",
     "multi_token_attention",
     "paged_decode",
+    "reblock",
+    "route_blocks",
     "shared_prefix_decode",
+    "sparse_attention",
 ]

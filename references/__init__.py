@@ -3,11 +3,27 @@
 from kcli.references.decode import paged_decode, shared_prefix_decode
 from kcli.references.merge import merge_attn_states, merge_states
 from kcli.references.mta import multi_token_attention
+from kcli.references.reorder import (
+    BlockLayout,
+    hilbert_midpoint_sample_indices,
+    landmark_direction_factors,
+    landmark_single_direction_factor,
+    reblock,
+)
+from kcli.references.sparse import recall, route_blocks, sparse_attention
 
 __all__ = [
+    "BlockLayout",
+    "hilbert_midpoint_sample_indices",
+    "landmark_direction_factors",
+    "landmark_single_direction_factor",
     "merge_attn_states",
     "merge_states",
     "multi_token_attention",
     "paged_decode",
+    "reblock",
+    "recall",
+    "route_blocks",
     "shared_prefix_decode",
+    "sparse_attention",
 ]

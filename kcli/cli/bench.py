@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_settings, load_kernels
+from kcli.cli.kernel_command import case_settings, load_kernels, only_with
 from kcli.cli.output import emit, notice, progress
 from kcli.errors import InputError
 
@@ -53,6 +53,7 @@ def bench(
     options.require_kernel_or_all(kernel_name, all_cases)
     device = machine.select_device(device_name)
     kernels, any_broken = load_kernels(kernel_name)
+    kernels = kernels if model is None else only_with("for_model", kernels)
     providers, modes = options.choose_providers(provider, kernels), options.choose_modes(mode, kernels)
     given = case_settings(context)
     chosen = None if model is None else find_model(model)
@@ -60,8 +61,11 @@ def bench(
     for kernel in kernels:
         from_model, labels = apply_model(kernel, chosen, given)
         labels["code"] = kernel.code  # read now, while the source is still what was imported
-        listed = standard_cases(kernel, device) if all_cases else [kernel.plugin.case()]
-        work += [(kernel, case, labels) for case in cases.with_settings(listed, from_model | given)]
+        if all_cases:
+            listed = cases.with_settings(standard_cases(kernel, device), from_model | given)
+        else:
+            listed = [cases.make_case(kernel.plugin.case, from_model | given)]
+        work += [(kernel, case, labels) for case in listed]
 
     writer = RunWriter(options.path(results))
     try:

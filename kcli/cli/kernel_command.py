@@ -46,6 +46,16 @@ def load_kernels(name: str | None) -> tuple[list["Kernel"], bool]:
     return kernels, bool(broken)
 
 
+def only_with(hook: str, kernels: Sequence["Kernel"]) -> list["Kernel"]:
+    """Leave out the kernels whose plugins lack what an option needs. If all do, that is an error later."""
+    lacking = [kernel for kernel in kernels if not getattr(kernel.plugin, hook)]
+    if len(lacking) == len(kernels):
+        return list(kernels)
+    for kernel in lacking:
+        notice(f"Left out {kernel.name}: its plugin has no {hook}.")
+    return [kernel for kernel in kernels if kernel not in lacking]
+
+
 class KernelCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         name, device = self._peek(args)
@@ -57,8 +67,10 @@ class KernelCommand(TyperCommand):
         machine.find_device(device)
         (kernel,), _ = load_kernels(name)
         fields = cases.case_fields(kernel.plugin.case)
-        if not kernel.plugin.for_model and any(field.name == "model" for field in fields):
-            self.params = [p for p in self.params if "--model" not in p.opts]  # it can mean only the field
+        given_up = {"grid": not kernel.plugin.grids, "model": not kernel.plugin.for_model}
+        for field in fields:
+            if given_up.get(field.name):  # the plugin makes no use of that option, so it means the field
+                self.params = [p for p in self.params if f"--{field.name}" not in p.opts]
         _refuse_collisions(self.params, kernel.name, fields)
         self.params = [*_as_parameters(fields), *self.params]
         self.help = f"{self.help}\n\n{kernel.name}: {kernel.plugin.summary}".removesuffix(": ")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_lists, load_kernels
+from kcli.cli.kernel_command import case_lists, load_kernels, only_with
 from kcli.cli.output import emit, notice, progress
 from kcli.errors import InputError, match_name
 from kcli.spelling import parse_int
@@ -86,6 +86,10 @@ def sweep(
     rank = ranks.this_rank()
     device = machine.find_device(ranks.own_device(device_name, rank))
     kernels, any_broken = load_kernels(kernel_name)
+    if model or sweep_mode == "model_config":
+        kernels = only_with("for_model", kernels)
+    if sweep_mode or scale_dim or bt or (model and not grid):
+        kernels = only_with("length_axis", kernels)
     providers, modes = options.choose_providers(provider, kernels), options.choose_modes(mode, kernels)
     request = Request(
         case_lists(context), grid, sweep_mode, find_models(model or ()),

@@ -49,6 +49,7 @@ def _section(rows: Sequence[Row], narrow: bool) -> Section:
     tried.sort(key=lambda row: (row.role != "kernel", row.role == "floor"))
     providers = list(dict.fromkeys(row.provider for row in tried))
     has_speedups = any(map(_speedup, lines))
+    figure_names = list(dict.fromkeys(name for line in lines for name in _own_figures(line)))
     as_one = narrow and len(differing) > _MOST_FIELD_COLUMNS
     table: list[Sequence[str]] = []
     for case, line in sorted(
@@ -59,10 +60,12 @@ def _section(rows: Sequence[Row], narrow: bool) -> Section:
         else:
             labels = ["-" if case.get(name) is None else format_value(case[name]) for name in differing]
         times = [_cell(line.get(provider)) for provider in providers]
-        table.append([*labels, *times, *([_speedup(line) or "-"] if has_speedups else [])])
+        own = _own_figures(line)
+        figures = [f"{own[name]:.3g}" if name in own else "-" for name in figure_names]
+        table.append([*labels, *times, *([_speedup(line) or "-"] if has_speedups else []), *figures])
 
     headings = ["case"] if as_one else differing
-    columns = [*headings, *providers, *(["speed-up"] if has_speedups else [])]
+    columns = [*headings, *providers, *(["speed-up"] if has_speedups else []), *figure_names]
     title = words(first.kernel, first.stage, first.mode, f"on {first.device}", first.tag and f"({first.tag})")
     commands = [row.extra["repeat"] for row in shown if "repeat" in row.extra][:_MOST_FAULTS]
     notes = _notes(shown, differing, has_speedups)
@@ -89,6 +92,11 @@ def _speedup(line: Mapping[str, Row]) -> str | None:
         for role in ("kernel", "peer")
     )
     return f"{number(min(peers) / own[0])}×" if own and peers else None
+
+
+def _own_figures(line: Mapping[str, Row]) -> dict[str, float]:
+    """What the plugin reports of the kernel under test, such as the accuracy that its speed costs."""
+    return next((row.extra.get("figures", {}) for row in line.values() if row.role == "kernel"), {})
 
 
 def _notes(rows: Sequence[Row], differing: Sequence[str], speedups: bool) -> list[str]:

@@ -38,25 +38,32 @@ class Trial:
             calls.gradient_name(name): self.index[name] for name in stage.gradients if name in self.index
         }
         self.incoming: Results = {}
-        self.yardstick: Results = {}
-        self.truth: Results = {}
-        if reference := (self.part and self.part.reference) or stage.reference:
-            inputs = calls.without_buffers(stage, self.part.inputs if self.part else self.inputs)
-            # TF32 convolutions, PyTorch's default, would make an fp32 yardstick a thousand times too lax.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                self.yardstick = self._solve(reference, inputs, case, seed)
-            self.truth = self._solve(reference, tensors.map_floats(inputs, Tensor.double), case, seed)
-            if not self.truth:
-                raise TypeError(f"the reference returned none of the outputs {list(stage.outputs)}")
+        self._case, self._seed = case, seed
+        self.yardstick, self.truth = self._answers({})
 
-    def _solve(self, reference: Callable[..., Any], inputs: Inputs, case: Any, seed: int) -> Results:
+    def _answers(self, chosen: Results) -> tuple[Results, Results]:
+        """The yardstick and the truth, given a provider's choices."""
+        reference = (self.part and self.part.reference) or self.stage.reference
+        if not reference:
+            return {}, {}
+        inputs = calls.without_buffers(self.stage, self.part.inputs if self.part else self.inputs) | chosen
+        # TF32 convolutions, PyTorch's default, would make an fp32 yardstick a thousand times too lax.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yardstick = self._solve(reference, inputs)
+        if not (truth := self._solve(reference, tensors.map_floats(inputs, Tensor.double))):
+            raise TypeError(f"the reference returned none of the outputs {list(self.stage.outputs)}")
+        return yardstick, truth
+
+    def _solve(self, reference: Callable[..., Any], inputs: Inputs) -> Results:
         leaves = calls.make_leaves(self.stage, inputs) if self.backward else {}
         outputs = calls.name_outputs(self.stage, {}, reference(**inputs | leaves))
         if leaves:
             # The yardstick comes first, so these are drawn in the case's dtype and upcast for the truth.
             self.incoming = self.incoming or {
-                name: self.stage.incoming(case, gradient) if self.stage.incoming else gradient
-                for name, gradient in calls.random_incoming(outputs, seed + _INCOMING_SEED_OFFSET).items()
+                name: self.stage.incoming(self._case, gradient) if self.stage.incoming else gradient
+                for name, gradient in calls.random_incoming(
+                    outputs, self._seed + _INCOMING_SEED_OFFSET
+                ).items()
             }
             incoming = {name: gradient.to(outputs[name].dtype) for name, gradient in self.incoming.items()}
             outputs |= calls.take_gradients(outputs, leaves, incoming)
@@ -135,20 +142,31 @@ class Trial:
 
     def _judge(self, results: Results, contender: Contender) -> Verdict:
         bound = STRICT if contender.role == "kernel" else PEER
+        if missing := [name for name in self.stage.choices if name not in results]:
+            raise Wrong(f"{missing[0]} is missing")
+        pieces = {
+            name: self._checked_piece(name, results) for name in self.truth if name not in self.stage.choices
+        }
+        yardstick, truths, figures = self.yardstick, self.truth, None
+        if self.stage.choices:  # they are judged first, since the reference trusts them
+            figures = self._figures(results)
+            yardstick, truths = self._answers({name: results[name] for name in self.stage.choices})
         found = []
-        for name, truth in self.truth.items():
-            piece = self._checked_piece(name, results)
-            if truth.is_floating_point() or not self.stage.invariants:
-                found.append(compare(name, piece, truth, self.yardstick[name], bound))
+        for name, piece in pieces.items():
+            if truths[name].is_floating_point() or not self.stage.invariants:
+                found.append(compare(name, piece, truths[name], yardstick[name], bound))
             if name in self.index and name not in self.stage.outputs:
                 outside = results[name].bool()
                 outside[self.index[name]] = False
                 if outside.any():
                     raise Wrong(f"{name} is not zero where no gradient came in")
-        figures = self.stage.invariants(self.inputs, results) if self.stage.invariants else None
         return Verdict(
             max((closeness.max_error for closeness in found), default=None),
             min((closeness.margin for closeness in found), default=None),
             self.part.label if self.part else None,
-            {name: float(value) for name, value in (figures or {}).items()},
+            self._figures(results) if figures is None else figures,
         )
+
+    def _figures(self, results: Results) -> dict[str, float]:
+        figures = self.stage.invariants(self.inputs, results) if self.stage.invariants else None
+        return {name: float(value) for name, value in (figures or {}).items()}

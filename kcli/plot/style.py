@@ -19,6 +19,13 @@ _KNOWN = {
     "vllm-cuda": ("#882255", "p"),
     "vllm-triton": ("#999933", "h"),
     "torch.add": ("#000000", "."),
+    "copy": ("#000000", "."),
+    "cudnn": ("#009e73", "P"),
+    "flex": ("#d55e00", "D"),
+    "flex-route": ("#e69f00", "."),
+    "bmm": ("#44aa99", "v"),
+    "kcli-both": ("#56b4e9", "o"),
+    "eager-both": ("#999933", "s"),
     "torch": ("#44aa99", "s"),
     "huggingface": ("#aa4499", "^"),
 }

@@ -76,14 +76,21 @@ def plan(
     count = math.prod(map(len, others.values())) * sum(len(walk.steps(model, first)) for model in models)
     if count > MAX_CASES:
         raise InputError(f"this grid has {count:,} cases, but a sweep takes at most {MAX_CASES:,}")
-    return _valid_series(kernel, request, models, others, walk, notice)
+    try:
+        return _valid_series(kernel, request, models, others, walk, notice)
+    except InputError:
+        if request.grid or request.models or names_a_mode or not request.typed:
+            raise
+    # The typed values, such as a file of inputs, rule out the default sweep. They may still make a case.
+    walk = _over_values({**request.typed}, kernel.plugin)
+    return _valid_series(kernel, request, models, walk.others, walk, notice)
 
 
 def _valid_series(
     kernel: Kernel,
     request: Request,
     models: Sequence[Model | None],
-    others: Mapping[str, Sequence[Any]],
+    others: Grid,
     walk: _Walk,
     notice: Callable[[str], None],
 ) -> list[Series]:
@@ -127,9 +134,10 @@ def _over_a_grid(kernel: Kernel, request: Request, device: torch.device) -> _Wal
     if named is None:
         listed = [dataclasses.asdict(case) for case in standard_cases(kernel, device)]
         return _Walk(lambda model, fixed: listed, request.typed, {})
+    return _over_values({**named, **request.typed}, plugin)
 
-    grid = {**named, **request.typed}
 
+def _over_values(grid: dict[str, Sequence[Any] | Doubling], plugin: Plugin[Any]) -> _Walk:
     def prominence(name: str) -> tuple[Any, ...]:
         values = list(grid[name])
         is_numeric = all(type(value) in (int, float) for value in values)

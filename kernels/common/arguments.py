@@ -1,7 +1,8 @@
 """Checks on callers' tensors. An error names the argument, what it got and what it needs."""
 
+import math
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -45,6 +46,19 @@ def check_count(name: str, value: object) -> int:
     if (count := int(value)) < 0:
         raise ValueError(f"{name} is {count}, but must be at least 0")
     return count
+
+
+def check_number(name: str, value: object) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is {value}, but must be finite")
+    return float(value)
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be {' or '.join(map(repr, choices))}")
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

@@ -49,6 +49,19 @@ def processor_count(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def upload(table: Tensor, device: torch.device) -> Tensor:
+    """Copy a small CPU table without making the host wait, also while a CUDA graph is captured.
+
+    The table must be a cached one: a graph reads its pinned copy at every replay, so that is never freed.
+    """
+    return _pinned(table).to(device, non_blocking=True) if device.type == "cuda" else table
+
+
+@functools.cache
+def _pinned(table: Tensor) -> Tensor:
+    return table.pin_memory()
+
+
 def is_hopper_or_later(device: torch.device) -> bool:
     return (
         not INTERPRETING and bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= (9, 0)

@@ -27,16 +27,21 @@ def finite_max(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, BASE_2: tl.constexpr = False
+    scores: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    BASE_2: tl.constexpr = False,
+    scale: tl.tensor = 1.0,
 ) -> tl.tuple:
     """Fold a tile [rows, keys] into an online softmax that starts from max −inf and sum 0.
 
+    A `scale` that is not negative multiplies the scores for free, in the instruction that shifts them.
     Returns the tile's unnormalised weights, the factor for earlier weights, and the new max and sum.
     """
-    new_max = tl.maximum(row_max, tl.max(scores, axis=1))
+    new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale)
     shift = finite_max(new_max)
     power: tl.constexpr = 1.0 if BASE_2 else LOG2_E
-    weights = tl.exp2((scores - shift[:, None]) * power)
+    weights = tl.exp2((scores * scale - shift[:, None]) * power)
     rescale = tl.exp2((row_max - shift) * power)
     return weights, rescale, new_max, row_sum * rescale + tl.sum(weights, axis=1)
 

@@ -44,8 +44,12 @@ def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, mo
     ("edited", "changed"),
     [
         ("mta/tiles.py", {"mta"}),
+        ("sparse/attend.py", {"sparse"}),
         ("decode/attend.py", {"decode", "shared-prefix"}),
-        ("common/numerics.py", {"decode", "merge", "merge-states", "mta", "shared-prefix"}),
+        (
+            "common/numerics.py",
+            {"decode", "merge", "merge-states", "mta", "reblock", "shared-prefix", "sparse"},
+        ),
     ],
 )
 def test_an_edit_renews_the_built_in_kernels_that_it_touches(monkeypatch, edited, changed):

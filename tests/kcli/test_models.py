@@ -79,9 +79,37 @@ def test_a_plugin_without_models_says_so(install, kcli):
     assert "toy takes no model" in kcli("bench toy --model llama_3_8b").err
 
 
-def test_fields_named_like_newer_options_keep_working(bench, kcli):
+@pytest.fixture
+def swept(monkeypatch):
+    """The kernels and cases that sweeps plan, in place of running them."""
+    planned = []
+
+    def run(self, kernel, series):
+        planned.extend((kernel.name, case) for each in series for case in each.cases)
+
+    monkeypatch.setattr("kcli.sweep.run.Sweep.run", run)
+    return planned
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["bench --model llama_3_8b", "sweep --model llama_3_8b --bt 128", "sweep --sweep-mode model_config"],
+)
+def test_among_all_kernels_one_without_models_is_left_out(install, kcli, swept, line):
+    sized = toy.plugin(for_model=lambda model: {"width": model.heads}, length_axis="rows")
+    install(plain=toy.plugin(), sized=sized)
+    result = kcli(f"{line} --all --format json")
+    assert result.code == 0
+    assert {row["kernel"] for row in result.records} | {name for name, _ in swept} == {"sized"}
+    assert "Left out plain" in result.err
+
+
+def test_fields_named_like_newer_options_keep_working(bench, kcli, swept):
     fields = [("model", str, "small"), ("grid", int, 1), ("output", int, 1)]
     case = dataclasses.make_dataclass("Case", fields, bases=(toy.Case,), frozen=True)
     _, rows = bench(toy.plugin(case=case, verify_cases=[case()]), "--model big --grid 2")
     assert [rows["ours"]["params"][name] for name in ("model", "grid")] == ["big", 2]
+    assert kcli("sweep toy --grid 2,3").code == 0
+    assert [case.grid for _, case in swept] == [2, 3]
+    bench(toy.plugin(case=case, verify_cases=[case()], grids={"named": {"rows": [1]}}))
     assert "field grid collides" in kcli("sweep toy").err

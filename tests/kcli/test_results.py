@@ -176,3 +176,9 @@ def test_a_wide_table_fits_80_columns_with_its_numbers_whole(kcli):
     store([row(12345, n, name, 0, fields={"head_dim": n}) for n in (1, 4096) for name in providers])
     out = kcli("results show").out
     assert (max(map(len, out.splitlines())) <= 80, out.count("12345")) == (True, 14)
+
+
+def test_a_table_of_many_cases_shows_the_kernels_figures_beside_its_time(kcli):
+    store([row(length=256, extra={"figures": {"recall": 0.8125}}), row(length=512)], "priced")
+    lines = kcli("results show priced --format markdown").out.splitlines()
+    assert [line.split("|")[-2].strip() for line in lines if line.startswith("|")][::2] == ["recall", "0.812"]

@@ -58,6 +58,11 @@ def mta(dtype, length, channels, kernel_size):
     out.backward(out.detach())
 
 
+def video(dtype, grid, head_dim, moment):
+    q = torch.empty(1, 20_000, 1, head_dim, dtype=dtype)
+    kernels.sparse_attention(q, q, q, kernels.reblock(q, q, grid, moment=moment))
+
+
 if __name__ == "__main__":
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     triton.runtime.driver.set_active(
@@ -85,5 +90,7 @@ if __name__ == "__main__":
     mta(torch.float16, 32, 2, 8)
     mta(torch.float16, 1, 1, 1)
     mta(torch.float32, 32, 3, 11)
+    video(torch.bfloat16, (11, 33, 45), 128, "raw")
+    video(torch.float32, (2, 8, 8), 128, "unit")
     ceiling.read_kernel[(1,)](torch.empty(4096), torch.empty(1), BLOCK=4096)
     print(json.dumps(compiled))

@@ -11,7 +11,7 @@ from kcli.plugins import decode, merge, mta
 from kcli.plugins.decode import shared_prefix
 from tests.support import DEVICE, run_python
 
-KERNELS = ["decode", "merge", "merge-states", "mta", "shared-prefix"]
+KERNELS = ["decode", "merge", "merge-states", "mta", "reblock", "shared-prefix", "sparse"]
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -44,6 +44,8 @@ def test_the_audit_passes(kcli, kernel):
         "merge --tokens 40 --fp8 --prefix-tokens 7 --empty garbage --provider kcli,eager",
         "merge-states --tokens 40 --base2 --provider kcli,eager",
         "shared-prefix --batch 3 --prefix-len 64 --suffix-len 9 --provider kcli,eager",
+        "reblock --grid 3x9x10 --heads 2 --context 3 --dtype fp32",
+        "sparse --grid 3x9x10 --heads 2 --context 3 --dtype fp16 --provider kcli,eager",
         "mta --seq-len 32 --provider kcli,eager",
         "mta --seq-len 16 --padding 4 --provider eager",
         "mta --seq-len 16 --no-causal-conv --provider eager",
@@ -51,7 +53,7 @@ def test_the_audit_passes(kcli, kernel):
 )
 def test_bench(kcli, line):
     for row in kcli(f"bench {line} --format json").records:
-        interpreted = row["provider"] == "kcli" and DEVICE.type == "cpu"
+        interpreted = row["provider"].startswith("kcli") and DEVICE.type == "cpu"
         assert row["status"] == ("skipped" if interpreted else "ok"), row["reason"]
 
 
@@ -123,6 +125,11 @@ def test_the_full_merge_check_holds_vllms_grid():
     [
         ("merge --fp8 --in-place", "cannot go with --in-place"),
         ("merge --prefix-tokens -1", "--prefix-tokens is -1"),
+        ("reblock --grid 1x7x9", "--grid has 63 tokens"),
+        ("reblock --grid 8x0x8", "--grid is 8x0x8"),
+        ("reblock --head-dim 96", "--head-dim"),
+        ("sparse --density 0", "--density is 0"),
+        ("sparse --density 10", "--density is 10"),
         ("merge-states --states 0", "--states is 0"),
         ("shared-prefix --prefix-len 100", "multiple of --page-size 16"),
         ("shared-prefix --page-size 0", "--page-size is 0"),

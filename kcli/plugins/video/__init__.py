@@ -1,0 +1,1 @@
+"""The `reblock` and `sparse` plugins, and the video that both take."""
