@@ -40,7 +40,8 @@ def _fold(
     row_max: tl.tensor,
     row_sum: tl.tensor,
 ) -> tl.tuple:
-    scores = dot(q, tl.trans(keys.load([row, 0])), tl.zeros([BLOCK, BLOCK], tl.float32))
+    k = keys.load([row, 0])
+    scores = dot(q, tl.trans(k), tl.zeros([BLOCK, k.shape[0]], tl.float32))
     if gains is None:
         weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, True, scale_2)
     else:
@@ -68,6 +69,7 @@ def sparse_kernel(
     length: tl.tensor,
     scale_2: tl.tensor,
     D: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     blocks, token_blocks = cells // BLOCK, tl.cdiv(tokens, BLOCK)
     summary_blocks = tl.cdiv(blocks, BLOCK)
@@ -89,14 +91,15 @@ def sparse_kernel(
     for step in range(1, visits + 1):
         row = first_row + upcoming * BLOCK
         upcoming = tl.load(visits_ptr + step, is_routed & (step < visits), step)
-        acc, row_max, row_sum = _fold(q, keys, values, row, scale_2, None, acc, row_max, row_sum)
+        for offset in tl.static_range(0, BLOCK, TILE):
+            acc, row_max, row_sum = _fold(q, keys, values, row + offset, scale_2, None, acc, row_max, row_sum)
 
     gains_ptr += (route_row * summary_blocks - token_blocks) * BLOCK
-    for step in range(blocks, token_blocks + tl.where(is_routed, summary_blocks, 0)):
-        places = step * BLOCK + tl.arange(0, BLOCK)
-        gains = tl.load(gains_ptr + places, step >= token_blocks, float("-inf"))
+    for start in range(blocks * BLOCK, (token_blocks + tl.where(is_routed, summary_blocks, 0)) * BLOCK, TILE):
+        places = start + tl.arange(0, TILE)
+        gains = tl.load(gains_ptr + places, start >= token_blocks * BLOCK, float("-inf"))
         gains = tl.where(places < tokens, 0.0, gains)
-        row = first_row + step * BLOCK
+        row = first_row + start
         acc, row_max, row_sum = _fold(q, keys, values, row, scale_2, gains, acc, row_max, row_sum)
 
     normaliser, _ = softmax_finish(row_max, row_sum, BASE_2=True)
@@ -142,13 +145,15 @@ def sparse_attention(
             route = best_blocks(q_means, block_means(k, k_perm), density)
         packed = pack(k, v, k_perm, q_means.mean(2), scale_2)
         visits = plan_visits(route, packed.entropies)
+        # A whole block of fp32 keys, each in two TF32 pieces, would not fit every GPU's shared memory.
+        tile, stages = (16, 1) if q.dtype == torch.float32 else (BLOCK_TOKENS, 3)
         sparse_kernel[(batch * heads * ceil_div(tokens, BLOCK_TOKENS),)](
-            q, out, q_perm, _by_blocks(packed.keys), _by_blocks(packed.values), *visits, q.stride(),
-            out.stride(), heads, cells, tokens, route.shape[3], abs(scale_2), D=head_dim,
-            num_stages=1 if q.dtype == torch.float32 else 3, **COMPILER_OPTIONS,
+            q, out, q_perm, _in_tiles(packed.keys, tile), _in_tiles(packed.values, tile), *visits, q.stride(),
+            out.stride(), heads, cells, tokens, route.shape[3], abs(scale_2), D=head_dim, TILE=tile,
+            num_stages=stages, **COMPILER_OPTIONS,
         )  # fmt: skip
     return out
 
 
-def _by_blocks(packed: Tensor) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(packed.flatten(0, 2), [BLOCK_TOKENS, packed.shape[3]])
+def _in_tiles(packed: Tensor, tile: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(packed.flatten(0, 2), [tile, packed.shape[3]])

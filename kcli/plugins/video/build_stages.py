@@ -80,10 +80,7 @@ def _transform(m2_side: str, note: str) -> Stage[Video]:
         providers={
             "kcli": Provider(feature_norms, with_metric, note, triton=True, finish=lambda norms, _: norms**2),
             "bmm": Provider(
-                torch.matmul,
-                with_factor,
-                "writes the features; their norms are not timed",
-                finish=lambda x, _: x.float().square().sum(-1),
+                torch.matmul, with_factor, "the product alone, with its factor in K's dtype", floor=True
             ),
             "copy": COPY,
         },

@@ -130,6 +130,14 @@ def test_the_equal_bits_check_can_fail(monkeypatch):
         trial.check(contenders(stage)[0])
 
 
+@pytest.mark.parametrize(("stage", "m2_side"), [("identity", "none"), ("transform", "key")])
+def test_the_unchecked_product_gives_the_features(stage, m2_side):
+    given = draw(Video((2, 8, 8), 2, context=3, dtype="fp32"), torch.device("cpu"), "qk")
+    bmm = reblock.plugin.stages[stage].providers["bmm"]
+    features = references.reorder.features(given["q"], given["k"], given["grid"], "key", m2_side, "raw")
+    torch.testing.assert_close(bmm.run(**bmm.prepare(**given)), features, rtol=1e-3, atol=1e-3)
+
+
 def test_attention_is_checked_given_the_providers_own_layout(monkeypatch):
     monkeypatch.setitem(sparse._WHOLE_CHECK_LOGITS, DEVICE.type, 0)
     trial = Trial(sparse.plugin, sparse.Case((5, 8, 8), 1, dtype="fp32"), DEVICE, 0, backward=False)
