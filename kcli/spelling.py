@@ -1,5 +1,6 @@
 """How values are typed and shown. It needs no torch, so that the commands that only read start fast."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -86,3 +87,10 @@ def some_of(names: list[str], most: int = 12) -> str:
     """A list for a one-line message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return (", ".join(names[:most]) or "none") + more
+
+
+def strict_json(text: str, indent: int | None = None) -> str:
+    """With null for NaN and ±Infinity, which Python writes though JSON has no such values."""
+    if "NaN" not in text and "Infinity" not in text:
+        return text
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=indent)

@@ -21,7 +21,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kcli.errors import InputError
-from kcli.spelling import FORMULA_STARTS, printable
+from kcli.spelling import FORMULA_STARTS, printable, strict_json
 
 FORMATS = ("table", "markdown", "json", "csv")
 WIDTH = 80
@@ -62,7 +62,7 @@ def emit(output_format: str, records: Sequence[Record], sections: Sequence[Secti
 def as_text(output_format: str, records: Sequence[Record], sections: Sequence[Section]) -> str:
     if output_format == "json":
         indent = 2 if len(records) <= _MOST_ROWS else None  # which is several times slower
-        return json.dumps(records, indent=indent, default=datetime.isoformat) + "\n"
+        return strict_json(json.dumps(records, indent=indent, default=datetime.isoformat), indent) + "\n"
     if output_format == "markdown":
         return "".join(map(_markdown_table, sections))
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")

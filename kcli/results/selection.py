@@ -10,7 +10,7 @@ import polars as pl
 
 from kcli.errors import InputError, plain_spelling
 from kcli.results.store import read_file, read_results
-from kcli.spelling import format_value, some_of, spells, split_list
+from kcli.spelling import format_value, some_of, spells, split_list, strict_json
 
 CASE = ("kernel", "stage", "case", "model")
 SOURCE = ("device", "timing_method")
@@ -41,8 +41,10 @@ def read_some(folder: Path) -> pl.DataFrame:
 def with_labels(rows: pl.DataFrame) -> pl.DataFrame:
     """Adds the labels in `extra` as columns, and `case`: `params`, with any missing field at its default."""
     defaults: dict[str, dict[str, Any]] = {}
+    loose = rows["extra"].filter(rows["extra"].str.contains_any(["NaN", "Infinity"]))
+    extra = pl.col("extra").replace({text: strict_json(text) for text in loose})
     firsts = rows.unique(["kernel", "run_id"], keep="first", maintain_order=True)
-    stored = firsts.select("kernel", pl.col("extra").str.json_path_match("$.defaults")).drop_nulls()
+    stored = firsts.select("kernel", extra.str.json_path_match("$.defaults")).drop_nulls()
     for kernel, text in stored.unique(maintain_order=True).rows():
         defaults[kernel] = json.loads(text) | defaults.get(kernel, {})  # the default at a field's birth
     lacks_a_field = pl.lit(False)
@@ -53,7 +55,7 @@ def with_labels(rows: pl.DataFrame) -> pl.DataFrame:
     whole = [json.dumps(defaults[kernel] | json.loads(text), sort_keys=True) for kernel, text in older.rows()]
     older = older.with_columns(case=pl.Series(whole, dtype=pl.String))
     rows = rows.join(older, on=["kernel", "params"], how="left", maintain_order="left")
-    labels = pl.col("extra").str.json_decode(_LABELS)
+    labels = extra.str.json_decode(_LABELS)
     return rows.with_columns(case=pl.coalesce("case", "params"), labels=labels).unnest("labels")
 
 

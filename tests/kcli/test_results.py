@@ -182,3 +182,15 @@ def test_a_table_of_many_cases_shows_the_kernels_figures_beside_its_time(kcli):
     store([row(length=256, extra={"figures": {"recall": 0.8125}}), row(length=512)], "priced")
     lines = kcli("results show priced --format markdown").out.splitlines()
     assert [line.split("|")[-2].strip() for line in lines if line.startswith("|")][::2] == ["recall", "0.812"]
+
+
+@pytest.mark.parametrize("figure", [float("nan"), float("inf"), -float("inf")])
+def test_a_figure_that_is_no_number_leaves_the_store_readable(kcli, figure):
+    rows = [row(length=length) for length in (32, 64)]
+    for each in rows:
+        each.extra |= {"figures": {"error": figure}, "model": ': NaN, "Infinity"'}
+    store(rows, "a")
+    for command in ("plot uninstalled", "compare a a", "report", "results list"):
+        assert kcli(command).code == 0
+    extra = kcli("results show a --format json").records[0]["extra"]
+    assert (extra["figures"], extra["model"]) == ({"error": None}, ': NaN, "Infinity"')
