@@ -1,5 +1,6 @@
 """One figure: its title, legend, panels and caption. Sizes are in inches."""
 
+import json
 import math
 import textwrap
 from collections.abc import Sequence
@@ -108,6 +109,7 @@ def _caption(rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, measur
         measure.caption,
         f"Method: {rows['timing_method'][0]}.",
         *(f"{provider}: {note}." for provider, note in notes.sort("provider", "note").rows()),
+        *_figure_ranges(rows),
         f"Some times are flagged {' or '.join(flags)}." if flags else "",
         f"Tag: {tags[0]}." if len(tags) == 1 and tags[0] else "",
         "× marks a case that a provider failed, or does not take."
@@ -116,6 +118,19 @@ def _caption(rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, measur
         f"Not run: {untimed}." if untimed else "",
     )
     return [describe(layout.fixed).replace(" ", "  "), " ".join(filter(None, remarks))]
+
+
+def _figure_ranges(rows: pl.DataFrame) -> list[str]:
+    """What the plugin reports of the kernel under test, such as the accuracy that its speed costs."""
+    own = rows.filter(pl.col("role") == "kernel", pl.col("extra").str.contains('"figures"', literal=True))
+    values: dict[str, list[float]] = {}
+    for provider, extra in own.select("provider", "extra").rows():
+        for name, value in json.loads(extra).get("figures", {}).items():
+            values.setdefault(f"{provider}'s {name}", []).append(value)
+    return [
+        f"{name}: {' to '.join(dict.fromkeys(f'{end(found):.3g}' for end in (min, max)))}."
+        for name, found in values.items()
+    ]
 
 
 def _wrap(text: str, width: float) -> list[str]:

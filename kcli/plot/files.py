@@ -40,7 +40,7 @@ class Picture:
 
 def plot_kernel(rows: pl.DataFrame, wanted: Wanted, folder: Path, notice: Notice) -> Iterator[Picture]:
     """From one kernel's labelled rows. A metric that they have no values for gets no picture."""
-    rows = rows.drop("samples_us", "extra")
+    rows = rows.drop("samples_us")
     for axis in find_axes(rows, wanted.x, wanted.sweep_mode):
         layout = arrange(rows, axis, wanted.keep_tags, notice)
         shown = pl.concat(panel.rows for panel in layout.panels)

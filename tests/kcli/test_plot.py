@@ -64,6 +64,16 @@ def test_bands_span_p20_to_p80_and_the_ceiling_is_drawn(drawn):
     assert list(bandwidth.axes[0].lines[-1].get_ydata()) == [3000, 3000]
 
 
+def test_the_caption_gives_the_kernels_figures(drawn):
+    rows = sweep()
+    for each in rows:
+        each.extra["figures"] = {"recall": each.median_us / 256, "error": 0.5}
+    store(rows)
+    (figure,) = drawn().figures.values()
+    caption = " ".join(figure.texts[-1].get_text().split())
+    assert "kcli's error: 0.5. kcli's recall: 0.125 to 0.5." in caption
+
+
 def test_ligers_spellings_and_file_names(drawn):
     store([each for mode in ("forward", "backward", "full") for each in sweep(mode=mode)])
     line = "--sweep-mode token_length --gpu-filter made-up --metric-name"
