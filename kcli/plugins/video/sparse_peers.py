@@ -94,7 +94,10 @@ def _block_mask(lists: tuple[Tensor, Tensor, Tensor, Tensor], mask_mod: Any) -> 
 
 
 def _flex(**inputs: Any) -> Any:
-    return flex_attention(**inputs, kernel_options={"BLOCK_M": BLOCK, "BLOCK_N": BLOCK})
+    # The fastest found on an H100. Its defaults are for tiles of 128 queries, and take up to twice as long.
+    stages = 2 if "score_mod" in inputs else 3
+    options: Any = {"BLOCK_M": BLOCK, "BLOCK_N": BLOCK, "num_warps": 4, "num_stages": stages, "USE_TMA": True}
+    return flex_attention(**inputs, kernel_options=options)
 
 
 def _in_original_order(out: Tensor, inputs: Inputs) -> Tensor:
