@@ -45,7 +45,7 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
 
     title_height = 0.15 + 0.2 * len(title_lines)
     top = title_height + 0.2 * math.ceil(len(names) / legend_columns) + 0.08
-    above, below = _LINE * max(map(len, headings)) + 0.05, 0.75 if panel.has_slanted_ticks(layout) else 0.55
+    above, below = _LINE * max(map(len, headings)) + 0.05, _height_under_panel(layout)
     height = top + grid_rows * (above + panel_height + below) + _LINE * len(caption) + 0.08
     figure = Figure((width, height), dpi=200)
     figure.text(_LEFT / width, 1 - 0.12 / height, "\n".join(title_lines), va="top", size=11, weight="bold")
@@ -73,6 +73,12 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
         else:
             axes.set_ylabel(printable(measure.label))
     return figure
+
+
+def _height_under_panel(layout: Layout) -> float:
+    if layout.axis.names_cases:
+        return 0.25 + _LINE * max(len(name.splitlines()) for name in layout.values)
+    return 0.75 if panel.has_slanted_ticks(layout) else 0.55
 
 
 def _traces(rows: pl.DataFrame) -> list[Trace]:

@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,13 @@ import polars as pl
 
 from kcli.errors import InputError, match_name
 from kcli.results.selection import SOURCE, distinct, newest
-from kcli.spelling import describe, format_value, some_of, sort_key
+from kcli.spelling import describe, format_value, printable, some_of, sort_key
 from kcli.statuses import SWEEP_MODES
 
 MAX_PANELS = 4
 MAX_BARS = 24
+MAX_NAMED_CASES = 4
+_CASE_NAME_WIDTH = 15
 MODEL = "model"
 
 Notice = Callable[[str], None]
@@ -29,6 +32,8 @@ class Axis:
     label: str
     suffix: str
     """Ends the file's name."""
+    names_cases: bool = False
+    """The value is not a product, but the fields spelled out, on several lines."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +66,13 @@ def find_axes(rows: pl.DataFrame, x: str | None, sweep_mode: str | None) -> list
     modes = dict(swept.select("axis", "sweep_mode").rows())
     by_model = {MODEL: Axis(MODEL, [MODEL], MODEL, "model_config")} if rows[MODEL].count() else {}
     if x:
-        named = {name: Axis(name, [name], name, name) for name in _values_by_field(rows)} | by_model | axes
+        by_field = {name: Axis(name, [name], name, name) for name in _values_by_field(_newest_cases(rows))}
+        named = by_field | by_model | axes
         return [named[match_name("axis", x, named)]]
     if not axes and sweep_mode != "model_config":
-        counts = {name: len(values) for name, values in _values_by_field(rows).items()}
         if by_model and not sweep_mode and len(distinct(rows, MODEL)) > 1:
             return [by_model[MODEL]]
-        name = max(counts, key=lambda name: counts[name], default="case")
-        return [Axis(name, [name] if counts else [], name, "token_length")]
+        return [_axis_without_sweep(rows)]
     found = [axis for axis in axes.values() if sweep_mode in (None, modes[axis.name])]
     if sweep_mode == "model_config":
         found = found or list(by_model.values())
@@ -78,9 +82,26 @@ def find_axes(rows: pl.DataFrame, x: str | None, sweep_mode: str | None) -> list
     return found
 
 
-def _values_by_field(rows: pl.DataFrame) -> dict[str, set[str]]:
-    """Of the newest cases, with numeric fields first."""
-    cases = [json.loads(case) for case in distinct(rows, "case")[:5000]]
+def _axis_without_sweep(rows: pl.DataFrame) -> Axis:
+    """The field with the most values among those that change alone. If none does, the cases themselves."""
+    cases = _newest_cases(rows)
+    counts = {name: len(values) for name, values in _values_by_field(cases).items()}
+    differing = [name for name in counts if counts[name] > 1]
+    alone = [
+        name for name in differing if len({describe(case | {name: None}) for case in cases}) < len(cases)
+    ]
+    if differing and not alone:
+        return Axis("case", sorted(differing), "case", "token_length", names_cases=True)
+    name = max(alone or counts, key=lambda name: counts[name], default="case")
+    return Axis(name, [name] if counts else [], name, "token_length")
+
+
+def _newest_cases(rows: pl.DataFrame) -> list[dict[str, Any]]:
+    return [json.loads(case) for case in distinct(rows, "case")[:5000]]
+
+
+def _values_by_field(cases: Sequence[Mapping[str, Any]]) -> dict[str, set[str]]:
+    """With numeric fields first."""
     values = collections.defaultdict(set)
     for is_numeric in (True, False):
         for name, value in (item for case in cases for item in case.items()):
@@ -131,9 +152,9 @@ def arrange(rows: pl.DataFrame, axis: Axis, keep_tags: bool, notice: Notice) -> 
     present = rows["x"].unique(maintain_order=True).to_list()
     if all(type(placed.values[x]) in (int, float) for x in present):
         present.sort(key=lambda x: placed.values[x])
-    elif len(present) > MAX_BARS:
-        notice(f"Showing the newest {MAX_BARS} of {len(present):,} values of {axis.name}.")
-        present = present[-MAX_BARS:]
+    elif len(present) > (most := MAX_NAMED_CASES if axis.names_cases else MAX_BARS):
+        notice(f"Showing the newest {most} of {len(present):,} values of {axis.name}.")
+        present = present[-most:]
     positions = pl.DataFrame({"x": present}).with_row_index("position")
     rows = rows.join(positions, on="x", maintain_order="left")
 
@@ -170,9 +191,13 @@ def _place(rows: pl.DataFrame, axis: Axis) -> _Placed:
         case = {k: format_value(v) if isinstance(v, list | dict) else v for k, v in json.loads(text).items()}
         if model:
             case[MODEL] = model
-        if any(name not in case for name in axis.fields):
+        if axis.names_cases:
+            name = describe({field: case.pop(field, None) for field in axis.fields})
+            factors: list[Any] = ["\n".join(textwrap.wrap(printable(name), _CASE_NAME_WIDTH))]
+        elif all(name in case for name in axis.fields):
+            factors = [case.pop(name) for name in axis.fields]
+        else:
             continue
-        factors = [case.pop(name) for name in axis.fields]
         for name in model_fields or ():  # the model's name says them
             case.pop(name, None)
         x = factors[0] if len(factors) == 1 else math.prod(factors)

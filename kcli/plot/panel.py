@@ -113,16 +113,17 @@ def draw_bars(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: L
                 va="bottom", fontsize=7, color=trace.bar["facecolor"],
             )  # fmt: skip
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
-    names = [format_value(value) for value in layout.values]
+    names = [value if layout.axis.names_cases else format_value(value) for value in layout.values]
     axes.set_xticks(range(len(names)), names, **(slanted if has_slanted_ticks(layout) else {}))
     axes.set_xlim(-0.6, len(names) - 0.4)
-    if not has_slanted_ticks(layout):
+    if not (has_slanted_ticks(layout) or layout.axis.names_cases):
         axes.set_xlabel(layout.axis.label)
 
 
 def has_slanted_ticks(layout: Layout) -> bool:
-    longest = 0 if layout.is_numeric else max(len(format_value(value)) for value in layout.values)
-    return longest * len(layout.values) > _room(layout)
+    if layout.is_numeric or layout.axis.names_cases:
+        return False
+    return max(len(format_value(value)) for value in layout.values) * len(layout.values) > _room(layout)
 
 
 def _room(layout: Layout) -> int:

@@ -95,6 +95,43 @@ def test_models_are_bars(drawn):
     assert [round(bar.get_height()) for bar in axes.patches] == [8, 64]
 
 
+def unswept(*cases):
+    return [row(10.0 * (n + 1), fields=case, extra={}) for n, case in enumerate(cases)]
+
+
+def test_cases_that_share_no_axis_are_named_bars(drawn, tmp_path):
+    store(
+        unswept(
+            {"grid": (21, 54, 64), "heads": 24, "pattern": "objects", "beta": 0.5},
+            {"grid": (8, 24, 40), "heads": 8, "pattern": "objects", "beta": 0.5},
+            {"grid": (8, 24, 40), "heads": 8, "pattern": "$a\nb$", "beta": 1.5},
+        )
+    )
+    (axes,) = drawn("--metric speed").figures["uninstalled_speed_forward_token_length.png"].axes
+    assert np.allclose([bar.get_height() for bar in axes.patches], [10, 20, 30], rtol=0.002)
+    assert [" ".join(label.get_text().split()) for label in axes.get_xticklabels()] == [
+        "beta=0.5 grid=21x54x64 heads=24 pattern=objects",
+        "beta=0.5 grid=8x24x40 heads=8 pattern=objects",
+        "beta=1.5 grid=8x24x40 heads=8 pattern=$a b$",
+    ]
+
+
+def test_only_the_newest_named_cases_are_drawn(drawn):
+    store(unswept(*({"heads": n, "batch": n} for n in range(6))))
+    result = drawn("--metric speed")
+    (figure,) = result.figures.values()
+    assert np.allclose([bar.get_height() for bar in figure.axes[0].patches], [30, 40, 50, 60], rtol=0.002)
+    assert "newest 4 of 6" in result.err
+
+
+def test_without_a_sweep_the_axis_is_a_field_that_changes_alone(drawn):
+    sizes = [(1, 1, 1), (2, 1, 1), (1, 2, 2), (1, 3, 3)]
+    store(unswept(*(dict(zip(("heads", "batch", "pages"), size, strict=True)) for size in sizes)))
+    (figure,) = drawn("--metric speed").figures.values()
+    assert figure.axes[0].get_xlabel() == "heads"
+    assert lines(figure)[0].get_xdata().tolist() == [1, 2]
+
+
 def test_a_provider_keeps_its_colour_whoever_else_is_drawn(drawn):
     store([*sweep(), *(row(1, n, name) for n in (32, 64) for name in ("alpha", "zeta"))])
     everyone, alone = (lines(*drawn(options).figures.values()) for options in ("", "--provider zeta"))
