@@ -192,15 +192,15 @@ def _place(rows: pl.DataFrame, axis: Axis) -> _Placed:
         if model:
             case[MODEL] = model
         if axis.names_cases:
-            name = describe({field: case.pop(field, None) for field in axis.fields})
-            factors: list[Any] = ["\n".join(textwrap.wrap(printable(name), _CASE_NAME_WIDTH))]
+            spelled = describe({name: case.pop(name, None) for name in axis.fields})
+            x: Any = "\n".join(textwrap.wrap(printable(spelled), _CASE_NAME_WIDTH))
         elif all(name in case for name in axis.fields):
             factors = [case.pop(name) for name in axis.fields]
+            x = factors[0] if len(factors) == 1 else math.prod(factors)
         else:
             continue
         for name in model_fields or ():  # the model's name says them
             case.pop(name, None)
-        x = factors[0] if len(factors) == 1 else math.prod(factors)
         family = families.setdefault(tuple(case.items()), len(families))
         found.append((text, model, values.setdefault(x, len(values)), family))
     schema = pl.Schema({"case": pl.String(), MODEL: pl.String(), "x": pl.Int64(), "family": pl.Int64()})

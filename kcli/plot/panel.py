@@ -113,7 +113,7 @@ def draw_bars(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: L
                 va="bottom", fontsize=7, color=trace.bar["facecolor"],
             )  # fmt: skip
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
-    names = [value if layout.axis.names_cases else format_value(value) for value in layout.values]
+    names = [format_value(value) for value in layout.values]
     axes.set_xticks(range(len(names)), names, **(slanted if has_slanted_ticks(layout) else {}))
     axes.set_xlim(-0.6, len(names) - 0.4)
     if not (has_slanted_ticks(layout) or layout.axis.names_cases):
