@@ -13,6 +13,7 @@ def multi_token_attention(
     padding: int | tuple[int, int] = 0,
     dilation: int | tuple[int, int] = 1,
     groups: int = 1,
+    sparse: bool = False,
     *,
     causal_conv: bool | None = None,
 ) -> Tensor:
@@ -23,7 +24,8 @@ def multi_token_attention(
     pad_rows, pad_cols = (padding, padding) if isinstance(padding, int) else padding
     row_dilation = dilation if isinstance(dilation, int) else dilation[0]
     above = row_dilation * (weight.shape[2] - 1) if causal_conv else pad_rows
-    probs = F.pad(causal_softmax(scores), (pad_cols, pad_cols, above, 2 * pad_rows - above))
+    probs = causal_sparsemax(scores) if sparse else causal_softmax(scores)
+    probs = F.pad(probs, (pad_cols, pad_cols, above, 2 * pad_rows - above))
     mixed = F.conv2d(probs, weight, bias, stride, 0, dilation, groups)
     return mixed.masked_fill(future_keys(mixed), 0)
 
@@ -33,6 +35,28 @@ def causal_softmax(scores: Tensor) -> Tensor:
     scores = scores.masked_fill(future_keys(scores), -torch.inf)
     empty = scores.isneginf().all(-1, keepdim=True)
     return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def causal_sparsemax(scores: Tensor) -> Tensor:
+    """max(s − τ, 0), with τ such that a row's visible keys sum to 1 (arXiv 1602.02068).
+
+    Like PyTorch's softmax, it works in at least fp32. A row with only −inf gives zeros.
+    """
+    margins = sparsemax_margins(scores)
+    return margins.relu().to(scores.dtype)
+
+
+def sparsemax_margins(scores: Tensor) -> Tensor:
+    """s − τ, which is positive on the support."""
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    scores = scores.masked_fill(future_keys(scores), -torch.inf)
+    scores = scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
+    ordered = scores.detach().sort(-1, descending=True).values
+    ranks = torch.arange(1, scores.shape[-1] + 1, device=scores.device)
+    # Each prefix's own threshold is a lower bound, and the support's is the greatest.
+    support = scores > ((ordered.cumsum(-1) - 1) / ranks).amax(-1, keepdim=True)
+    total, size = scores.where(support, 0).sum(-1, keepdim=True), support.sum(-1, keepdim=True)
+    return scores - (total - 1) / size.clamp(min=1)
 
 
 def future_keys(matrix: Tensor) -> Tensor:

@@ -1,143 +1,221 @@
-"""Convolve one causal matrix into another: the forward pass and, transposed, the probabilities' gradient.
+"""Convolve one causal matrix into another: the output and, with the band transposed, the scores' gradient.
 
-A program owns a band of rows of one group's channels, over a tile of columns. It reads the source once, with
-wide loads, applies the softmax on the way if asked, and multiplies by the banded matrix of band.py.
-A tile above the diagonal reads nothing.
+A program owns a band of rows of one group's channels, and walks along a stretch of its columns. It reads the
+source with wide loads and multiplies by the banded matrix of band.py. Forward, the source becomes probabilities
+on its way in. Backward, the product is the probabilities' gradient, and becomes the scores' on its way out.
+Beyond the diagonal nothing is read.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div
+from kcli.kernels.common.launch import ceil_div, processor_count
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.mta.band import band_matrix, plan_band
-from kcli.kernels.mta.tiles import RUN, STAGES, last_visible, load_shifted, load_stats, store_causal
+from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
+from kcli.kernels.common.prepared import Launch, remember
+from kcli.kernels.mta.band import (
+    Band,
+    band_matrix,
+    band_rows,
+    count_bands,
+    load_matrices,
+    plan_band,
+    sources_of,
+    targets_of,
+)
+from kcli.kernels.mta.options import Convolution
+from kcli.kernels.mta.tiles import RUN, STAGES, load_probs, load_shifted, load_stats, open_rows, store_causal
 
 
-@triton.jit(do_not_specialize=["top"])
+@triton.jit(do_not_specialize=["bands", "stretches", "stretch_tiles"])
 def convolve_kernel(
     source_ptr: tl.tensor,
-    stats_ptr: tl.tensor,  # with these, the source is the softmax of what is stored; or None
+    target_ptr: tl.tensor,
     matrix_ptr: tl.tensor,
-    bias_ptr: tl.tensor,  # or None
-    target_ptr: tl.tensor,  # contiguous
+    stats_ptr: tl.tensor,
+    bias_ptr: tl.tensor,  # forward; or None
+    scores_ptr: tl.tensor,  # backward
+    means_ptr: tl.tensor,  # backward: [B, C_in, L, MEAN_PARTS], from weight_grad.py
+    source_strides: tl.tuple,
+    target_strides: tl.tuple,
+    scores_strides: tl.tuple,
     source_length: tl.tensor,
     target_length: tl.tensor,
-    top: tl.tensor,
-    stride_batch: tl.tensor,
-    stride_channel: tl.tensor,
-    stride_row: tl.tensor,
-    stride_col: tl.tensor,
-    stride_bias: tl.tensor,
-    LEFT: tl.constexpr,
-    GROUPS: tl.constexpr,
-    ZERO_ABOVE: tl.constexpr,
-    TARGETS: tl.constexpr,
-    SOURCES: tl.constexpr,
-    KERNEL_ROWS: tl.constexpr,
-    KERNEL_COLS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    M_TILES: tl.constexpr,
-    K_TILES: tl.constexpr,
-    TAPS: tl.constexpr,
-    PASSES: tl.constexpr,
-    BLOCK_COLS: tl.constexpr,
+    bands: tl.tensor,
+    stretches: tl.tensor,
+    stretch_tiles: tl.tensor,
+    BAND: tl.constexpr,
+    SPARSE: tl.constexpr,
+    MEAN_PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    col_tiles, bands = tl.cdiv(target_length, BLOCK_COLS), tl.cdiv(target_length, ROWS)
-    first_col = tl.program_id(0) % col_tiles * BLOCK_COLS
-    first_row = tl.program_id(0) // col_tiles % bands * ROWS
-    batch_group = (tl.program_id(0) // col_tiles // bands).to(tl.int64)
-    batch, group = batch_group // GROUPS, batch_group % GROUPS
-    m_tile = tl.program_id(1)
+    stretch, m_tile = tl.program_id(0) % stretches, tl.program_id(1)
+    first_row, last_row = band_rows(tl.program_id(0) // stretches % bands, BAND)
+    batch_group = tl.program_id(0) // stretches // bands
+    batch, group = batch_group // BAND.GROUPS, batch_group % BAND.GROUPS
 
-    local_m, local_k = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
-    m = m_tile * BLOCK_M + local_m
-    rows, channels = first_row + m // TARGETS, m % TARGETS
-    cols = first_col + tl.arange(0, BLOCK_COLS)
-    planes = batch_group * TARGETS + channels
-    last_target = last_visible(rows, m < ROWS * TARGETS, target_length)
-    if first_col >= first_row + ROWS:
-        if ZERO_ABOVE:
-            store_causal(target_ptr, planes, last_target, cols, target_length, 0.0)
-        return
+    ROW_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.ROW_STRIDE
+    COL_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.COL_STRIDE
+    channels, rows = targets_of(m_tile * BAND.BLOCK_M + tl.arange(0, BAND.BLOCK_M), group, first_row, BAND)
+    target = open_rows(target_ptr, target_strides, target_length, batch, channels, rows, ROW_SPACING)
+    first_tile = stretch * stretch_tiles
+    end_tile = tl.minimum(
+        first_tile + stretch_tiles, (target_length - 1) * COL_SPACING // BAND.BLOCK_COLS + 1
+    )
+    visible_tiles = tl.minimum(last_row // ROW_SPACING * COL_SPACING // BAND.BLOCK_COLS + 1, end_tile)
 
-    MATRIX_TILE: tl.constexpr = BLOCK_M * BLOCK_K
-    STEPS: tl.constexpr = K_TILES * PASSES
-    matrix_ptr += (group * M_TILES + m_tile) * (STEPS * TAPS * MATRIX_TILE)
-    matrix_ptr += local_m[:, None] * BLOCK_K + local_k[None, :]
-    source_ptr += batch * stride_batch + group * SOURCES * stride_channel
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
+    if first_tile < visible_tiles:
+        start = tl.zeros([BAND.BLOCK_M], tl.float32)
+        if BAND.TRANSPOSED:
+            planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
+            scores = open_rows(scores_ptr, scores_strides, target_length, batch, channels, rows)
+            target_stats = load_stats(stats_ptr, planes, scores, SPARSE)
+            means_ptr += (planes.to(tl.int64) * target_length + rows) * MEAN_PARTS
+            for part in range(MEAN_PARTS):
+                start -= tl.load(means_ptr + part, mask=target.last >= 0, other=0.0)
+        elif bias_ptr is not None:
+            start += tl.load(bias_ptr + channels).to(tl.float32)
 
-    acc = tl.zeros([BLOCK_M, BLOCK_COLS], tl.float32)
-    for step in range(STEPS):
-        k = step // PASSES * BLOCK_K + local_k
-        source_rows = first_row - top + k // SOURCES
-        source_channels = (k % SOURCES).to(tl.int64)
-        in_band = k < (ROWS + KERNEL_ROWS - 1) * SOURCES
-        last = last_visible(source_rows, in_band, source_length)
-        row_ptrs = source_ptr + source_channels * stride_channel + source_rows.to(tl.int64) * stride_row
-        stats = load_stats(stats_ptr, batch_group * SOURCES + source_channels, last, source_length)
-        shifted = load_shifted(
-            row_ptrs, last, first_col + step % PASSES * RUN, source_length, stride_col, stats,
-            LEFT, TAPS, BLOCK_COLS,
-        )  # fmt: skip
-        for tap in tl.static_range(TAPS):
-            acc = dot(tl.load(matrix_ptr + (step * TAPS + tap) * MATRIX_TILE), shifted[tap], acc)
+        STEPS: tl.constexpr = BAND.K_TILES * BAND.PASSES
+        place = (
+            source_ptr,
+            source_strides,
+            source_length,
+            stats_ptr,
+            matrix_ptr,
+            batch,
+            group,
+            m_tile,
+            first_row,
+        )
+        if STEPS == 1:
+            only_step = _open_step(0, *place, BAND, SPARSE)
+        for tile in range(first_tile, visible_tiles):
+            acc = tl.broadcast_to(start[:, None], [BAND.BLOCK_M, BAND.BLOCK_COLS])
+            for step in range(STEPS):
+                source, stats, matrices = only_step if STEPS == 1 else _open_step(step, *place, BAND, SPARSE)
+                first_col = tile * BAND.BLOCK_COLS + step % BAND.PASSES * (RUN * BAND.COL_DILATION)
+                shifted = load_shifted(source, first_col, stats, BAND, matrix_ptr.dtype.element_ty)
+                for tap in tl.static_range(BAND.TAPS):
+                    acc = dot(matrices[tap], shifted[tap], acc)
+            cols = tile * BAND.BLOCK_COLS + tl.arange(0, BAND.BLOCK_COLS)
+            if BAND.TRANSPOSED:
+                acc = _to_scores_grad(acc, load_probs(scores, cols, target_stats), SPARSE)
+            store_causal(target, cols, acc, COL_SPACING)
 
-    if bias_ptr is not None:
-        acc += tl.load(bias_ptr + (group * TARGETS + channels) * stride_bias).to(tl.float32)[:, None]
-    store_causal(target_ptr, planes, last_target, cols, target_length, acc)
+    for tile in range(tl.maximum(first_tile, visible_tiles), end_tile):
+        store_causal(target, tile * BAND.BLOCK_COLS + tl.arange(0, BAND.BLOCK_COLS), 0.0, COL_SPACING)
 
 
-def _choose_tiles(itemsize: int, kernel_cols: int) -> tuple[int, int, int]:
-    """BLOCK_M, BLOCK_K and BLOCK_COLS, as measured on an H100. Larger ones run out of registers."""
-    if itemsize == 4:
-        return 32, 32, 64
-    return (32, 32, 128) if kernel_cols <= RUN.value else (64, 32, 64)
+@triton.jit
+def _open_step(
+    step: tl.tensor,
+    source_ptr: tl.tensor,
+    strides: tl.tuple,
+    length: tl.tensor,
+    stats_ptr: tl.tensor,
+    matrix_ptr: tl.tensor,
+    batch: tl.tensor,
+    group: tl.tensor,
+    m_tile: tl.tensor,
+    first_row: tl.tensor,
+    BAND: tl.constexpr,
+    SPARSE: tl.constexpr,
+) -> tl.tuple:
+    """What a step needs at any column: its source rows, their statistics and its matrices."""
+    k = step // BAND.PASSES * BAND.BLOCK_K + tl.arange(0, BAND.BLOCK_K)
+    channels, rows = sources_of(k, group, first_row, BAND)
+    source = open_rows(
+        source_ptr, strides, length, batch, channels, rows, BAND.ROW_STRIDE if BAND.TRANSPOSED else 1
+    )
+    stats: tl.tuple = ()
+    if not BAND.TRANSPOSED:
+        stats = load_stats(stats_ptr, batch * (BAND.GROUPS * BAND.SOURCES) + channels, source, SPARSE)
+    return source, stats, load_matrices(matrix_ptr, group, m_tile, step, BAND)
+
+
+@triton.jit
+def _to_scores_grad(centred: tl.tensor, probs: tl.tensor, SPARSE: tl.constexpr) -> tl.tensor:
+    """From the probabilities' gradient less its row's mean."""
+    slope = (probs > 0).to(tl.float32) if SPARSE else probs
+    # A key that holds its whole row is the mean. The two were rounded differently, and would not cancel.
+    return centred * tl.where(probs == 1, 0.0, slope)
 
 
 def convolve_probs(
-    scores: Tensor, stats: Tensor, weight: Tensor, bias: Tensor | None, top: int, left: int, length: int
+    scores: Tensor, stats: Tensor, weight: Tensor, bias: Tensor | None, conv: Convolution
 ) -> Tensor:
-    """[B, C_out, length, length]: the convolution of the scores' softmax, and zeros above the diagonal."""
-    out = scores.new_empty((len(scores), len(weight), length, length))
-    _launch(scores, stats, weight, bias, out, top, left, transposed=False)
+    """The convolution of the probabilities, in the weight's dtype, with zeros above the diagonal."""
+    band, launch, shape = _prepare(
+        scores.shape, scores.stride(), None, weight.shape, conv, stats.shape[3] == 3, 0,
+        max(scores.itemsize, weight.itemsize), scores.device,
+    )  # fmt: skip
+    out = weight.new_empty(shape)
+    launch(scores, out, band_matrix(weight, band), stats, bias, None, None)
     return out
 
 
-def convolve_grad(grad_out: Tensor, scores: Tensor, weight: Tensor, top: int, left: int) -> Tensor:
-    """The probabilities' gradient, in the scores' shape. Above the diagonal it is left unwritten."""
-    grad = scores.new_empty(scores.shape)
-    _, _, kernel_rows, kernel_cols = weight.shape
-    _launch(
-        grad_out, None, weight, None, grad, kernel_rows - 1 - top, kernel_cols - 1 - left, transposed=True
-    )
+def scores_grad(
+    grad_out: Tensor, scores: Tensor, stats: Tensor, means: Tensor, weight: Tensor, conv: Convolution
+) -> Tensor:
+    band, launch, shape = _prepare(
+        scores.shape, scores.stride(), grad_out.stride(), weight.shape, conv, stats.shape[3] == 3,
+        means.shape[3], max(scores.itemsize, weight.itemsize), scores.device,
+    )  # fmt: skip
+    grad = scores.new_empty(shape)
+    launch(grad_out, grad, band_matrix(weight, band), stats, None, scores, means)
     return grad
 
 
-def _launch(
-    source: Tensor,
-    stats: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    top: int,
-    left: int,
-    *,
-    transposed: bool,
-) -> None:
-    batch, source_channels, source_length, _ = source.shape
-    _, target_channels, target_length, _ = target.shape
-    groups = (target_channels if transposed else source_channels) // weight.shape[1]
-    block_m, block_k, block_cols = _choose_tiles(source.element_size(), weight.shape[3])
-    targets, sources = target_channels // groups, source_channels // groups
-    band = plan_band(targets, sources, *weight.shape[2:], block_m, block_k)
-    tiles = ceil_div(target_length, band.ROWS) * ceil_div(target_length, block_cols)
-    convolve_kernel[batch * groups * tiles, band.M_TILES](
-        source, stats, band_matrix(weight, groups, band, transposed=transposed), bias, target,
-        source_length, target_length, top, *source.stride(), 0 if bias is None else bias.stride(0),
-        LEFT=left, GROUPS=groups, ZERO_ABOVE=not transposed, **band._asdict(), BLOCK_COLS=block_cols,
-        num_stages=STAGES, **COMPILER_OPTIONS,
+def _choose_tile(itemsize: int, weight_shape: torch.Size, transposed: bool) -> tuple[int, int, int, int, int]:
+    """BLOCK_M, BLOCK_K, BLOCK_COLS, warps and the most tiles a program, as measured on an H100."""
+    if itemsize == 4:
+        return 32, 32, 64, 4, 8
+    return (32, 32, 128, 4, 8) if weight_shape[3] <= RUN.value else (64, 32, 64, 4, 8)
+
+
+@remember
+def _prepare(
+    shape: torch.Size,
+    scores_strides: tuple[int, ...],
+    grad_strides: tuple[int, ...] | None,
+    weight_shape: torch.Size,
+    conv: Convolution,
+    sparse: bool,
+    mean_parts: int,
+    itemsize: int,
+    device: torch.device,
+) -> tuple[Band, Launch, tuple[int, ...]]:
+    batch, _, length, _ = shape
+    transposed = grad_strides is not None
+    *tile, warps, most_tiles = _choose_tile(itemsize, weight_shape, transposed)
+    band = plan_band(weight_shape, conv, tile, transposed=transposed)
+    if transposed:
+        source_length, side, rows, cols = conv.out_length, length, length, length
+    else:
+        source_length, side = length, conv.out_length
+        rows, cols = (side - 1) * conv.row_stride + 1, (side - 1) * conv.col_stride + 1
+    channels, bands, tiles = (
+        band.GROUPS * band.TARGETS,
+        count_bands(band, rows),
+        ceil_div(cols, band.BLOCK_COLS),
+    )
+    all_bands = batch * band.GROUPS * bands
+    # A long stretch pays for its set-up once, but the GPU must still be filled several times over.
+    stretch_tiles = min(
+        max(all_bands * band.M_TILES * tiles // (16 * processor_count(device)), 1), most_tiles
+    )
+    stretches = ceil_div(tiles, stretch_tiles)
+    launch = Launch(
+        convolve_kernel, (all_bands * stretches, band.M_TILES),
+        source_strides=grad_strides or scores_strides, scores_strides=scores_strides,
+        target_strides=(channels * side * side, side * side, side, 1),
+        source_length=source_length, target_length=side, bands=bands, stretches=stretches,
+        stretch_tiles=stretch_tiles, BAND=band, SPARSE=sparse, MEAN_PARTS=mean_parts,
+        num_warps=warps, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
+    return band, launch, (batch, channels, side, side)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from kcli.kernels.mta.function import multi_token_attention
-from kcli.kernels.mta.options import Size, as_pair, check_options
+from kcli.kernels.mta.options import Size, as_pair, check_channels
 
 
 class MultiTokenAttention(nn.Module):
@@ -30,7 +30,7 @@ class MultiTokenAttention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_options(in_channels, out_channels, stride, dilation, groups, sparse)
+        check_channels(in_channels, out_channels, groups)
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.kernel_size = as_pair("kernel_size", kernel_size, least=1)
@@ -60,6 +60,6 @@ class MultiTokenAttention(nn.Module):
     def extra_repr(self) -> str:
         return (
             f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
-            f"padding={self.padding}, groups={self.groups}, bias={self.bias is not None}, "
-            f"causal_conv={self.causal_conv}"
+            f"stride={self.stride}, padding={self.padding}, dilation={self.dilation}, groups={self.groups}, "
+            f"bias={self.bias is not None}, sparse={self.sparse}, causal_conv={self.causal_conv}"
         )

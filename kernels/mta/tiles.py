@@ -1,8 +1,10 @@
-"""Tiles of a causal matrix: loaded plain, as softmax probabilities or shifted along the keys, and stored.
+"""Tiles of a causal matrix [B, C, L, L]: loaded plain, as probabilities or shifted along the keys, and stored.
 
-`row_ptrs` [rows] point at column 0. `last` [rows] is each row's last visible column, which is its own index,
-or −1 for a row outside the matrix. `stats` comes from `load_stats`.
+A strided convolution is computed as a plain one. Its output is thought of as spread over the plain one's
+positions, `SPACING` apart: stores skip the gaps, and loads find zeros there.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,102 +15,119 @@ RUN = tl.constexpr(8)  # columns that one thread holds after a 16-byte load of 1
 STAGES = 1  # for kernels that call `load_shifted`: pipelining would fetch each overlapping tile in full
 
 
-@triton.jit
-def last_visible(rows: tl.tensor, wanted: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return tl.where(wanted & (rows >= 0) & (rows < length), rows, -1)
+class Rows(NamedTuple):
+    """Some rows of a causal matrix, from any of its channels."""
+
+    pointers: tl.tensor  # to column 0
+    last: tl.tensor  # the last visible column, which is the row's index, or −1 for a row that is not there
+    length: tl.tensor
+    stride_col: tl.tensor
 
 
 @triton.jit
-def load_causal(
-    row_ptrs: tl.tensor,
-    last: tl.tensor,
-    cols: tl.tensor,
+def open_rows(
+    matrix_ptr: tl.tensor,
+    strides: tl.tuple,
     length: tl.tensor,
-    stride_col: tl.tensor,
-    FILL: tl.constexpr,
-) -> tl.tensor:
-    """[rows, cols], with FILL above the diagonal and outside the matrix."""
+    batch: tl.tensor,
+    channels: tl.tensor,
+    rows: tl.tensor,
+    SPACING: tl.constexpr = 1,
+) -> Rows:
+    """A row outside the matrix reads as empty, and is not written."""
+    rows = _unspread(rows, SPACING)
+    matrix_ptr += batch.to(tl.int64) * strides[0]
+    pointers = matrix_ptr + channels.to(tl.int64) * strides[1] + rows.to(tl.int64) * strides[2]
+    return Rows(pointers, tl.where((rows >= 0) & (rows < length), rows, -1), length, strides[3])
+
+
+@triton.jit
+def _unspread(positions: tl.tensor, SPACING: tl.constexpr) -> tl.tensor:
+    if SPACING > 1:
+        positions = tl.where(positions % SPACING == 0, positions // SPACING, -1)
+    return positions
+
+
+@triton.jit
+def load_causal(rows: Rows, cols: tl.tensor, FILL: tl.constexpr) -> tl.tensor:
+    """fp32 [rows, cols], with FILL above the diagonal and outside the matrix."""
     # A mask that changes only every 16 columns keeps the load wide; the exact one applies in registers.
-    end = tl.minimum((last + 16) // 16 * 16, length)
+    end = tl.minimum((rows.last + 16) // 16 * 16, rows.length)
     cols = cols[None, :]
-    pointers = row_ptrs[:, None] + cols.to(tl.int64) * stride_col
+    pointers = rows.pointers[:, None] + cols.to(tl.int64) * rows.stride_col
     tile = tl.load(pointers, mask=(cols >= 0) & (cols < end[:, None]), other=FILL)
-    return tl.where(cols <= last[:, None], tile, FILL)
+    return tl.where(cols <= rows.last[:, None], tile.to(tl.float32), FILL)
 
 
 @triton.jit
-def store_causal(
-    matrices_ptr: tl.tensor,
-    planes: tl.tensor,
-    last: tl.tensor,
-    cols: tl.tensor,
-    length: tl.tensor,
-    tile: tl.tensor,
-) -> None:
-    """Write [rows, cols] of a contiguous [B·C, L, L], with zeros above the diagonal."""
-    cols, last = cols[None, :], last[:, None]
-    pointers = matrices_ptr + ((planes * length)[:, None] + last) * length + cols
-    tl.store(pointers, tl.where(cols <= last, tile, 0.0), mask=(last >= 0) & (cols < length))
+def store_causal(rows: Rows, cols: tl.tensor, tile: tl.tensor, SPACING: tl.constexpr = 1) -> None:
+    """Write [rows, cols], with zeros above the diagonal."""
+    cols, last = _unspread(cols, SPACING)[None, :], rows.last[:, None]
+    pointers = rows.pointers[:, None] + cols.to(tl.int64) * rows.stride_col
+    tl.store(
+        pointers, tl.where(cols <= last, tile, 0.0), mask=(last >= 0) & (cols >= 0) & (cols < rows.length)
+    )
 
 
 @triton.jit
-def load_stats(stats_ptr: tl.tensor, planes: tl.tensor, last: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """Each row's maximum and normaliser, from [B·C, L, 2]; nothing if `stats_ptr` is None."""
+def load_stats(stats_ptr: tl.tensor, planes: tl.tensor, rows: Rows, SPARSE: tl.constexpr) -> tl.tuple:
+    """What row_stats.py stored for these rows. A plane is batch · C + channel."""
+    pointers = stats_ptr + (planes.to(tl.int64) * rows.length + rows.last) * (2 + SPARSE)
     stats: tl.tuple = ()
-    if stats_ptr is not None:
-        pointers = stats_ptr + (planes * length + last) * 2
-        stats = tl.load(pointers, mask=last >= 0, other=0.0), tl.load(pointers + 1, mask=last >= 0, other=0.0)
+    for index in tl.static_range(2 + SPARSE):
+        stats = stats + (tl.load(pointers + index, mask=rows.last >= 0, other=0.0),)
     return stats
 
 
 @triton.jit
-def load_probs(
-    row_ptrs: tl.tensor,
-    last: tl.tensor,
-    cols: tl.tensor,
-    length: tl.tensor,
-    stride_col: tl.tensor,
-    stats: tl.tuple,
-) -> tl.tensor:
-    """The causal softmax of the scores at [rows, cols], in fp32."""
-    row_max, normaliser = stats
-    scores = load_causal(row_ptrs, last, cols, length, stride_col, float("-inf"))
-    return exp(scores.to(tl.float32) - row_max[:, None]) * normaliser[:, None]
+def load_probs(rows: Rows, cols: tl.tensor, stats: tl.tuple) -> tl.tensor:
+    """The softmax or, given a threshold, the sparsemax of the scores at [rows, cols]."""
+    below_max = load_causal(rows, cols, float("-inf")) - stats[0][:, None]
+    if len(stats) == 2:
+        probs = exp(below_max) * stats[1][:, None]
+    else:
+        probs = tl.maximum(below_max - stats[2][:, None], 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return probs
 
 
 @triton.jit
 def load_shifted(
-    row_ptrs: tl.tensor,
-    last: tl.tensor,
-    first_col: tl.tensor,
-    length: tl.tensor,
-    stride_col: tl.tensor,
-    stats: tl.tuple,
-    LEFT: tl.constexpr,
-    TAPS: tl.constexpr,
-    BLOCK_COLS: tl.constexpr,
+    rows: Rows, first_col: tl.tensor, stats: tl.tuple, BAND: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
-    """TAPS tiles [rows, BLOCK_COLS], of which tile t starts at column first_col − LEFT + t.
+    """A tile [rows, BLOCK_COLS] for each tap t, from column first_col − LEFT + t · COL_DILATION on.
+
+    With `stats` they are probabilities; without, the output's gradient.
 
     A load that starts off a 16-byte boundary goes element by element. So only aligned tiles are loaded, a run
     apart, and split into phases: phase p is column p of every run. Any 8 phases in a row make a shifted tile,
     within the thread. The overlapping loads hit the L1 cache, and unused phases are never computed.
     """
-    RUNS_BEFORE: tl.constexpr = (LEFT + RUN - 1) // RUN
-    FIRST_PHASE: tl.constexpr = RUNS_BEFORE * RUN - LEFT
-    phases = ()
-    for run in tl.static_range((FIRST_PHASE + TAPS + 2 * RUN - 2) // RUN):
-        cols = first_col + (run - RUNS_BEFORE) * RUN + tl.arange(0, BLOCK_COLS)
+    RUNS: tl.constexpr = _runs_under_taps(BAND.LEFT, BAND.TAPS, BAND.COL_DILATION)
+    phases: tl.tuple = ()
+    for index in tl.static_range(len(RUNS)):
+        cols = first_col + RUNS[index] * RUN + tl.arange(0, BAND.BLOCK_COLS)
         if len(stats) == 0:
-            tile = load_causal(row_ptrs, last, cols, length, stride_col, 0.0).to(tl.float32)
+            tile = load_causal(rows, _unspread(cols, BAND.COL_STRIDE), 0.0)
         else:
-            tile = load_probs(row_ptrs, last, cols, length, stride_col, stats)
+            tile = load_probs(rows, cols, stats)
         phases = phases + _to_phases(tile)
     tiles: tl.tuple = ()
-    for tap in tl.static_range(TAPS):
+    for tap in tl.static_range(BAND.TAPS):
         # Cast last: Triton 3.6 fails to compile a product whose operand comes straight from a reshape.
-        tiles = tiles + (_from_phases(phases, FIRST_PHASE + tap).to(row_ptrs.dtype.element_ty),)
+        tiles = tiles + (
+            _from_phases(phases, _phase_of(tap * BAND.COL_DILATION - BAND.LEFT, RUNS)).to(DTYPE),
+        )
     return tiles
+
+
+@triton.constexpr_function
+def _runs_under_taps(left: int, taps: int, dilation: int) -> tuple[int, ...]:
+    return tuple(sorted({(tap * dilation - left + end) // 8 for tap in range(taps) for end in (0, 7)}))
+
+
+@triton.constexpr_function
+def _phase_of(col: int, runs: tuple[int, ...]) -> int:
+    return list(runs).index(col // 8) * 8 + col % 8
 
 
 @triton.jit

@@ -1,8 +1,12 @@
-"""Gradients of the weight and the bias.
+"""The backward's first pass: gradients of the weight and the bias, and each row's mean gradient.
 
-The gradient of band.py's matrix is grad_out[m, col] · probs[k, col + tap − left]ᵀ, a product over columns.
-A program owns one tile of it and adds up several bands, each as far as the diagonal. It stores the entries
-that hold a weight, and a sum over programs and rows ends the job: without atomics, reruns give equal bits.
+The gradient of the transposed band's matrix is probs[m, col] · grad_out[k, col + tap · dilation − left]ᵀ, a
+product over columns. A program owns one tile of it, for several bands, each as far as the diagonal. It keeps
+the entries that hold a weight, and a second kernel adds them up: without atomics, reruns give equal bits.
+
+The softmax's backward needs each row's Σ probs · grad_probs. That is the same product, times the matrix and
+summed over k and taps. So it comes almost free, and the probabilities' gradient is never stored. Sparsemax
+takes its mean evenly over the support, which needs a launch of its own.
 """
 
 import torch
@@ -10,122 +14,195 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, processor_count
+from kcli.kernels.common.launch import ceil_div, next_power_of_2, processor_count
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.mta.band import plan_band
-from kcli.kernels.mta.tiles import RUN, STAGES, last_visible, load_causal, load_shifted, load_stats
+from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
+from kcli.kernels.common.prepared import Launch, remember
+from kcli.kernels.mta.band import band_rows, count_bands, plan_band, sources_of, targets_of, weight_index
+from kcli.kernels.mta.options import Convolution
+from kcli.kernels.mta.tiles import RUN, STAGES, load_probs, load_shifted, load_stats, open_rows
 
 
-@triton.jit(do_not_specialize=["batches", "top"])
+@triton.jit(do_not_specialize=["batches", "bands"])
 def weight_grad_kernel(
     scores_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     grad_ptr: tl.tensor,
-    partial_ptr: tl.tensor,  # [shares, band rows, C_out, a filter's weights and then its bias], contiguous
-    batches: tl.tensor,
+    weight_ptr: tl.tensor,
+    terms_ptr: tl.tensor,  # [every weight and then every bias, shares, ROWS]; or None
+    means_ptr: tl.tensor,  # [B, C_in, L, steps]; or None
+    scores_strides: tl.tuple,
+    grad_strides: tl.tuple,
     length: tl.tensor,
     out_length: tl.tensor,
-    top: tl.tensor,
-    stride_scores_batch: tl.tensor,
-    stride_scores_channel: tl.tensor,
-    stride_scores_row: tl.tensor,
-    stride_scores_col: tl.tensor,
-    stride_grad_batch: tl.tensor,
-    stride_grad_channel: tl.tensor,
-    stride_grad_row: tl.tensor,
-    stride_grad_col: tl.tensor,
-    LEFT: tl.constexpr,
-    GROUPS: tl.constexpr,
-    TARGETS: tl.constexpr,
-    SOURCES: tl.constexpr,
-    KERNEL_ROWS: tl.constexpr,
-    KERNEL_COLS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    M_TILES: tl.constexpr,
-    K_TILES: tl.constexpr,
-    TAPS: tl.constexpr,
-    PASSES: tl.constexpr,
-    BLOCK_COLS: tl.constexpr,
+    batches: tl.tensor,
+    bands: tl.tensor,
+    BAND: tl.constexpr,
+    SPARSE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    tap_pass = tl.program_id(0) % PASSES
-    k_tile = tl.program_id(0) // PASSES % K_TILES
-    m_tile = tl.program_id(0) // (PASSES * K_TILES) % M_TILES
-    group = (tl.program_id(0) // (PASSES * K_TILES * M_TILES)).to(tl.int64)
+    STEPS: tl.constexpr = BAND.K_TILES * BAND.PASSES
+    DTYPE: tl.constexpr = weight_ptr.dtype.element_ty
+    step = tl.program_id(0) % STEPS
+    m_tile = tl.program_id(0) // STEPS % BAND.M_TILES
+    group = tl.program_id(0) // (STEPS * BAND.M_TILES)
     share, shares = tl.program_id(1), tl.num_programs(1)
+    m = m_tile * BAND.BLOCK_M + tl.arange(0, BAND.BLOCK_M)
+    k = step // BAND.PASSES * BAND.BLOCK_K + tl.arange(0, BAND.BLOCK_K)
+    first_tap = step % BAND.PASSES * BAND.TAPS
 
-    m = m_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    k = k_tile * BLOCK_K + tl.arange(0, BLOCK_K)
-    m_rows, out_channels = m // TARGETS, group * TARGETS + m % TARGETS
-    k_rows, in_channels = k // SOURCES, group * SOURCES + k % SOURCES
-
-    sums: tl.tuple = ()
-    for _ in tl.static_range(TAPS):
-        sums = sums + (tl.zeros([BLOCK_M, BLOCK_K], tl.float32),)
     # A product with ones adds up the columns without passing values between threads.
-    ones = tl.full([BLOCK_COLS, 16], 1.0, grad_ptr.dtype.element_ty)
-    bias_sums = tl.zeros([BLOCK_M, 16], tl.float32)
-
-    bands = tl.cdiv(out_length, ROWS)
+    ones = tl.full([BAND.BLOCK_COLS, 16], 1.0, DTYPE)
+    bias_sums = tl.zeros([BAND.BLOCK_K, 16], tl.float32)
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
     for item in range(share, bands * batches, shares):
-        batch = tl.cast(item % batches, tl.int64)
-        first_row = (bands - 1 - item // batches) * ROWS  # the longest first
-        grad_rows, rows = first_row + m_rows, first_row - top + k_rows
-        grad_last = last_visible(grad_rows, m_rows < ROWS, out_length)
-        last = last_visible(rows, k_rows < ROWS + KERNEL_ROWS - 1, length)
-        grad_ptrs = grad_ptr + batch * stride_grad_batch + out_channels * stride_grad_channel
-        grad_ptrs += grad_rows.to(tl.int64) * stride_grad_row
-        row_ptrs = scores_ptr + batch * stride_scores_batch + in_channels * stride_scores_channel
-        row_ptrs += rows.to(tl.int64) * stride_scores_row
-        stats = load_stats(stats_ptr, batch * GROUPS * SOURCES + in_channels, last, length)
+        batch = item % batches
+        first_row, last_row = band_rows(bands - 1 - item // batches, BAND)  # the longest first
+        # The bias also reaches outputs that read only padding, so bands and tiles may lie outside the scores.
+        first_row, last_row = first_row + min(BAND.TOP, 0), last_row + min(BAND.TOP, 0)
+        last_col = tl.maximum(
+            last_row, (last_row - BAND.TOP) // BAND.ROW_STRIDE * BAND.COL_STRIDE + BAND.LEFT
+        )
+        channels, rows = targets_of(m, group, first_row, BAND)
+        scores = open_rows(scores_ptr, scores_strides, length, batch, channels, rows)
+        planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
+        stats = load_stats(stats_ptr, planes, scores, SPARSE)
+        grad_channels, grad_rows = sources_of(k, group, first_row, BAND)
+        grad = open_rows(grad_ptr, grad_strides, out_length, batch, grad_channels, grad_rows, BAND.ROW_STRIDE)
 
-        for first_col in range(0, tl.minimum(first_row + ROWS, out_length), BLOCK_COLS):
-            cols = first_col + tl.arange(0, BLOCK_COLS)
-            grad = load_causal(grad_ptrs, grad_last, cols, out_length, stride_grad_col, 0.0)
+        sums: tl.tuple = ()
+        for _ in tl.static_range(BAND.TAPS):
+            sums = sums + (tl.zeros([BAND.BLOCK_K, BAND.BLOCK_M], tl.float32),)
+        for tile in range(min(BAND.LEFT, 0) // BAND.BLOCK_COLS, last_col // BAND.BLOCK_COLS + 1):
+            first_col = tile * BAND.BLOCK_COLS
+            probs = load_probs(scores, first_col + tl.arange(0, BAND.BLOCK_COLS), stats)
+            if SPARSE and means_ptr is not None:
+                probs = (probs > 0).to(tl.float32)
             shifted = load_shifted(
-                row_ptrs, last, first_col + tap_pass * RUN, length, stride_scores_col, stats,
-                LEFT, TAPS, BLOCK_COLS,
-            )  # fmt: skip
+                grad, first_col + step % BAND.PASSES * (RUN * BAND.COL_DILATION), (), BAND, DTYPE
+            )
             updated: tl.tuple = ()
-            for tap in tl.static_range(TAPS):
-                updated = updated + (dot(grad, tl.trans(shifted[tap]), sums[tap]),)
+            for tap in tl.static_range(BAND.TAPS):
+                updated = updated + (dot(shifted[tap], tl.trans(probs.to(DTYPE)), sums[tap]),)
             sums = updated
-            bias_sums = dot(grad, ones, bias_sums)
+            if terms_ptr is not None:
+                bias_sums = dot(shifted[0], ones, bias_sums)
 
-    FILTER: tl.constexpr = SOURCES * KERNEL_ROWS * KERNEL_COLS
-    filter_ptrs = partial_ptr + ((share * ROWS + m_rows) * GROUPS * TARGETS + out_channels) * (FILTER + 1)
-    kernel_row = k_rows[None, :] - m_rows[:, None]
-    holds_weight = (m_rows < ROWS)[:, None] & (kernel_row >= 0) & (kernel_row < KERNEL_ROWS)
-    offsets = ((k % SOURCES)[None, :] * KERNEL_ROWS + kernel_row) * KERNEL_COLS
-    for tap in tl.static_range(TAPS):
-        kernel_col = tap_pass * TAPS + tap
-        if kernel_col < KERNEL_COLS:
-            tl.store(filter_ptrs[:, None] + offsets + kernel_col, sums[tap], mask=holds_weight)
-    if k_tile == 0 and tap_pass == 0:
-        tl.store(filter_ptrs + FILTER, tl.sum(bias_sums, axis=1) / 16, mask=m_rows < ROWS)
+        weighted = tl.zeros([BAND.BLOCK_K, BAND.BLOCK_M], tl.float32)
+        for tap in tl.static_range(BAND.TAPS):
+            index, is_weight = weight_index(m[None, :], k[:, None], first_tap + tap, group, BAND)
+            if means_ptr is not None:
+                weighted += sums[tap] * tl.load(weight_ptr + index, mask=is_weight, other=0.0).to(tl.float32)
+            if terms_ptr is not None:
+                pointers = (
+                    terms_ptr + (index.to(tl.int64) * shares + share) * BAND.ROWS + m[None, :] // BAND.TARGETS
+                )
+                earlier = tl.load(pointers, mask=is_weight & (item != share), other=0.0)
+                tl.store(pointers, earlier + sums[tap], mask=is_weight)
+        if means_ptr is not None:
+            means = tl.sum(weighted, axis=0) * (stats[1] if SPARSE else 1.0)
+            tl.store(
+                means_ptr + (planes.to(tl.int64) * length + rows) * STEPS + step, means, mask=scores.last >= 0
+            )
+        tl.debug_barrier()  # the next band reads these terms
+
+    if terms_ptr is not None and m_tile == 0 and first_tap == 0:
+        WEIGHTS: tl.constexpr = (
+            BAND.GROUPS * BAND.TARGETS * BAND.SOURCES * BAND.KERNEL_ROWS * BAND.KERNEL_COLS
+        )
+        bias = WEIGHTS + group * BAND.SOURCES + k % BAND.SOURCES
+        bias_ptrs = terms_ptr + (bias.to(tl.int64) * shares + share) * BAND.ROWS + k // BAND.SOURCES
+        tl.store(bias_ptrs, tl.sum(bias_sums, axis=1) / 16, mask=k < BAND.ROWS * BAND.SOURCES)
 
 
-def weight_and_bias_grads(
-    grad_out: Tensor, scores: Tensor, stats: Tensor, weight: Tensor, top: int, left: int
-) -> tuple[Tensor, Tensor]:
-    batch, in_channels, length, _ = scores.shape
-    _, out_channels, out_length, _ = grad_out.shape
-    groups = in_channels // weight.shape[1]
-    block_m, block_k, block_cols = (32, 32, 32) if scores.dtype == torch.float32 else (64, 32, 64)
-    band = plan_band(out_channels // groups, *weight.shape[1:], block_m, block_k)
-    tiles = groups * band.M_TILES * band.K_TILES * band.PASSES
-    # Enough programs to even out the bands' lengths, and few enough to keep the partial sums small.
-    shares = min(
-        batch * ceil_div(out_length, band.ROWS), ceil_div(16 * processor_count(scores.device), tiles)
-    )
-    filter_size = weight.numel() // out_channels
-    partial = scores.new_empty((shares * band.ROWS, out_channels, filter_size + 1), dtype=torch.float32)
-    weight_grad_kernel[tiles, shares](
-        scores, stats, grad_out, partial, batch, length, out_length, top,
-        *scores.stride(), *grad_out.stride(),
-        LEFT=left, GROUPS=groups, **band._asdict(), BLOCK_COLS=block_cols,
-        num_stages=STAGES, **COMPILER_OPTIONS,
+@triton.jit(do_not_specialize=["terms"])
+def sum_terms_kernel(
+    terms_ptr: tl.tensor,
+    weight_grad_ptr: tl.tensor,
+    bias_grad_ptr: tl.tensor,
+    terms: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    parameter = tl.program_id(0)
+    terms_ptr += parameter.to(tl.int64) * terms
+    sums = tl.zeros([BLOCK], tl.float32)
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
+    for first in range(0, terms, BLOCK):
+        offsets = first + tl.arange(0, BLOCK)
+        sums += tl.load(terms_ptr + offsets, mask=offsets < terms, other=0.0)
+    if parameter < WEIGHTS:
+        tl.store(weight_grad_ptr + parameter, tl.sum(sums))
+    else:
+        tl.store(bias_grad_ptr + parameter - WEIGHTS, tl.sum(sums))
+
+
+def weight_grads_and_means(
+    grad_out: Tensor,
+    scores: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    conv: Convolution,
+    *,
+    needs_parameters: bool,
+    needs_means: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    sparse = stats.shape[3] == 3
+    multiply, add_up, terms_size, means_shape = _prepare(
+        scores.shape, scores.stride(), grad_out.stride(), weight.shape, conv, sparse,
+        max(scores.itemsize, weight.itemsize), scores.device,
     )  # fmt: skip
-    total = partial.sum(0)
-    return total[:, :-1].reshape(weight.shape).to(weight.dtype), total[:, -1].to(weight.dtype)
+    terms = stats.new_empty(terms_size) if needs_parameters else None
+    means = stats.new_empty(means_shape) if needs_means else None
+    if sparse and needs_parameters and needs_means:
+        multiply(scores, stats, grad_out, weight, None, means)
+        multiply(scores, stats, grad_out, weight, terms, None)
+    else:
+        multiply(scores, stats, grad_out, weight, terms, means)
+    if terms is None:
+        return None, None, means
+    grad_weight, grad_bias = weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])
+    add_up(terms, grad_weight, grad_bias)
+    return grad_weight, grad_bias, means
+
+
+def _choose_tile(itemsize: int, weight_shape: torch.Size) -> tuple[int, int, int, int, int]:
+    """BLOCK_M, BLOCK_K, BLOCK_COLS, warps and programs a processor, as measured on an H100."""
+    return (32, 32, 32, 4, 16) if itemsize == 4 else (32, 32, 128, 4, 16)
+
+
+@remember
+def _prepare(
+    shape: torch.Size,
+    scores_strides: tuple[int, ...],
+    grad_strides: tuple[int, ...],
+    weight_shape: torch.Size,
+    conv: Convolution,
+    sparse: bool,
+    itemsize: int,
+    device: torch.device,
+) -> tuple[Launch, Launch, int, tuple[int, ...]]:
+    batch, channels, length, _ = shape
+    *tile, warps, load = _choose_tile(itemsize, weight_shape)
+    band = plan_band(weight_shape, conv, tile, transposed=True)
+    steps = band.K_TILES * band.PASSES
+    tiles = band.GROUPS * band.M_TILES * steps
+    end = max(length, (conv.out_length - 1) * conv.row_stride + 1 + band.TOP)
+    bands = count_bands(band, end - min(band.TOP, 0))
+    # Enough programs to even out the bands' lengths, and few enough to keep the terms few.
+    shares = min(batch * bands, ceil_div(load * processor_count(device), tiles))
+    multiply = Launch(
+        weight_grad_kernel, (tiles, shares), scores_strides=scores_strides, grad_strides=grad_strides,
+        length=length, out_length=conv.out_length, batches=batch, bands=bands, BAND=band, SPARSE=sparse,
+        num_warps=warps, num_stages=STAGES, **early_launch(device),
+    )  # fmt: skip
+    weights, terms = weight_shape.numel(), shares * band.ROWS
+    parameters = weights + weight_shape[0]
+    add_up = Launch(
+        sum_terms_kernel, (parameters,), terms=terms, WEIGHTS=weights, BLOCK=2048 if terms > 256 else 256,
+        **early_launch(device),
+    )  # fmt: skip
+    return multiply, add_up, parameters * terms, (batch, channels, length, steps)
