@@ -52,6 +52,10 @@ class Band(NamedTuple):
     TAPS: int  # taps that share one load of the source
     PASSES: int  # such loads that cover the kernel's width
 
+    def as_argument(self) -> "Band":
+        """Triton takes a constant's plain fields in sums, but not in shapes."""
+        return Band(*map(tl.constexpr, self))
+
 
 def plan_band(
     weight_shape: torch.Size, conv: Convolution, tile: tuple[int, int, int], *, transposed: bool
@@ -160,5 +164,5 @@ def band_matrix(weight: Tensor, band: Band) -> Tensor:
 @remember
 def _prepare(band: Band, device: torch.device) -> tuple[Launch, int]:
     groups, tiles, taps = band.GROUPS, band.M_TILES * band.K_TILES, band.PASSES * band.TAPS
-    launch = Launch(band_matrix_kernel, (groups, tiles, taps), BAND=band, **early_launch(device))
+    launch = Launch(band_matrix_kernel, (groups, tiles, taps), BAND=band.as_argument(), **early_launch(device))
     return launch, groups * tiles * taps * band.BLOCK_M * band.BLOCK_K

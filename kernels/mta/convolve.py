@@ -74,9 +74,9 @@ def convolve_kernel(
             planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
             scores = open_rows(scores_ptr, scores_strides, target_length, batch, channels, rows)
             target_stats = load_stats(stats_ptr, planes, scores, SPARSE)
-            means_ptr += (planes.to(tl.int64) * target_length + rows) * MEAN_PARTS
+            mean_ptrs = means_ptr + (planes.to(tl.int64) * target_length + rows) * MEAN_PARTS
             for part in range(MEAN_PARTS):
-                start -= tl.load(means_ptr + part, mask=target.last >= 0, other=0.0)
+                start -= tl.load(mean_ptrs + part, mask=target.last >= 0, other=0.0)
         elif bias_ptr is not None:
             start += tl.load(bias_ptr + channels).to(tl.float32)
 
@@ -215,7 +215,7 @@ def _prepare(
         source_strides=grad_strides or scores_strides, scores_strides=scores_strides,
         target_strides=(channels * side * side, side * side, side, 1),
         source_length=source_length, target_length=side, bands=bands, stretches=stretches,
-        stretch_tiles=stretch_tiles, BAND=band, SPARSE=sparse, MEAN_PARTS=mean_parts,
+        stretch_tiles=stretch_tiles, BAND=band.as_argument(), SPARSE=sparse, MEAN_PARTS=mean_parts,
         num_warps=warps, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
     return band, launch, (batch, channels, side, side)

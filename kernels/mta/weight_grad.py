@@ -196,7 +196,7 @@ def _prepare(
     shares = min(batch * bands, ceil_div(load * processor_count(device), tiles))
     multiply = Launch(
         weight_grad_kernel, (tiles, shares), scores_strides=scores_strides, grad_strides=grad_strides,
-        length=length, out_length=conv.out_length, batches=batch, bands=bands, BAND=band, SPARSE=sparse,
+        length=length, out_length=conv.out_length, batches=batch, bands=bands, BAND=band.as_argument(), SPARSE=sparse,
         num_warps=warps, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
     weights, terms = weight_shape.numel(), shares * band.ROWS
