@@ -21,11 +21,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div
+from kcli.kernels.common.launch import INTERPRETING, ceil_div
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
+from kcli.kernels.mta.fragments import RUN
 from kcli.kernels.mta.options import Convolution
-from kcli.kernels.mta.tiles import RUN
 
 
 class Band(NamedTuple):
@@ -53,8 +53,8 @@ class Band(NamedTuple):
     PASSES: int  # such loads that cover the kernel's width
 
     def as_argument(self) -> "Band":
-        """Triton takes a constant's plain fields in sums, but not in shapes."""
-        return Band(*map(tl.constexpr, self))
+        """The compiler needs each field marked as a constant. The interpreter needs plain integers."""
+        return self if INTERPRETING else Band(*map(tl.constexpr, self))
 
 
 def plan_band(
@@ -143,11 +143,11 @@ def band_matrix_kernel(
 def load_matrices(
     matrix_ptr: tl.tensor, group: tl.tensor, m_tile: tl.tensor, step: tl.tensor, BAND: tl.constexpr
 ) -> tl.tuple:
-    """[BLOCK_M, BLOCK_K] for each tap of a step, which is k tile · PASSES + pass."""
+    """[BLOCK_K, BLOCK_M] for each tap of a step, which is k tile · PASSES + pass."""
     SIZE: tl.constexpr = BAND.BLOCK_M * BAND.BLOCK_K
     block = (group * BAND.M_TILES + m_tile) * (BAND.K_TILES * BAND.PASSES) + step
     matrix_ptr += block.to(tl.int64) * (BAND.TAPS * SIZE)
-    offsets = tl.arange(0, BAND.BLOCK_M)[:, None] * BAND.BLOCK_K + tl.arange(0, BAND.BLOCK_K)[None, :]
+    offsets = tl.arange(0, BAND.BLOCK_K)[:, None] + tl.arange(0, BAND.BLOCK_M)[None, :] * BAND.BLOCK_K
     matrices: tl.tuple = ()
     for tap in tl.static_range(BAND.TAPS):
         matrices = matrices + (tl.load(matrix_ptr + tap * SIZE + offsets),)
@@ -164,5 +164,7 @@ def band_matrix(weight: Tensor, band: Band) -> Tensor:
 @remember
 def _prepare(band: Band, device: torch.device) -> tuple[Launch, int]:
     groups, tiles, taps = band.GROUPS, band.M_TILES * band.K_TILES, band.PASSES * band.TAPS
-    launch = Launch(band_matrix_kernel, (groups, tiles, taps), BAND=band.as_argument(), **early_launch(device))
+    launch = Launch(
+        band_matrix_kernel, (groups, tiles, taps), BAND=band.as_argument(), **early_launch(device)
+    )
     return launch, groups * tiles * taps * band.BLOCK_M * band.BLOCK_K

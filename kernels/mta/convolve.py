@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div, processor_count
+from kcli.kernels.common.launch import ceil_div
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
@@ -25,11 +25,12 @@ from kcli.kernels.mta.band import (
     sources_of,
     targets_of,
 )
+from kcli.kernels.mta.fragments import RUN, as_cols_by_rows, from_cols_by_rows, summing_rows
 from kcli.kernels.mta.options import Convolution
-from kcli.kernels.mta.tiles import RUN, STAGES, load_probs, load_shifted, load_stats, open_rows, store_causal
+from kcli.kernels.mta.tiles import STAGES, load_probs, load_shifted, load_stats, open_rows, store_causal
 
 
-@triton.jit(do_not_specialize=["bands", "stretches", "stretch_tiles"])
+@triton.jit(do_not_specialize=["bands", "tiles"])
 def convolve_kernel(
     source_ptr: tl.tensor,
     target_ptr: tl.tensor,
@@ -44,98 +45,67 @@ def convolve_kernel(
     source_length: tl.tensor,
     target_length: tl.tensor,
     bands: tl.tensor,
-    stretches: tl.tensor,
-    stretch_tiles: tl.tensor,
+    tiles: tl.tensor,
     BAND: tl.constexpr,
     SPARSE: tl.constexpr,
     MEAN_PARTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    stretch, m_tile = tl.program_id(0) % stretches, tl.program_id(1)
-    first_row, last_row = band_rows(tl.program_id(0) // stretches % bands, BAND)
-    batch_group = tl.program_id(0) // stretches // bands
-    batch, group = batch_group // BAND.GROUPS, batch_group % BAND.GROUPS
+    m_tile, tile = tl.program_id(0) % BAND.M_TILES, tl.program_id(0) // BAND.M_TILES
+    first_col = tile % tiles * BAND.BLOCK_COLS
+    first_row, last_row = band_rows(tile // tiles % bands, BAND)
+    batch, group = tile // tiles // bands // BAND.GROUPS, tile // tiles // bands % BAND.GROUPS
 
     ROW_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.ROW_STRIDE
     COL_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.COL_STRIDE
-    channels, rows = targets_of(m_tile * BAND.BLOCK_M + tl.arange(0, BAND.BLOCK_M), group, first_row, BAND)
+    m, cols = summing_rows(BAND.BLOCK_M, BAND.BLOCK_COLS)
+    channels, rows = targets_of(m_tile * BAND.BLOCK_M + m, group, first_row, BAND)
+    cols += first_col
     target = open_rows(target_ptr, target_strides, target_length, batch, channels, rows, ROW_SPACING)
-    first_tile = stretch * stretch_tiles
-    end_tile = tl.minimum(
-        first_tile + stretch_tiles, (target_length - 1) * COL_SPACING // BAND.BLOCK_COLS + 1
-    )
-    visible_tiles = tl.minimum(last_row // ROW_SPACING * COL_SPACING // BAND.BLOCK_COLS + 1, end_tile)
 
     wait_for_previous(EARLY)
     let_next_start(EARLY)
-    if first_tile < visible_tiles:
-        start = tl.zeros([BAND.BLOCK_M], tl.float32)
-        if BAND.TRANSPOSED:
-            planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
-            scores = open_rows(scores_ptr, scores_strides, target_length, batch, channels, rows)
-            target_stats = load_stats(stats_ptr, planes, scores, SPARSE)
-            mean_ptrs = means_ptr + (planes.to(tl.int64) * target_length + rows) * MEAN_PARTS
-            for part in range(MEAN_PARTS):
-                start -= tl.load(mean_ptrs + part, mask=target.last >= 0, other=0.0)
-        elif bias_ptr is not None:
-            start += tl.load(bias_ptr + channels).to(tl.float32)
+    if first_col > last_row // ROW_SPACING * COL_SPACING:
+        store_causal(target, cols, 0.0, COL_SPACING)
+        return
 
-        STEPS: tl.constexpr = BAND.K_TILES * BAND.PASSES
-        place = (
-            source_ptr,
-            source_strides,
-            source_length,
-            stats_ptr,
-            matrix_ptr,
-            batch,
-            group,
-            m_tile,
-            first_row,
+    product = tl.zeros([BAND.BLOCK_COLS, BAND.BLOCK_M], tl.float32)
+    for step in range(BAND.K_TILES * BAND.PASSES):
+        k, source_cols = summing_rows(BAND.BLOCK_K, BAND.BLOCK_COLS)
+        source_channels, source_rows = sources_of(
+            step // BAND.PASSES * BAND.BLOCK_K + k, group, first_row, BAND
         )
-        if STEPS == 1:
-            only_step = _open_step(0, *place, BAND, SPARSE)
-        for tile in range(first_tile, visible_tiles):
-            acc = tl.broadcast_to(start[:, None], [BAND.BLOCK_M, BAND.BLOCK_COLS])
-            for step in range(STEPS):
-                source, stats, matrices = only_step if STEPS == 1 else _open_step(step, *place, BAND, SPARSE)
-                first_col = tile * BAND.BLOCK_COLS + step % BAND.PASSES * (RUN * BAND.COL_DILATION)
-                shifted = load_shifted(source, first_col, stats, BAND, matrix_ptr.dtype.element_ty)
-                for tap in tl.static_range(BAND.TAPS):
-                    acc = dot(matrices[tap], shifted[tap], acc)
-            cols = tile * BAND.BLOCK_COLS + tl.arange(0, BAND.BLOCK_COLS)
-            if BAND.TRANSPOSED:
-                acc = _to_scores_grad(acc, load_probs(scores, cols, target_stats), SPARSE)
-            store_causal(target, cols, acc, COL_SPACING)
+        source_cols += first_col + step % BAND.PASSES * (RUN * BAND.COL_DILATION)
+        source = open_rows(
+            source_ptr, source_strides, source_length, batch, source_channels, source_rows,
+            BAND.ROW_STRIDE if BAND.TRANSPOSED else 1,
+        )  # fmt: skip
+        source_stats: tl.tuple = ()
+        if not BAND.TRANSPOSED:
+            source_stats = load_stats(
+                stats_ptr, batch * (BAND.GROUPS * BAND.SOURCES) + source_channels, source, SPARSE
+            )
+        shifted = load_shifted(source, source_cols, source_stats, BAND)
+        matrices = load_matrices(matrix_ptr, group, m_tile, step, BAND)
+        for tap in tl.static_range(BAND.TAPS):
+            product = dot(
+                as_cols_by_rows(shifted[tap], BAND.BLOCK_COLS).to(matrices[tap].dtype), matrices[tap], product
+            )
+    result = from_cols_by_rows(product)
 
-    for tile in range(tl.maximum(first_tile, visible_tiles), end_tile):
-        store_causal(target, tile * BAND.BLOCK_COLS + tl.arange(0, BAND.BLOCK_COLS), 0.0, COL_SPACING)
-
-
-@triton.jit
-def _open_step(
-    step: tl.tensor,
-    source_ptr: tl.tensor,
-    strides: tl.tuple,
-    length: tl.tensor,
-    stats_ptr: tl.tensor,
-    matrix_ptr: tl.tensor,
-    batch: tl.tensor,
-    group: tl.tensor,
-    m_tile: tl.tensor,
-    first_row: tl.tensor,
-    BAND: tl.constexpr,
-    SPARSE: tl.constexpr,
-) -> tl.tuple:
-    """What a step needs at any column: its source rows, their statistics and its matrices."""
-    k = step // BAND.PASSES * BAND.BLOCK_K + tl.arange(0, BAND.BLOCK_K)
-    channels, rows = sources_of(k, group, first_row, BAND)
-    source = open_rows(
-        source_ptr, strides, length, batch, channels, rows, BAND.ROW_STRIDE if BAND.TRANSPOSED else 1
-    )
-    stats: tl.tuple = ()
-    if not BAND.TRANSPOSED:
-        stats = load_stats(stats_ptr, batch * (BAND.GROUPS * BAND.SOURCES) + channels, source, SPARSE)
-    return source, stats, load_matrices(matrix_ptr, group, m_tile, step, BAND)
+    if BAND.TRANSPOSED:
+        planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
+        scores = open_rows(scores_ptr, scores_strides, target_length, batch, channels, rows)
+        stats = load_stats(stats_ptr, planes, scores, SPARSE)
+        probs = load_probs(scores, cols, stats)
+        mean_ptrs = means_ptr + (planes.to(tl.int64) * target_length + rows) * MEAN_PARTS
+        mean = tl.zeros(rows.shape, tl.float32)
+        for part in range(MEAN_PARTS):
+            mean += tl.load(mean_ptrs + part, mask=target.last >= 0, other=0.0)
+        result = _to_scores_grad(result - (mean * stats[1] if SPARSE else mean), probs, SPARSE)
+    elif bias_ptr is not None:
+        result += tl.load(bias_ptr + channels).to(tl.float32)
+    store_causal(target, cols, result, COL_SPACING)
 
 
 @triton.jit
@@ -171,11 +141,13 @@ def scores_grad(
     return grad
 
 
-def _choose_tile(itemsize: int, weight_shape: torch.Size, transposed: bool) -> tuple[int, int, int, int, int]:
-    """BLOCK_M, BLOCK_K, BLOCK_COLS, warps and the most tiles a program, as measured on an H100."""
-    if itemsize == 4:
-        return 32, 32, 64, 4, 8
-    return (32, 32, 128, 4, 8) if weight_shape[3] <= RUN.value else (64, 32, 64, 4, 8)
+def _choose_tile(itemsize: int, weight_shape: torch.Size, transposed: bool) -> tuple[int, int, int]:
+    """BLOCK_M, BLOCK_K and warps, as measured on an H100."""
+    return TILE
+
+
+TILE = 32, 32, 4
+EXTRA = {}
 
 
 @remember
@@ -192,8 +164,8 @@ def _prepare(
 ) -> tuple[Band, Launch, tuple[int, ...]]:
     batch, _, length, _ = shape
     transposed = grad_strides is not None
-    *tile, warps, most_tiles = _choose_tile(itemsize, weight_shape, transposed)
-    band = plan_band(weight_shape, conv, tile, transposed=transposed)
+    block_m, block_k, warps = _choose_tile(itemsize, weight_shape, transposed)
+    band = plan_band(weight_shape, conv, (block_m, block_k, 64 * warps), transposed=transposed)
     if transposed:
         source_length, side, rows, cols = conv.out_length, length, length, length
     else:
@@ -204,18 +176,12 @@ def _prepare(
         count_bands(band, rows),
         ceil_div(cols, band.BLOCK_COLS),
     )
-    all_bands = batch * band.GROUPS * bands
-    # A long stretch pays for its set-up once, but the GPU must still be filled several times over.
-    stretch_tiles = min(
-        max(all_bands * band.M_TILES * tiles // (16 * processor_count(device)), 1), most_tiles
-    )
-    stretches = ceil_div(tiles, stretch_tiles)
     launch = Launch(
-        convolve_kernel, (all_bands * stretches, band.M_TILES),
+        convolve_kernel, (batch * band.GROUPS * bands * tiles * band.M_TILES,),
         source_strides=grad_strides or scores_strides, scores_strides=scores_strides,
         target_strides=(channels * side * side, side * side, side, 1),
-        source_length=source_length, target_length=side, bands=bands, stretches=stretches,
-        stretch_tiles=stretch_tiles, BAND=band.as_argument(), SPARSE=sparse, MEAN_PARTS=mean_parts,
-        num_warps=warps, num_stages=STAGES, **early_launch(device),
+        source_length=source_length, target_length=side, bands=bands, tiles=tiles,
+        BAND=band.as_argument(), SPARSE=sparse, MEAN_PARTS=mean_parts,
+        num_warps=warps, **EXTRA, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
     return band, launch, (batch, channels, side, side)

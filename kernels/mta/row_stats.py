@@ -35,7 +35,9 @@ def row_stats_kernel(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     batch, channel = program // CHANNELS // row_tiles, program % CHANNELS
     first_row = program // CHANNELS % row_tiles * BLOCK_ROWS
-    rows = open_rows(scores_ptr, strides, length, batch, channel, first_row + tl.arange(0, BLOCK_ROWS))
+    rows = open_rows(
+        scores_ptr, strides, length, batch, channel, first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+    )
     end = tl.minimum(first_row + BLOCK_ROWS, length)
 
     wait_for_previous(EARLY)
@@ -43,15 +45,15 @@ def row_stats_kernel(
     stats = _sparsemax_stats(rows, end, BLOCK_COLS) if SPARSE else _softmax_stats(rows, end, BLOCK_COLS)
     stats_ptr += ((batch * CHANNELS + channel).to(tl.int64) * length + rows.last) * len(stats)
     for index in tl.static_range(len(stats)):
-        tl.store(stats_ptr + index, stats[index], mask=rows.last >= 0)
+        tl.store(stats_ptr + index, stats[index][:, None], mask=rows.last >= 0)
 
 
 @triton.jit
 def _softmax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> tl.tuple:
-    row_max = tl.full(rows.last.shape, float("-inf"), tl.float32)
+    row_max = tl.full([rows.last.shape[0]], float("-inf"), tl.float32)
     row_sum = tl.zeros_like(row_max)
     for first_col in range(0, end, BLOCK_COLS):
-        scores = load_causal(rows, first_col + tl.arange(0, BLOCK_COLS), float("-inf"))
+        scores = load_causal(rows, first_col + tl.arange(0, BLOCK_COLS)[None, :], float("-inf"))
         _, _, row_max, row_sum = softmax_step(scores, row_max, row_sum)
     normaliser, _ = softmax_finish(row_max, row_sum)
     return finite_max(row_max), normaliser
@@ -63,19 +65,22 @@ def _sparsemax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> tl
 
     The threshold only rises, so the support only shrinks. Once it stays the same, the threshold is exact.
     """
-    row_max = tl.full(rows.last.shape, float("-inf"), tl.float32)
+    row_max = tl.full([rows.last.shape[0]], float("-inf"), tl.float32)
     for first_col in range(0, end, BLOCK_COLS):
-        scores = load_causal(rows, first_col + tl.arange(0, BLOCK_COLS), float("-inf"))
+        scores = load_causal(rows, first_col + tl.arange(0, BLOCK_COLS)[None, :], float("-inf"))
         row_max = tl.maximum(row_max, tl.max(scores, axis=1))
     row_max = finite_max(row_max)
 
-    threshold = tl.full(rows.last.shape, -1.0, tl.float32)
-    size = tl.zeros_like(rows.last)
+    threshold = tl.full([rows.last.shape[0]], -1.0, tl.float32)
+    size = tl.zeros(threshold.shape, tl.int32)
     unsettled = tl.full([], 1, tl.int32)
     while unsettled > 0:
         previous_size, size, total = size, tl.zeros_like(size), tl.zeros_like(threshold)
         for first_col in range(0, end, BLOCK_COLS):
-            scores = load_causal(rows, first_col + tl.arange(0, BLOCK_COLS), float("-inf")) - row_max[:, None]
+            scores = (
+                load_causal(rows, first_col + tl.arange(0, BLOCK_COLS)[None, :], float("-inf"))
+                - row_max[:, None]
+            )
             outside = scores <= threshold[:, None]  # a NaN is inside, and so reaches the threshold
             size += tl.sum(tl.where(outside, 0, 1), axis=1)
             total += tl.sum(tl.where(outside, 0.0, scores), axis=1)

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.numerics import exp
+from kcli.kernels.mta.fragments import RUN
 
-RUN = tl.constexpr(8)  # columns that one thread holds after a 16-byte load of 16-bit values
 STAGES = 1  # for kernels that call `load_shifted`: pipelining would fetch each overlapping tile in full
 
 
@@ -49,24 +49,31 @@ def _unspread(positions: tl.tensor, SPACING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_causal(rows: Rows, cols: tl.tensor, FILL: tl.constexpr) -> tl.tensor:
-    """fp32 [rows, cols], with FILL above the diagonal and outside the matrix."""
-    # A mask that changes only every 16 columns keeps the load wide; the exact one applies in registers.
-    end = tl.minimum((rows.last + 16) // 16 * 16, rows.length)
-    cols = cols[None, :]
-    pointers = rows.pointers[:, None] + cols.to(tl.int64) * rows.stride_col
-    tile = tl.load(pointers, mask=(cols >= 0) & (cols < end[:, None]), other=FILL)
-    return tl.where(cols <= rows.last[:, None], tile.to(tl.float32), FILL)
+def load_causal(rows: Rows, cols: tl.tensor, FILL: tl.constexpr, SHIFT: tl.constexpr = 0) -> tl.tensor:
+    """fp32 values at cols + SHIFT, with FILL above the diagonal and outside the matrix."""
+    pointers = (
+        rows.pointers + cols.to(tl.int64) * rows.stride_col + SHIFT * tl.cast(rows.stride_col, tl.int64)
+    )
+    # A mask that changes only between runs keeps the load wide; the exact one applies in registers.
+    end = tl.minimum((rows.last + RUN) // RUN * RUN, rows.length)
+    tile = tl.load(pointers, mask=_within(cols + SHIFT, end))
+    return tl.where(_within(cols + SHIFT, rows.last + 1), tile.to(tl.float32), FILL)
 
 
 @triton.jit
 def store_causal(rows: Rows, cols: tl.tensor, tile: tl.tensor, SPACING: tl.constexpr = 1) -> None:
-    """Write [rows, cols], with zeros above the diagonal."""
-    cols, last = _unspread(cols, SPACING)[None, :], rows.last[:, None]
-    pointers = rows.pointers[:, None] + cols.to(tl.int64) * rows.stride_col
+    """Writes zeros above the diagonal."""
+    cols = _unspread(cols, SPACING)
+    pointers = rows.pointers + cols.to(tl.int64) * rows.stride_col
     tl.store(
-        pointers, tl.where(cols <= last, tile, 0.0), mask=(last >= 0) & (cols >= 0) & (cols < rows.length)
+        pointers, tl.where(cols <= rows.last, tile, 0.0), mask=(rows.last >= 0) & _within(cols, rows.length)
     )
+
+
+@triton.jit
+def _within(cols: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """0 ≤ cols < end, in one comparison."""
+    return cols.to(tl.uint32) < tl.cast(end, tl.uint32)
 
 
 @triton.jit
@@ -80,21 +87,19 @@ def load_stats(stats_ptr: tl.tensor, planes: tl.tensor, rows: Rows, SPARSE: tl.c
 
 
 @triton.jit
-def load_probs(rows: Rows, cols: tl.tensor, stats: tl.tuple) -> tl.tensor:
+def load_probs(rows: Rows, cols: tl.tensor, stats: tl.tuple, SHIFT: tl.constexpr = 0) -> tl.tensor:
     """The softmax or, given a threshold, the sparsemax of the scores at [rows, cols]."""
-    below_max = load_causal(rows, cols, float("-inf")) - stats[0][:, None]
+    below_max = load_causal(rows, cols, float("-inf"), SHIFT) - stats[0]
     if len(stats) == 2:
-        probs = exp(below_max) * stats[1][:, None]
+        probs = exp(below_max) * stats[1]
     else:
-        probs = tl.maximum(below_max - stats[2][:, None], 0.0, propagate_nan=tl.PropagateNan.ALL)
+        probs = tl.maximum(below_max - stats[2], 0.0, propagate_nan=tl.PropagateNan.ALL)
     return probs
 
 
 @triton.jit
-def load_shifted(
-    rows: Rows, first_col: tl.tensor, stats: tl.tuple, BAND: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tuple:
-    """A tile [rows, BLOCK_COLS] for each tap t, from column first_col − LEFT + t · COL_DILATION on.
+def load_shifted(rows: Rows, cols: tl.tensor, stats: tl.tuple, BAND: tl.constexpr) -> tl.tuple:
+    """A tile for each tap t, at cols − LEFT + t · COL_DILATION.
 
     With `stats` they are probabilities; without, the output's gradient.
 
@@ -105,18 +110,16 @@ def load_shifted(
     RUNS: tl.constexpr = _runs_under_taps(BAND.LEFT, BAND.TAPS, BAND.COL_DILATION)
     phases: tl.tuple = ()
     for index in tl.static_range(len(RUNS)):
-        cols = first_col + RUNS[index] * RUN + tl.arange(0, BAND.BLOCK_COLS)
-        if len(stats) == 0:
-            tile = load_causal(rows, _unspread(cols, BAND.COL_STRIDE), 0.0)
+        if len(stats) > 0:
+            tile = load_probs(rows, cols, stats, RUNS[index] * RUN)
+        elif BAND.COL_STRIDE == 1:
+            tile = load_causal(rows, cols, 0.0, RUNS[index] * RUN)
         else:
-            tile = load_probs(rows, cols, stats)
+            tile = load_causal(rows, _unspread(cols + RUNS[index] * RUN, BAND.COL_STRIDE), 0.0)
         phases = phases + _to_phases(tile)
     tiles: tl.tuple = ()
     for tap in tl.static_range(BAND.TAPS):
-        # Cast last: Triton 3.6 fails to compile a product whose operand comes straight from a reshape.
-        tiles = tiles + (
-            _from_phases(phases, _phase_of(tap * BAND.COL_DILATION - BAND.LEFT, RUNS)).to(DTYPE),
-        )
+        tiles = tiles + (_from_phases(phases, _phase_of(tap * BAND.COL_DILATION - BAND.LEFT, RUNS)),)
     return tiles
 
 
@@ -132,7 +135,7 @@ def _phase_of(col: int, runs: tuple[int, ...]) -> int:
 
 @triton.jit
 def _to_phases(tile: tl.tensor) -> tl.tuple:
-    even, odd = tl.split(tl.reshape(tile, [tile.shape[0], tile.shape[1] // RUN, 2, 2, 2]))
+    even, odd = tl.split(tl.reshape(tile, [tile.shape[0], 2, 2, 2]))
     p04, p26 = tl.split(even)
     p15, p37 = tl.split(odd)
     p0, p4 = tl.split(p04)
@@ -146,4 +149,4 @@ def _to_phases(tile: tl.tensor) -> tl.tuple:
 def _from_phases(p: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
     even = tl.join(tl.join(p[FIRST], p[FIRST + 4]), tl.join(p[FIRST + 2], p[FIRST + 6]))
     odd = tl.join(tl.join(p[FIRST + 1], p[FIRST + 5]), tl.join(p[FIRST + 3], p[FIRST + 7]))
-    return tl.reshape(tl.join(even, odd), [even.shape[0], even.shape[1] * RUN])
+    return tl.reshape(tl.join(even, odd), [even.shape[0], RUN])

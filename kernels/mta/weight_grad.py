@@ -14,13 +14,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div, next_power_of_2, processor_count
+from kcli.kernels.common.launch import ceil_div, processor_count
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
-from kcli.kernels.mta.band import band_rows, count_bands, plan_band, sources_of, targets_of, weight_index
+from kcli.kernels.mta.band import (
+    Band,
+    band_matrix,
+    band_rows,
+    count_bands,
+    load_matrices,
+    plan_band,
+    sources_of,
+    targets_of,
+    weight_index,
+)
+from kcli.kernels.mta.fragments import RUN, as_rows_by_cols, summing_cols
 from kcli.kernels.mta.options import Convolution
-from kcli.kernels.mta.tiles import RUN, STAGES, load_probs, load_shifted, load_stats, open_rows
+from kcli.kernels.mta.tiles import STAGES, load_probs, load_shifted, load_stats, open_rows
 
 
 @triton.jit(do_not_specialize=["batches", "bands"])
@@ -28,7 +39,7 @@ def weight_grad_kernel(
     scores_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     grad_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
+    matrix_ptr: tl.tensor,
     terms_ptr: tl.tensor,  # [every weight and then every bias, shares, ROWS]; or None
     means_ptr: tl.tensor,  # [B, C_in, L, steps]; or None
     scores_strides: tl.tuple,
@@ -39,81 +50,93 @@ def weight_grad_kernel(
     bands: tl.tensor,
     BAND: tl.constexpr,
     SPARSE: tl.constexpr,
+    SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = BAND.K_TILES * BAND.PASSES
-    DTYPE: tl.constexpr = weight_ptr.dtype.element_ty
+    DTYPE: tl.constexpr = matrix_ptr.dtype.element_ty
     step = tl.program_id(0) % STEPS
     m_tile = tl.program_id(0) // STEPS % BAND.M_TILES
     group = tl.program_id(0) // (STEPS * BAND.M_TILES)
     share, shares = tl.program_id(1), tl.num_programs(1)
-    m = m_tile * BAND.BLOCK_M + tl.arange(0, BAND.BLOCK_M)
-    k = step // BAND.PASSES * BAND.BLOCK_K + tl.arange(0, BAND.BLOCK_K)
+    first_m, first_k = m_tile * BAND.BLOCK_M, step // BAND.PASSES * BAND.BLOCK_K
     first_tap = step % BAND.PASSES * BAND.TAPS
+    m, k = first_m + tl.arange(0, BAND.BLOCK_M)[:, None], first_k + tl.arange(0, BAND.BLOCK_K)[None, :]
+    slot_m, cols = summing_cols(BAND.BLOCK_M, BAND.BLOCK_COLS)
+    slot_k, grad_cols = summing_cols(BAND.BLOCK_K, BAND.BLOCK_COLS)
+    grad_cols += step % BAND.PASSES * (RUN * BAND.COL_DILATION)
 
-    # A product with ones adds up the columns without passing values between threads.
-    ones = tl.full([BAND.BLOCK_COLS, 16], 1.0, DTYPE)
-    bias_sums = tl.zeros([BAND.BLOCK_K, 16], tl.float32)
     wait_for_previous(EARLY)
     let_next_start(EARLY)
-    for item in range(share, bands * batches, shares):
-        batch = item % batches
-        first_row, last_row = band_rows(bands - 1 - item // batches, BAND)  # the longest first
+    zeros = tl.zeros([BAND.BLOCK_M, BAND.BLOCK_K], tl.float32)
+    totals: tl.tuple = ()
+    for _ in tl.static_range(BAND.TAPS):
+        totals = totals + (zeros,)
+    # A product with ones adds up the columns without passing values between threads.
+    ones = tl.full([16, BAND.BLOCK_COLS], 1.0, DTYPE)
+    bias_sums = tl.zeros([16, BAND.BLOCK_K], tl.float32)
+    for item in range(share, bands * batches * SPLITS, shares):
+        split, batch = item % SPLITS, item // SPLITS % batches
+        first_row, last_row = band_rows(bands - 1 - item // SPLITS // batches, BAND)  # the longest first
         # The bias also reaches outputs that read only padding, so bands and tiles may lie outside the scores.
         first_row, last_row = first_row + min(BAND.TOP, 0), last_row + min(BAND.TOP, 0)
         last_col = tl.maximum(
             last_row, (last_row - BAND.TOP) // BAND.ROW_STRIDE * BAND.COL_STRIDE + BAND.LEFT
         )
-        channels, rows = targets_of(m, group, first_row, BAND)
+        channels, rows = targets_of(first_m + slot_m, group, first_row, BAND)
         scores = open_rows(scores_ptr, scores_strides, length, batch, channels, rows)
-        planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
-        stats = load_stats(stats_ptr, planes, scores, SPARSE)
-        grad_channels, grad_rows = sources_of(k, group, first_row, BAND)
-        grad = open_rows(grad_ptr, grad_strides, out_length, batch, grad_channels, grad_rows, BAND.ROW_STRIDE)
+        stats = load_stats(stats_ptr, batch * (BAND.GROUPS * BAND.TARGETS) + channels, scores, SPARSE)
+        channels, rows = sources_of(first_k + slot_k, group, first_row, BAND)
+        grad = open_rows(grad_ptr, grad_strides, out_length, batch, channels, rows, BAND.ROW_STRIDE)
 
         sums: tl.tuple = ()
         for _ in tl.static_range(BAND.TAPS):
-            sums = sums + (tl.zeros([BAND.BLOCK_K, BAND.BLOCK_M], tl.float32),)
-        for tile in range(min(BAND.LEFT, 0) // BAND.BLOCK_COLS, last_col // BAND.BLOCK_COLS + 1):
-            first_col = tile * BAND.BLOCK_COLS
-            probs = load_probs(scores, first_col + tl.arange(0, BAND.BLOCK_COLS), stats)
+            sums = sums + (zeros,)
+        for tile in range(
+            min(BAND.LEFT, 0) // BAND.BLOCK_COLS + split, last_col // BAND.BLOCK_COLS + 1, SPLITS
+        ):
+            probs = load_probs(scores, cols + tile * BAND.BLOCK_COLS, stats)
             if SPARSE and means_ptr is not None:
                 probs = (probs > 0).to(tl.float32)
-            shifted = load_shifted(
-                grad, first_col + step % BAND.PASSES * (RUN * BAND.COL_DILATION), (), BAND, DTYPE
-            )
+            probs = as_rows_by_cols(probs, BAND.BLOCK_COLS).to(DTYPE)
+            shifted = load_shifted(grad, grad_cols + tile * BAND.BLOCK_COLS, (), BAND)
             updated: tl.tuple = ()
             for tap in tl.static_range(BAND.TAPS):
-                updated = updated + (dot(shifted[tap], tl.trans(probs.to(DTYPE)), sums[tap]),)
+                grads = tl.trans(as_rows_by_cols(shifted[tap], BAND.BLOCK_COLS)).to(DTYPE)
+                updated = updated + (dot(probs, grads, sums[tap]),)
+                if tap == 0 and terms_ptr is not None:
+                    bias_sums = dot(ones, grads, bias_sums)
             sums = updated
-            if terms_ptr is not None:
-                bias_sums = dot(shifted[0], ones, bias_sums)
 
-        weighted = tl.zeros([BAND.BLOCK_K, BAND.BLOCK_M], tl.float32)
-        for tap in tl.static_range(BAND.TAPS):
-            index, is_weight = weight_index(m[None, :], k[:, None], first_tap + tap, group, BAND)
-            if means_ptr is not None:
-                weighted += sums[tap] * tl.load(weight_ptr + index, mask=is_weight, other=0.0).to(tl.float32)
-            if terms_ptr is not None:
-                pointers = (
-                    terms_ptr + (index.to(tl.int64) * shares + share) * BAND.ROWS + m[None, :] // BAND.TARGETS
-                )
-                earlier = tl.load(pointers, mask=is_weight & (item != share), other=0.0)
-                tl.store(pointers, earlier + sums[tap], mask=is_weight)
         if means_ptr is not None:
-            means = tl.sum(weighted, axis=0) * (stats[1] if SPARSE else 1.0)
+            weighted = zeros
+            matrices = load_matrices(matrix_ptr, group, m_tile, step, BAND)
+            for tap in tl.static_range(BAND.TAPS):
+                weighted += sums[tap] * tl.trans(matrices[tap]).to(tl.float32)
+            channels_m, rows_m = targets_of(m, group, first_row, BAND)
+            row = (batch * (BAND.GROUPS * BAND.TARGETS) + channels_m).to(tl.int64) * length + rows_m
             tl.store(
-                means_ptr + (planes.to(tl.int64) * length + rows) * STEPS + step, means, mask=scores.last >= 0
-            )
-        tl.debug_barrier()  # the next band reads these terms
+                means_ptr + (row * STEPS + step) * SPLITS + split, tl.sum(weighted, axis=1, keep_dims=True),
+                mask=(rows_m >= 0) & (rows_m < length),
+            )  # fmt: skip
+        added: tl.tuple = ()
+        for tap in tl.static_range(BAND.TAPS):
+            added = added + (totals[tap] + sums[tap],)
+        totals = added
 
-    if terms_ptr is not None and m_tile == 0 and first_tap == 0:
-        WEIGHTS: tl.constexpr = (
-            BAND.GROUPS * BAND.TARGETS * BAND.SOURCES * BAND.KERNEL_ROWS * BAND.KERNEL_COLS
-        )
-        bias = WEIGHTS + group * BAND.SOURCES + k % BAND.SOURCES
-        bias_ptrs = terms_ptr + (bias.to(tl.int64) * shares + share) * BAND.ROWS + k // BAND.SOURCES
-        tl.store(bias_ptrs, tl.sum(bias_sums, axis=1) / 16, mask=k < BAND.ROWS * BAND.SOURCES)
+    if terms_ptr is not None:
+        for tap in tl.static_range(BAND.TAPS):
+            index, is_weight = weight_index(m, k, first_tap + tap, group, BAND)
+            term = (index.to(tl.int64) * shares + share) * BAND.ROWS + m // BAND.TARGETS
+            tl.store(terms_ptr + term, totals[tap], mask=is_weight)
+        if m_tile == 0 and first_tap == 0:
+            WEIGHTS: tl.constexpr = (
+                BAND.GROUPS * BAND.TARGETS * BAND.SOURCES * BAND.KERNEL_ROWS * BAND.KERNEL_COLS
+            )
+            bias = WEIGHTS + group * BAND.SOURCES + k % BAND.SOURCES
+            bias_term = (bias.to(tl.int64) * shares + share) * BAND.ROWS + k // BAND.SOURCES
+            bias_sum = tl.sum(bias_sums, axis=0, keep_dims=True) / 16
+            tl.store(terms_ptr + bias_term, bias_sum, mask=k < BAND.ROWS * BAND.SOURCES)
 
 
 @triton.jit(do_not_specialize=["terms"])
@@ -151,17 +174,18 @@ def weight_grads_and_means(
     needs_means: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     sparse = stats.shape[3] == 3
-    multiply, add_up, terms_size, means_shape = _prepare(
+    band, multiply, add_up, terms_size, means_shape = _prepare(
         scores.shape, scores.stride(), grad_out.stride(), weight.shape, conv, sparse,
         max(scores.itemsize, weight.itemsize), scores.device,
     )  # fmt: skip
     terms = stats.new_empty(terms_size) if needs_parameters else None
     means = stats.new_empty(means_shape) if needs_means else None
+    matrix = band_matrix(weight, band)
     if sparse and needs_parameters and needs_means:
-        multiply(scores, stats, grad_out, weight, None, means)
-        multiply(scores, stats, grad_out, weight, terms, None)
+        multiply(scores, stats, grad_out, matrix, None, means)
+        multiply(scores, stats, grad_out, matrix, terms, None)
     else:
-        multiply(scores, stats, grad_out, weight, terms, means)
+        multiply(scores, stats, grad_out, matrix, terms, means)
     if terms is None:
         return None, None, means
     grad_weight, grad_bias = weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])
@@ -170,8 +194,12 @@ def weight_grads_and_means(
 
 
 def _choose_tile(itemsize: int, weight_shape: torch.Size) -> tuple[int, int, int, int, int]:
-    """BLOCK_M, BLOCK_K, BLOCK_COLS, warps and programs a processor, as measured on an H100."""
-    return (32, 32, 32, 4, 16) if itemsize == 4 else (32, 32, 128, 4, 16)
+    """BLOCK_M, BLOCK_K, BLOCK_COLS, splits and programs a processor, as measured on an H100."""
+    return TILE
+
+
+TILE = 16, 32, 64, 4, 12
+EXTRA = {}
 
 
 @remember
@@ -184,20 +212,20 @@ def _prepare(
     sparse: bool,
     itemsize: int,
     device: torch.device,
-) -> tuple[Launch, Launch, int, tuple[int, ...]]:
+) -> tuple[Band, Launch, Launch, int, tuple[int, ...]]:
     batch, channels, length, _ = shape
-    *tile, warps, load = _choose_tile(itemsize, weight_shape)
+    *tile, splits, load = _choose_tile(itemsize, weight_shape)
     band = plan_band(weight_shape, conv, tile, transposed=True)
     steps = band.K_TILES * band.PASSES
     tiles = band.GROUPS * band.M_TILES * steps
     end = max(length, (conv.out_length - 1) * conv.row_stride + 1 + band.TOP)
     bands = count_bands(band, end - min(band.TOP, 0))
     # Enough programs to even out the bands' lengths, and few enough to keep the terms few.
-    shares = min(batch * bands, ceil_div(load * processor_count(device), tiles))
+    shares = min(batch * bands * splits, ceil_div(load * processor_count(device), tiles))
     multiply = Launch(
         weight_grad_kernel, (tiles, shares), scores_strides=scores_strides, grad_strides=grad_strides,
         length=length, out_length=conv.out_length, batches=batch, bands=bands, BAND=band.as_argument(), SPARSE=sparse,
-        num_warps=warps, num_stages=STAGES, **early_launch(device),
+        SPLITS=splits, num_warps=1, **EXTRA, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
     weights, terms = weight_shape.numel(), shares * band.ROWS
     parameters = weights + weight_shape[0]
@@ -205,4 +233,4 @@ def _prepare(
         sum_terms_kernel, (parameters,), terms=terms, WEIGHTS=weights, BLOCK=2048 if terms > 256 else 256,
         **early_launch(device),
     )  # fmt: skip
-    return multiply, add_up, parameters * terms, (batch, channels, length, steps)
+    return band, multiply, add_up, parameters * terms, (batch, channels, length, steps * splits)

@@ -1,0 +1,49 @@
+"""Tiles that take values from memory to the tensor cores and back without leaving their thread.
+
+A tile is [slots, RUN]: each slot is one run of columns of one row, and Triton deals the slots to a program's
+threads in turn. The tensor cores want the axis that a product sums over across 4 neighbouring threads, and the
+other axis across 8 such groups. So that is where the rows and runs are placed, and the reshapes below only
+rename registers. A product does not mind the order of the columns.
+
+Only speed rests on this: with another dealing, as for fp32, Triton moves the values itself.
+"""
+
+import triton
+import triton.language as tl
+
+RUN = tl.constexpr(8)  # columns in a 16-byte load of 16-bit values
+
+
+@triton.jit
+def summing_rows(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
+    """Rows and columns of a tile whose rows are summed over, or of the product. A warp takes 64 columns."""
+    slot = tl.arange(0, ROWS * COLS // RUN)[:, None]
+    turn, run, lane = slot // (4 * COLS // RUN), slot // 4 % (COLS // RUN), slot % 4
+    return turn // 2 * 8 + lane * 2 + turn % 2, run * RUN + tl.arange(0, RUN)[None, :]
+
+
+@triton.jit
+def as_cols_by_rows(tile: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = tile.numel // COLS
+    tile = tl.reshape(tile, [ROWS // 8, 2, COLS // 64, 8, 4, 2, 4])
+    return tl.reshape(tl.permute(tile, 6, 2, 5, 3, 0, 4, 1), [COLS, ROWS])
+
+
+@triton.jit
+def from_cols_by_rows(matrix: tl.tensor) -> tl.tensor:
+    tile = tl.reshape(matrix, [4, matrix.shape[0] // 64, 2, 8, matrix.shape[1] // 8, 4, 2])
+    return tl.reshape(tl.permute(tile, 4, 6, 1, 3, 5, 2, 0), [matrix.numel // RUN, RUN])
+
+
+@triton.jit
+def summing_cols(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
+    """Rows and columns of one warp's tile whose columns are summed over."""
+    slot = tl.arange(0, ROWS * COLS // RUN)[:, None]
+    return slot // 4 % ROWS, (slot // (4 * ROWS) * 4 + slot % 4) * RUN + tl.arange(0, RUN)[None, :]
+
+
+@triton.jit
+def as_rows_by_cols(tile: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = tile.numel // COLS
+    tile = tl.reshape(tile, [COLS // 32, ROWS, 4, 2, 4])
+    return tl.reshape(tl.permute(tile, 1, 0, 3, 2, 4), [ROWS, COLS])
