@@ -46,7 +46,6 @@ class Band(NamedTuple):
     ROWS: int  # target rows in a band
     BLOCK_M: int
     BLOCK_K: int
-    BLOCK_COLS: int
     M_TILES: int
     K_TILES: int
     TAPS: int  # taps that share one load of the source
@@ -57,15 +56,14 @@ class Band(NamedTuple):
         return self if INTERPRETING else Band(*map(tl.constexpr, self))
 
 
-def plan_band(
-    weight_shape: torch.Size, conv: Convolution, tile: tuple[int, int, int], *, transposed: bool
-) -> Band:
+@remember
+def plan_band(weight_shape: torch.Size, conv: Convolution, itemsize: int, *, transposed: bool) -> Band:
     out_channels, sources, kernel_rows, kernel_cols = weight_shape
     targets, top, left = out_channels // conv.groups, conv.top, conv.left
     if transposed:
         targets, sources = sources, targets
         top, left = (kernel_rows - 1) * conv.row_dilation - top, (kernel_cols - 1) * conv.col_dilation - left
-    block_m, block_k, block_cols = tile
+    block_m, block_k = _choose_tile(targets, sources, kernel_rows, kernel_cols, itemsize)
 
     def k_tiles(rows: int) -> int:
         return ceil_div((rows + kernel_rows - 1) * sources, block_k)
@@ -75,9 +73,21 @@ def plan_band(
     return Band(
         transposed, conv.groups, targets, sources, kernel_rows, kernel_cols, top, left,
         conv.row_stride, conv.col_stride, conv.row_dilation, conv.col_dilation,
-        rows, block_m, block_k, block_cols, ceil_div(rows * targets, block_m), k_tiles(rows),
+        rows, block_m, block_k, ceil_div(rows * targets, block_m), k_tiles(rows),
         taps, ceil_div(kernel_cols, taps),
     )  # fmt: skip
+
+
+def _choose_tile(
+    targets: int, sources: int, kernel_rows: int, kernel_cols: int, itemsize: int
+) -> tuple[int, int]:
+    """BLOCK_M and BLOCK_K, as measured on an H100. Registers bound them: each tap holds a source tile."""
+    if INTERPRETING:
+        return 64, 64  # its time follows the count of tiles, not their size
+    if itemsize == 4 or kernel_cols > 3:
+        return 16, 16
+    band_fits = targets <= 16 and (16 // targets + kernel_rows - 1) * sources <= 32
+    return (16, 32) if band_fits else (32, 32)
 
 
 def count_bands(band: Band, rows: int) -> int:
@@ -118,9 +128,8 @@ def weight_index(
         pair, position = k % BAND.SOURCES * BAND.TARGETS + m % BAND.TARGETS, AREA - 1 - position
     else:
         pair = m % BAND.TARGETS * BAND.SOURCES + k % BAND.SOURCES
-    return (group * (BAND.TARGETS * BAND.SOURCES) + pair) * AREA + position, is_weight & (
-        tap < BAND.KERNEL_COLS
-    )
+    index = (group * (BAND.TARGETS * BAND.SOURCES) + pair) * AREA + position
+    return index, is_weight & (tap < BAND.KERNEL_COLS)
 
 
 @triton.jit
@@ -155,9 +164,10 @@ def load_matrices(
 
 
 def band_matrix(weight: Tensor, band: Band) -> Tensor:
+    """The banded matrices of every group, tile by tile, in the order that `load_matrices` reads."""
     launch, size = _prepare(band, weight.device)
     matrix = weight.new_empty(size)
-    launch(weight, matrix)
+    launch(weight.contiguous(), matrix)
     return matrix
 
 

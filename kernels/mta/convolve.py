@@ -1,9 +1,9 @@
 """Convolve one causal matrix into another: the output and, with the band transposed, the scores' gradient.
 
-A program owns a band of rows of one group's channels, and walks along a stretch of its columns. It reads the
-source with wide loads and multiplies by the banded matrix of band.py. Forward, the source becomes probabilities
-on its way in. Backward, the product is the probabilities' gradient, and becomes the scores' on its way out.
-Beyond the diagonal nothing is read.
+A program owns one tile of a band of rows of one group's channels. It reads the source with wide loads and
+multiplies by the banded matrix of band.py. Forward, the source becomes probabilities on its way in. Backward,
+the product is the probabilities' gradient, and becomes the scores' on its way out. Beyond the diagonal nothing
+is read.
 """
 
 import torch
@@ -15,19 +15,11 @@ from kcli.kernels.common.launch import ceil_div
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
-from kcli.kernels.mta.band import (
-    Band,
-    band_matrix,
-    band_rows,
-    count_bands,
-    load_matrices,
-    plan_band,
-    sources_of,
-    targets_of,
-)
+from kcli.kernels.mta.band import Band, band_rows, count_bands, load_matrices, sources_of, targets_of
 from kcli.kernels.mta.fragments import RUN, as_cols_by_rows, from_cols_by_rows, summing_rows
-from kcli.kernels.mta.options import Convolution
 from kcli.kernels.mta.tiles import STAGES, load_probs, load_shifted, load_stats, open_rows, store_causal
+
+_WARPS = 4  # the fewest that share one of Hopper's products
 
 
 @triton.jit(do_not_specialize=["bands", "tiles"])
@@ -41,7 +33,7 @@ def convolve_kernel(
     means_ptr: tl.tensor,  # backward: [B, C_in, L, MEAN_PARTS], from weight_grad.py
     source_strides: tl.tuple,
     target_strides: tl.tuple,
-    scores_strides: tl.tuple,
+    scores_strides: tl.tuple,  # backward
     source_length: tl.tensor,
     target_length: tl.tensor,
     bands: tl.tensor,
@@ -49,16 +41,17 @@ def convolve_kernel(
     BAND: tl.constexpr,
     SPARSE: tl.constexpr,
     MEAN_PARTS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     m_tile, tile = tl.program_id(0) % BAND.M_TILES, tl.program_id(0) // BAND.M_TILES
-    first_col = tile % tiles * BAND.BLOCK_COLS
+    first_col = tile % tiles * BLOCK_COLS
     first_row, last_row = band_rows(tile // tiles % bands, BAND)
     batch, group = tile // tiles // bands // BAND.GROUPS, tile // tiles // bands % BAND.GROUPS
 
     ROW_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.ROW_STRIDE
     COL_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.COL_STRIDE
-    m, cols = summing_rows(BAND.BLOCK_M, BAND.BLOCK_COLS)
+    m, cols = summing_rows(BAND.BLOCK_M, BLOCK_COLS)
     channels, rows = targets_of(m_tile * BAND.BLOCK_M + m, group, first_row, BAND)
     cols += first_col
     target = open_rows(target_ptr, target_strides, target_length, batch, channels, rows, ROW_SPACING)
@@ -69,9 +62,9 @@ def convolve_kernel(
         store_causal(target, cols, 0.0, COL_SPACING)
         return
 
-    product = tl.zeros([BAND.BLOCK_COLS, BAND.BLOCK_M], tl.float32)
+    product = tl.zeros([BLOCK_COLS, BAND.BLOCK_M], tl.float32)
     for step in range(BAND.K_TILES * BAND.PASSES):
-        k, source_cols = summing_rows(BAND.BLOCK_K, BAND.BLOCK_COLS)
+        k, source_cols = summing_rows(BAND.BLOCK_K, BLOCK_COLS)
         source_channels, source_rows = sources_of(
             step // BAND.PASSES * BAND.BLOCK_K + k, group, first_row, BAND
         )
@@ -89,7 +82,7 @@ def convolve_kernel(
         matrices = load_matrices(matrix_ptr, group, m_tile, step, BAND)
         for tap in tl.static_range(BAND.TAPS):
             product = dot(
-                as_cols_by_rows(shifted[tap], BAND.BLOCK_COLS).to(matrices[tap].dtype), matrices[tap], product
+                as_cols_by_rows(shifted[tap], BLOCK_COLS).to(matrices[tap].dtype), matrices[tap], product
             )
     result = from_cols_by_rows(product)
 
@@ -117,71 +110,57 @@ def _to_scores_grad(centred: tl.tensor, probs: tl.tensor, SPARSE: tl.constexpr) 
 
 
 def convolve_probs(
-    scores: Tensor, stats: Tensor, weight: Tensor, bias: Tensor | None, conv: Convolution
+    scores: Tensor, stats: Tensor, matrix: Tensor, bias: Tensor | None, band: Band, out_length: int
 ) -> Tensor:
-    """The convolution of the probabilities, in the weight's dtype, with zeros above the diagonal."""
-    band, launch, shape = _prepare(
-        scores.shape, scores.stride(), None, weight.shape, conv, stats.shape[3] == 3, 0,
-        max(scores.itemsize, weight.itemsize), scores.device,
-    )  # fmt: skip
-    out = weight.new_empty(shape)
-    launch(scores, out, band_matrix(weight, band), stats, bias, None, None)
+    """The convolution of the probabilities, in the matrix's dtype, with zeros above the diagonal."""
+    launch, shape = _prepare(
+        band, scores.shape, scores.stride(), None, out_length, stats.shape[3] == 3, 0, scores.device
+    )
+    out = matrix.new_empty(shape)
+    launch(scores, out, matrix, stats, bias, None, None)
     return out
 
 
 def scores_grad(
-    grad_out: Tensor, scores: Tensor, stats: Tensor, means: Tensor, weight: Tensor, conv: Convolution
+    grad_out: Tensor, scores: Tensor, stats: Tensor, means: Tensor, matrix: Tensor, band: Band
 ) -> Tensor:
-    band, launch, shape = _prepare(
-        scores.shape, scores.stride(), grad_out.stride(), weight.shape, conv, stats.shape[3] == 3,
-        means.shape[3], max(scores.itemsize, weight.itemsize), scores.device,
+    launch, shape = _prepare(
+        band, grad_out.shape, grad_out.stride(), scores.stride(), scores.shape[3], stats.shape[3] == 3,
+        means.shape[3], scores.device,
     )  # fmt: skip
     grad = scores.new_empty(shape)
-    launch(grad_out, grad, band_matrix(weight, band), stats, None, scores, means)
+    launch(grad_out, grad, matrix, stats, None, scores, means)
     return grad
 
 
-def _choose_tile(itemsize: int, weight_shape: torch.Size, transposed: bool) -> tuple[int, int, int]:
-    """BLOCK_M, BLOCK_K and warps, as measured on an H100."""
-    return TILE
-
-
-TILE = 32, 32, 4
-EXTRA = {}
+def _register_limit(band: Band) -> int | None:
+    """This tile needs a few more than 128. Holding it to that fits a fourth program on a processor."""
+    return 128 if (band.BLOCK_M, band.BLOCK_K) == (16, 32) else None
 
 
 @remember
 def _prepare(
-    shape: torch.Size,
-    scores_strides: tuple[int, ...],
-    grad_strides: tuple[int, ...] | None,
-    weight_shape: torch.Size,
-    conv: Convolution,
+    band: Band,
+    source_shape: torch.Size,
+    source_strides: tuple[int, ...],
+    scores_strides: tuple[int, ...] | None,
+    side: int,
     sparse: bool,
     mean_parts: int,
-    itemsize: int,
     device: torch.device,
-) -> tuple[Band, Launch, tuple[int, ...]]:
-    batch, _, length, _ = shape
-    transposed = grad_strides is not None
-    block_m, block_k, warps = _choose_tile(itemsize, weight_shape, transposed)
-    band = plan_band(weight_shape, conv, (block_m, block_k, 64 * warps), transposed=transposed)
-    if transposed:
-        source_length, side, rows, cols = conv.out_length, length, length, length
-    else:
-        source_length, side = length, conv.out_length
-        rows, cols = (side - 1) * conv.row_stride + 1, (side - 1) * conv.col_stride + 1
-    channels, bands, tiles = (
-        band.GROUPS * band.TARGETS,
-        count_bands(band, rows),
-        ceil_div(cols, band.BLOCK_COLS),
-    )
+) -> tuple[Launch, tuple[int, ...]]:
+    batch, _, source_length, _ = source_shape
+    rows = cols = side
+    if not band.TRANSPOSED:
+        rows, cols = (side - 1) * band.ROW_STRIDE + 1, (side - 1) * band.COL_STRIDE + 1
+    channels, block_cols = band.GROUPS * band.TARGETS, 64 * _WARPS
+    bands, tiles = count_bands(band, rows), ceil_div(cols, block_cols)
     launch = Launch(
         convolve_kernel, (batch * band.GROUPS * bands * tiles * band.M_TILES,),
-        source_strides=grad_strides or scores_strides, scores_strides=scores_strides,
+        source_strides=source_strides, scores_strides=scores_strides,
         target_strides=(channels * side * side, side * side, side, 1),
         source_length=source_length, target_length=side, bands=bands, tiles=tiles,
-        BAND=band.as_argument(), SPARSE=sparse, MEAN_PARTS=mean_parts,
-        num_warps=warps, **EXTRA, num_stages=STAGES, **early_launch(device),
+        BAND=band.as_argument(), SPARSE=sparse, MEAN_PARTS=mean_parts, BLOCK_COLS=block_cols,
+        num_warps=_WARPS, maxnreg=_register_limit(band), num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
-    return band, launch, (batch, channels, side, side)
+    return launch, (batch, channels, side, side)

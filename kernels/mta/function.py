@@ -66,7 +66,8 @@ def multi_token_attention(
     if out_rows != out_cols or out_rows < 1:
         raise ValueError(
             f"a {kernel_rows}x{kernel_cols} weight with stride {stride}, padding {padding} and dilation "
-            f"{dilation} at L {length} gives a {out_rows}x{out_cols} output, but it must be square and not empty"
+            f"{dilation} at L {length} gives a {max(out_rows, 0)}x{max(out_cols, 0)} output, "
+            "but it must be square and not empty"
         )
     if causal_conv is None and pad_rows < reach_rows and not torch.compiler.is_compiling():
         _warn_once_of_lookahead()

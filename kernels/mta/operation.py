@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.common.launch import launch_guard
+from kcli.kernels.mta.band import band_matrix, plan_band
 from kcli.kernels.mta.convolve import convolve_probs, scores_grad
 from kcli.kernels.mta.options import Convolution
 from kcli.kernels.mta.row_stats import empty_stats, row_stats
@@ -29,10 +30,12 @@ def _forward(
     scores: Tensor, weight: Tensor, bias: Tensor | None, conv: Sequence[int], sparse: bool
 ) -> tuple[Tensor, Tensor]:
     """The output, and the rows' statistics."""
+    conv = Convolution(*conv)
+    band = plan_band(weight.shape, conv, scores.itemsize, transposed=False)
+    bias = None if bias is None else bias.contiguous()
     with launch_guard("scores", scores):
-        stats = row_stats(scores, sparse)
-        bias = None if bias is None else bias.contiguous()
-        return convolve_probs(scores, stats, weight.contiguous(), bias, Convolution(*conv)), stats
+        matrix, stats = band_matrix(weight, band), row_stats(scores, sparse)
+        return convolve_probs(scores, stats, matrix, bias, band, conv.out_length), stats
 
 
 def _backward(
@@ -45,13 +48,13 @@ def _backward(
     needs_parameters: bool,
 ) -> list[Tensor]:
     """The scores' gradient if needed, and then the weight's and the bias's if needed."""
-    weight, conv = weight.contiguous(), Convolution(*conv)
+    band = plan_band(weight.shape, Convolution(*conv), scores.itemsize, transposed=True)
     with launch_guard("scores", scores):
-        grad_weight, grad_bias, means = weight_grads_and_means(
-            grad_out, scores, stats, weight, conv, needs_parameters=needs_parameters, needs_means=needs_scores
+        matrix = band_matrix(weight, band)
+        grads, means = weight_grads_and_means(
+            grad_out, scores, stats, matrix, band, needs_parameters=needs_parameters, needs_means=needs_scores
         )
-        grad_scores = None if means is None else scores_grad(grad_out, scores, stats, means, weight, conv)
-    return [grad for grad in (grad_scores, grad_weight, grad_bias) if grad is not None]
+        return grads if means is None else [scores_grad(grad_out, scores, stats, means, matrix, band), *grads]
 
 
 def _gradients(

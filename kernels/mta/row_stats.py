@@ -103,7 +103,7 @@ def empty_stats(scores: Tensor, sparse: bool) -> Tensor:
 
 def _choose_tile(length: int, sparse: bool) -> tuple[int, int, int]:
     """BLOCK_ROWS, BLOCK_COLS and warps. A row stays within a warp, so that reductions need no barrier."""
-    return (16, 128, 4) if length <= 512 else (4, 256, 4)
+    return (16, 128, 4) if length <= 512 else (4 if sparse else 8, 256, 4)
 
 
 @remember

@@ -1,8 +1,9 @@
 """The backward's first pass: gradients of the weight and the bias, and each row's mean gradient.
 
 The gradient of the transposed band's matrix is probs[m, col] · grad_out[k, col + tap · dilation − left]ᵀ, a
-product over columns. A program owns one tile of it, for several bands, each as far as the diagonal. It keeps
-the entries that hold a weight, and a second kernel adds them up: without atomics, reruns give equal bits.
+product over columns. A program is one warp. It owns one tile of that gradient, and adds up its share of the
+bands, each as far as the diagonal. It keeps the entries that hold a weight, and a second kernel adds those up:
+without atomics, reruns give equal bits.
 
 The softmax's backward needs each row's Σ probs · grad_probs. That is the same product, times the matrix and
 summed over k and taps. So it comes almost free, and the probabilities' gradient is never stored. Sparsemax
@@ -20,17 +21,14 @@ from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_p
 from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta.band import (
     Band,
-    band_matrix,
     band_rows,
     count_bands,
     load_matrices,
-    plan_band,
     sources_of,
     targets_of,
     weight_index,
 )
 from kcli.kernels.mta.fragments import RUN, as_rows_by_cols, summing_cols
-from kcli.kernels.mta.options import Convolution
 from kcli.kernels.mta.tiles import STAGES, load_probs, load_shifted, load_stats, open_rows
 
 
@@ -41,7 +39,7 @@ def weight_grad_kernel(
     grad_ptr: tl.tensor,
     matrix_ptr: tl.tensor,
     terms_ptr: tl.tensor,  # [every weight and then every bias, shares, ROWS]; or None
-    means_ptr: tl.tensor,  # [B, C_in, L, steps]; or None
+    means_ptr: tl.tensor,  # [B, C_in, L, steps · SPLITS]; or None
     scores_strides: tl.tuple,
     grad_strides: tl.tuple,
     length: tl.tensor,
@@ -51,6 +49,7 @@ def weight_grad_kernel(
     BAND: tl.constexpr,
     SPARSE: tl.constexpr,
     SPLITS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = BAND.K_TILES * BAND.PASSES
@@ -62,8 +61,8 @@ def weight_grad_kernel(
     first_m, first_k = m_tile * BAND.BLOCK_M, step // BAND.PASSES * BAND.BLOCK_K
     first_tap = step % BAND.PASSES * BAND.TAPS
     m, k = first_m + tl.arange(0, BAND.BLOCK_M)[:, None], first_k + tl.arange(0, BAND.BLOCK_K)[None, :]
-    slot_m, cols = summing_cols(BAND.BLOCK_M, BAND.BLOCK_COLS)
-    slot_k, grad_cols = summing_cols(BAND.BLOCK_K, BAND.BLOCK_COLS)
+    slot_m, cols = summing_cols(BAND.BLOCK_M, BLOCK_COLS)
+    slot_k, grad_cols = summing_cols(BAND.BLOCK_K, BLOCK_COLS)
     grad_cols += step % BAND.PASSES * (RUN * BAND.COL_DILATION)
 
     wait_for_previous(EARLY)
@@ -73,7 +72,7 @@ def weight_grad_kernel(
     for _ in tl.static_range(BAND.TAPS):
         totals = totals + (zeros,)
     # A product with ones adds up the columns without passing values between threads.
-    ones = tl.full([16, BAND.BLOCK_COLS], 1.0, DTYPE)
+    ones = tl.full([16, BLOCK_COLS], 1.0, DTYPE)
     bias_sums = tl.zeros([16, BAND.BLOCK_K], tl.float32)
     for item in range(share, bands * batches * SPLITS, shares):
         split, batch = item % SPLITS, item // SPLITS % batches
@@ -92,17 +91,15 @@ def weight_grad_kernel(
         sums: tl.tuple = ()
         for _ in tl.static_range(BAND.TAPS):
             sums = sums + (zeros,)
-        for tile in range(
-            min(BAND.LEFT, 0) // BAND.BLOCK_COLS + split, last_col // BAND.BLOCK_COLS + 1, SPLITS
-        ):
-            probs = load_probs(scores, cols + tile * BAND.BLOCK_COLS, stats)
+        for tile in range(min(BAND.LEFT, 0) // BLOCK_COLS + split, last_col // BLOCK_COLS + 1, SPLITS):
+            probs = load_probs(scores, cols + tile * BLOCK_COLS, stats)
             if SPARSE and means_ptr is not None:
                 probs = (probs > 0).to(tl.float32)
-            probs = as_rows_by_cols(probs, BAND.BLOCK_COLS).to(DTYPE)
-            shifted = load_shifted(grad, grad_cols + tile * BAND.BLOCK_COLS, (), BAND)
+            probs = as_rows_by_cols(probs, BLOCK_COLS).to(DTYPE)
+            shifted = load_shifted(grad, grad_cols + tile * BLOCK_COLS, (), BAND)
             updated: tl.tuple = ()
             for tap in tl.static_range(BAND.TAPS):
-                grads = tl.trans(as_rows_by_cols(shifted[tap], BAND.BLOCK_COLS)).to(DTYPE)
+                grads = tl.trans(as_rows_by_cols(shifted[tap], BLOCK_COLS)).to(DTYPE)
                 updated = updated + (dot(probs, grads, sums[tap]),)
                 if tap == 0 and terms_ptr is not None:
                     bias_sums = dot(ones, grads, bias_sums)
@@ -167,70 +164,73 @@ def weight_grads_and_means(
     grad_out: Tensor,
     scores: Tensor,
     stats: Tensor,
-    weight: Tensor,
-    conv: Convolution,
+    matrix: Tensor,
+    band: Band,
     *,
     needs_parameters: bool,
     needs_means: bool,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+) -> tuple[list[Tensor], Tensor | None]:
+    """The weight's and the bias's gradients, and the parts that add up to each row's mean."""
     sparse = stats.shape[3] == 3
-    band, multiply, add_up, terms_size, means_shape = _prepare(
-        scores.shape, scores.stride(), grad_out.stride(), weight.shape, conv, sparse,
-        max(scores.itemsize, weight.itemsize), scores.device,
+    multiply, add_up, terms_size, means_shape = _prepare(
+        band, scores.shape, scores.stride(), grad_out.stride(), grad_out.shape[3], sparse,
+        scores.itemsize, scores.device,
     )  # fmt: skip
     terms = stats.new_empty(terms_size) if needs_parameters else None
     means = stats.new_empty(means_shape) if needs_means else None
-    matrix = band_matrix(weight, band)
     if sparse and needs_parameters and needs_means:
         multiply(scores, stats, grad_out, matrix, None, means)
         multiply(scores, stats, grad_out, matrix, terms, None)
     else:
         multiply(scores, stats, grad_out, matrix, terms, means)
     if terms is None:
-        return None, None, means
-    grad_weight, grad_bias = weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])
-    add_up(terms, grad_weight, grad_bias)
-    return grad_weight, grad_bias, means
+        return [], means
+    shape = band.GROUPS * band.SOURCES, band.TARGETS, band.KERNEL_ROWS, band.KERNEL_COLS
+    grads = [matrix.new_empty(shape), matrix.new_empty(shape[0])]
+    add_up(terms, *grads)
+    return grads, means
 
 
-def _choose_tile(itemsize: int, weight_shape: torch.Size) -> tuple[int, int, int, int, int]:
-    """BLOCK_M, BLOCK_K, BLOCK_COLS, splits and programs a processor, as measured on an H100."""
-    return TILE
+def _choose_tile(band: Band, length: int, itemsize: int) -> tuple[int, int, int]:
+    """BLOCK_COLS, how many programs split a band's columns, and programs a processor, as measured on an H100.
 
-
-TILE = 16, 32, 64, 4, 12
-EXTRA = {}
+    The first two shape the scores' gradient's rounding, and so must not depend on the batch.
+    """
+    splits = 1 if length <= 512 else max(1, 4 // (band.K_TILES * band.PASSES))
+    if itemsize == 4 or band.BLOCK_M > 16 or band.TAPS > 5:
+        return 32, splits, 8
+    return 2048 // band.BLOCK_K, splits, 8
 
 
 @remember
 def _prepare(
+    band: Band,
     shape: torch.Size,
     scores_strides: tuple[int, ...],
     grad_strides: tuple[int, ...],
-    weight_shape: torch.Size,
-    conv: Convolution,
+    out_length: int,
     sparse: bool,
     itemsize: int,
     device: torch.device,
-) -> tuple[Band, Launch, Launch, int, tuple[int, ...]]:
+) -> tuple[Launch, Launch, int, tuple[int, ...]]:
     batch, channels, length, _ = shape
-    *tile, splits, load = _choose_tile(itemsize, weight_shape)
-    band = plan_band(weight_shape, conv, tile, transposed=True)
+    block_cols, splits, load = _choose_tile(band, length, itemsize)
     steps = band.K_TILES * band.PASSES
     tiles = band.GROUPS * band.M_TILES * steps
-    end = max(length, (conv.out_length - 1) * conv.row_stride + 1 + band.TOP)
+    end = max(length, (out_length - 1) * band.ROW_STRIDE + 1 + band.TOP)
     bands = count_bands(band, end - min(band.TOP, 0))
-    # Enough programs to even out the bands' lengths, and few enough to keep the terms few.
-    shares = min(batch * bands * splits, ceil_div(load * processor_count(device), tiles))
+    # As many programs as run at once: more would wait for a second round.
+    shares = min(batch * bands * splits, max(1, load * processor_count(device) // tiles))
     multiply = Launch(
         weight_grad_kernel, (tiles, shares), scores_strides=scores_strides, grad_strides=grad_strides,
-        length=length, out_length=conv.out_length, batches=batch, bands=bands, BAND=band.as_argument(), SPARSE=sparse,
-        SPLITS=splits, num_warps=1, **EXTRA, num_stages=STAGES, **early_launch(device),
+        length=length, out_length=out_length, batches=batch, bands=bands,
+        BAND=band.as_argument(), SPARSE=sparse, SPLITS=splits, BLOCK_COLS=block_cols,
+        num_warps=1, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
-    weights, terms = weight_shape.numel(), shares * band.ROWS
-    parameters = weights + weight_shape[0]
+    biases, terms = band.GROUPS * band.SOURCES, shares * band.ROWS
+    weights = biases * band.TARGETS * band.KERNEL_ROWS * band.KERNEL_COLS
     add_up = Launch(
-        sum_terms_kernel, (parameters,), terms=terms, WEIGHTS=weights, BLOCK=2048 if terms > 256 else 256,
-        **early_launch(device),
+        sum_terms_kernel, (weights + biases,), terms=terms, WEIGHTS=weights,
+        BLOCK=2048 if terms > 256 else 256, **early_launch(device),
     )  # fmt: skip
-    return band, multiply, add_up, parameters * terms, (batch, channels, length, steps * splits)
+    return multiply, add_up, (weights + biases) * terms, (batch, channels, length, steps * splits)

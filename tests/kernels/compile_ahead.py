@@ -50,9 +50,9 @@ def merge(dtype, head_dim, states, fp8):
     kernels.merge_attn_states(out, outputs[0], lses[0], outputs[1], lses[1], lse, 3, scale)
 
 
-def mta(dtype, length, channels, kernel_size):
+def mta(dtype, length, channels, kernel_size, **options):
     module = kernels.MultiTokenAttention(
-        channels, channels, kernel_size, padding=kernel_size // 2, causal_conv=True, dtype=dtype
+        channels, channels, kernel_size, padding=kernel_size // 2, causal_conv=True, dtype=dtype, **options
     )
     out = module(torch.empty(1, channels, length, length, dtype=dtype, requires_grad=True))
     out.backward(out.detach())
@@ -89,6 +89,7 @@ if __name__ == "__main__":
     mta(torch.bfloat16, 1024, 4, 3)
     mta(torch.float16, 32, 2, 8)
     mta(torch.float16, 1, 1, 1)
+    mta(torch.bfloat16, 32, 16, 3, stride=2, dilation=2, sparse=True)
     mta(torch.float32, 32, 3, 11)
     video(torch.bfloat16, (11, 33, 45), 128, "raw")
     video(torch.float32, (2, 8, 8), 128, "unit")

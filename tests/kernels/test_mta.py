@@ -8,31 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kcli import references
 from kcli.kernels import MultiTokenAttention, multi_token_attention
-from kcli.kernels.mta import function
-from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
-
-
-def make(length, channels=(2, 2), kernel=(3, 3), groups=1, batch=1, dtype=torch.float32):
-    shapes = (batch, channels[0], length, length), (channels[1], channels[0] // groups, *kernel), channels[1:]
-    scores, weight, bias = (torch.randn(shape, dtype=dtype, device=DEVICE) for shape in shapes)
-    return [scores, weight, bias / length]
-
-
-def forward_and_backward(operation, tensors, incoming, **options):
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    out = operation(*leaves, **{"padding": 1, "causal_conv": True} | options)
-    return out, *torch.autograd.grad(out, leaves, incoming.to(out.dtype))
-
-
-def check(tensors, relayout=lambda incoming: incoming, **options):
-    like = references.multi_token_attention(*tensors, **{"padding": 1} | options)
-    incoming = relayout(torch.randn_like(like))
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = [
-            forward_and_backward(references.multi_token_attention, given, incoming, **options)
-            for given in (map(upcast, tensors), tensors)
-        ]
-    assert_right(forward_and_backward(multi_token_attention, tensors, incoming, **options), *expected)
+from kcli.kernels.mta import band, function, operation
+from tests.kernels.mta_support import check, forward_and_backward, make
+from tests.support import DEVICE, DTYPES, scrambled
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -50,6 +28,33 @@ def test_random_shapes_and_strides(seed, dtype):
         groups=groups,
         causal_conv=rng.random() < 0.5,
     )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_steps_dilations_and_normalisers(seed):
+    rng = random.Random(seed)
+    while True:
+        length, groups = rng.randint(2, 24), rng.randint(1, 2)
+        kernel, stride, dilation, padding = (
+            (rng.randint(*bounds), rng.randint(*bounds)) for bounds in ((1, 4), (1, 3), (1, 3), (0, 5))
+        )
+        rows, cols = (
+            (length + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1) // stride[axis] + 1
+            for axis in (0, 1)
+        )
+        if rows == cols > 1:
+            break
+    tensors = make(length, (groups * rng.randint(1, 2), groups * rng.randint(1, 2)), kernel, groups)
+    check(
+        [scrambled(tensor, rng) for tensor in tensors], stride=stride, padding=padding, dilation=dilation,
+        groups=groups, sparse=seed % 3 == 0, causal_conv=rng.random() < 0.5,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("causal_conv", [False, True])
+@pytest.mark.parametrize("length", [2, 8])
+def test_a_stride_that_leaves_a_row_over(length, causal_conv):
+    check(make(length), stride=2, causal_conv=causal_conv)
 
 
 @pytest.mark.parametrize(
@@ -70,19 +75,43 @@ def test_hard_shapes(length, channels, kernel, padding):
     check(make(length, channels, kernel, dtype=torch.float16), padding=padding, causal_conv=False)
 
 
-def test_long_rows_take_another_tile():
-    scores = make(520, (1, 1))[0]
-    stats = function.row_stats(scores)
-    gradient = torch.randn_like(scores)
-    leaves = [given.detach().requires_grad_() for given in (upcast(scores), scores)]
-    expected = [
-        torch.autograd.grad(references.mta.causal_softmax(x), x, gradient.to(x.dtype)) for x in leaves
-    ]
-    function.softmax_backward_(gradient, scores, stats)
-    assert_right([gradient], *expected)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_long_rows_are_split_among_programs(sparse):
+    check(
+        make(520, (1, 1), (1, 2), dtype=torch.float16 if not sparse else torch.float32),
+        dilation=2,
+        padding=(0, 1),
+        sparse=sparse,
+    )
 
 
-def test_nan_above_the_diagonal_has_no_effect():
+@pytest.mark.parametrize("tile", [(16, 16), (16, 32), (32, 32)])
+def test_the_tiles_that_a_gpu_takes(tile, monkeypatch):
+    monkeypatch.setattr(band, "_choose_tile", lambda *_: tile)
+    monkeypatch.setattr(operation, "plan_band", band.plan_band.__wrapped__)
+    check(make(7, (5, 18), (2, 2), dtype=torch.float16))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sparsemax_gives_a_tie_with_the_threshold_no_gradient(dtype):
+    scores = torch.tensor([0.5, 0.0, -0.25, -3.0], dtype=dtype, device=DEVICE).repeat(1, 1, 4, 1)
+    incoming = torch.tensor([3.0, 1.0, 8.0, 8.0], device=DEVICE).expand_as(scores)
+    identity = [scores.new_ones(1, 1, 1, 1), scores.new_zeros(1)]
+    out, grad, *_ = forward_and_backward(
+        multi_token_attention, [scores, *identity], incoming, padding=0, sparse=True
+    )
+    assert out[0, 0, 3].tolist() == [0.75, 0.25, 0, 0]
+    assert grad[0, 0, 3].tolist() == [1, -1, 0, 0]
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 30])
+def test_sparsemax_from_a_full_support_to_a_single_key(spread):
+    scores, *parameters = make(20, (1, 1))
+    check([scores * spread, *parameters], sparse=True)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_nan_above_the_diagonal_has_no_effect(sparse):
     scores, *parameters = make(12)
     incoming, future = torch.randn_like(scores), references.mta.future_keys(scores)
     results = [
@@ -90,18 +119,20 @@ def test_nan_above_the_diagonal_has_no_effect():
             multi_token_attention,
             [scores.masked_fill(future, filler), *parameters],
             incoming.masked_fill(future, filler),
+            sparse=sparse,
         )
         for filler in (0, torch.nan)
     ]
     assert all(map(torch.equal, *results))
 
 
-def test_rows_of_minus_infinity_and_of_huge_scores():
+@pytest.mark.parametrize("sparse", [False, True])
+def test_rows_of_minus_infinity_and_of_huge_scores(sparse):
     tensors = make(12)
     tensors[0][:, :, 3] = tensors[0][:, :, 7, :5] = -torch.inf
     tensors[0][:, :, 5] = torch.finfo(torch.float32).min
     tensors[0][:, :, 9] += 1e5
-    check(tensors)
+    check(tensors, sparse=sparse)
 
 
 @pytest.mark.parametrize(("causal_conv", "first_changed"), [(True, 5), (False, 4)])
@@ -117,14 +148,24 @@ def test_an_expanded_incoming_gradient():
     check(make(9), lambda incoming: incoming[:1, :1, :1, :1].expand_as(incoming))
 
 
+@pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("wanted", range(3))
-def test_a_single_gradient_equals_its_place_among_all(wanted):
+def test_a_single_gradient_equals_its_place_among_all(wanted, sparse):
     tensors = make(9)
-    everything = forward_and_backward(multi_token_attention, tensors, torch.ones_like(tensors[0]))
+    everything = forward_and_backward(
+        multi_token_attention, tensors, torch.ones_like(tensors[0]), sparse=sparse
+    )
     tensors[wanted].requires_grad_()
-    out = multi_token_attention(*tensors, padding=1, causal_conv=True)
+    out = multi_token_attention(*tensors, padding=1, sparse=sparse, causal_conv=True)
     out.backward(torch.ones_like(out))
     assert torch.equal(tensors[wanted].grad, everything[1 + wanted])
+
+
+def test_a_frozen_input_costs_no_gradient(monkeypatch):
+    scores, weight, bias = make(9)
+    monkeypatch.setattr(operation, "scores_grad", lambda *_: pytest.fail("the scores need no gradient"))
+    multi_token_attention(scores, weight.requires_grad_(), bias, padding=2).sum().backward()
+    assert weight.grad.any()
 
 
 def test_an_empty_batch():
@@ -179,14 +220,15 @@ def test_an_unstated_look_ahead_warns_once(options, warnings_given):
         ("padding", lambda _: -1, "padding is -1, but must be at least 0"),
         ("padding", lambda _: (0, 1), "gives a 3x5 output"),
         ("padding", lambda _: "same", "padding is 'same', but must be an integer or a pair"),
-        ("stride", lambda _: 2, "stride is 2, but only 1 is supported"),
-        ("dilation", lambda _: (1, 2), "dilation is (1, 2), but only 1"),
-        ("sparse", lambda _: True, "sparse is True"),
+        ("stride", lambda _: 0, "stride is 0, but must be at least 1"),
+        ("stride", lambda _: (1, 2), "gives a 3x2 output"),
+        ("dilation", lambda _: 3, "gives a 0x0 output"),
+        ("dilation", lambda _: 1.5, "dilation is 1.5, but must be an integer or a pair"),
     ],
 )
 def test_bad_arguments_are_named(name, change, message):
     arguments = dict(zip(("scores", "weight", "bias"), make(5), strict=True))
-    with pytest.raises((ValueError, TypeError, NotImplementedError), match=re.escape(message)):
+    with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         multi_token_attention(**arguments | {name: change(arguments.get(name))})
 
 
@@ -199,6 +241,13 @@ def test_the_module_starts_and_loads_as_ligers_does():
     expected = multi_token_attention(scores, weight, bias, padding=(1, 2), groups=2, causal_conv=True)
     assert torch.equal(module(scores), expected)
     assert list(MultiTokenAttention(1, 1, 3, bias=False).state_dict()) == ["weight"]
+
+
+@pytest.mark.gpu
+def test_every_run_gives_the_same_bits():
+    tensors = make(1024, (4, 4), batch=3, dtype=torch.bfloat16)
+    first, *others = (forward_and_backward(multi_token_attention, tensors, tensors[0]) for _ in range(5))
+    assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ class Case:
     channels: Annotated[int, "Input channels, or heads."] = 4
     out_channels: Annotated[int | None, "As many as input channels if left out."] = None
     kernel_size: Annotated[int | tuple[int, int], "One size, or queries x keys."] = 3
-    padding: Annotated[int | tuple[int, int] | None, "Half the kernel size if left out."] = None
+    padding: Annotated[int | tuple[int, int] | None, "Half the dilated kernel size if left out."] = None
     groups: Annotated[int, "Groups of channels that do not mix."] = 1
     bias: Annotated[bool, "Add a bias."] = True
     causal_conv: Annotated[bool, "Pad so that no row reads a later query."] = True
@@ -23,9 +23,13 @@ class Case:
         "planted: dominant keys at the ends of rows and tiles. masked: −inf below the diagonal, NaN above.",
     ] = "flat"
     layout: Annotated[Literal["plain", "transposed", "sliced"], "How the scores lie in memory."] = "plain"
+    stride: Annotated[int | tuple[int, int], "Of the convolution: one step, or queries x keys."] = 1
+    dilation: Annotated[int | tuple[int, int], "From one tap of the kernel to the next."] = 1
+    sparse: Annotated[bool, "Sparsemax in place of softmax."] = False
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "batch", "seq_len", "channels", "out_channels", "kernel_size", "groups")
+        require_at_least(1, self, "stride", "dilation")
         require_at_least(0, self, "padding")
         if self.channels % self.groups or self.filters % self.groups:
             raise ValueError(
@@ -35,7 +39,8 @@ class Case:
         rows, cols = self._out_shape
         if rows != cols or rows < 1:
             raise ValueError(
-                f"--kernel-size and --padding give a {rows}x{cols} output; it must be square and not empty"
+                f"--kernel-size, --padding, --stride and --dilation give a {rows}x{cols} output; "
+                "it must be square and not empty"
             )
 
     @property
@@ -47,8 +52,18 @@ class Case:
         return _pair(self.kernel_size)
 
     @property
+    def strides(self) -> tuple[int, int]:
+        return _pair(self.stride)
+
+    @property
+    def spans(self) -> tuple[int, int]:
+        """The rows and columns that the dilated kernel covers."""
+        (rows, cols), (row_step, col_step) = self.kernel, _pair(self.dilation)
+        return (rows - 1) * row_step + 1, (cols - 1) * col_step + 1
+
+    @property
     def pads(self) -> tuple[int, int]:
-        return (self.kernel[0] // 2, self.kernel[1] // 2) if self.padding is None else _pair(self.padding)
+        return (self.spans[0] // 2, self.spans[1] // 2) if self.padding is None else _pair(self.padding)
 
     @property
     def out_len(self) -> int:
@@ -56,7 +71,8 @@ class Case:
 
     @property
     def _out_shape(self) -> list[int]:
-        return [self.seq_len + 2 * pad - size + 1 for pad, size in zip(self.pads, self.kernel, strict=True)]
+        axes = zip(self.pads, self.spans, self.strides, strict=True)
+        return [(self.seq_len + 2 * pad - span) // stride + 1 for pad, span, stride in axes]
 
 
 def for_model(model: Model) -> dict[str, Any]:
@@ -96,11 +112,13 @@ VERIFY_CASES = [
         Case(1, 19, 4, 2, 2, 0, groups=2, bias=False, pattern="peaked", layout="transposed"),
         Case(1, 21, 1, 2, (1, 11), pattern="masked"),
         Case(1, 1),
+        Case(1, 18, 2, stride=2, dilation=(1, 3), pattern="masked", sparse=True),
     ),
     Case(1, 137, 1, dtype="fp16", pattern="planted"),
     Case(seq_len=1024, pattern="planted"),
     Case(seq_len=1000, dtype="fp16", pattern="masked", causal_conv=False),
     Case(seq_len=1024, dtype="fp32", pattern="peaked"),
+    Case(seq_len=1024, sparse=True),
 ]
 
 FULL_CASES = [
@@ -108,11 +126,16 @@ FULL_CASES = [
         Case(1, 40, 16, kernel_size=5, groups=16, pattern="planted"),
         Case(1, 48, 16, pattern="peaked", causal_conv=False),
         Case(2, 7, 3, 70, 4, 5, pattern="planted"),
+        Case(1, 8, 2, stride=2, causal_conv=False),
+        Case(1, 33, 2, dilation=2, pattern="planted"),
     ),
     Case(seq_len=4096),
     Case(seq_len=2048, channels=16, kernel_size=5, groups=16, pattern="peaked"),
     Case(seq_len=1024, channels=16, dtype="fp16", pattern="planted"),
     Case(seq_len=1024, kernel_size=(7, 11), groups=4, pattern="masked"),
+    Case(seq_len=1024, stride=3, dilation=2, dtype="fp16", pattern="peaked"),
+    Case(seq_len=2048, dtype="fp32", pattern="planted", sparse=True),
+    Case(seq_len=8192, stride=2, sparse=True),
     Case(seq_len=16384, pattern="planted"),
 ]
 

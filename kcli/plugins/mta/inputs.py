@@ -8,10 +8,12 @@ from torch import Tensor
 
 from kcli.api import Inputs, Part, to_torch
 from kcli.plugins.mta.case import Case
-from kcli.references.mta import future_keys, multi_token_attention
+from kcli.references.mta import future_keys, multi_token_attention, sparsemax_margins
 
 _TILE_GRAIN = 16  # every kernel's tiles begin at multiples of this
 _CHECKED_ROWS = 128
+_TIE = 1e-5
+_SORTED_ELEMENTS = 1 << 24
 _WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 27, "cpu": 1 << 22}
 
 
@@ -28,6 +30,8 @@ def inputs(case: Case, device: torch.device) -> Inputs:
         scores.masked_fill_(torch.rand_like(scores) < 0.2, -math.inf)
         scores[:, :, length // 2] = -math.inf
         scores.masked_fill_(future_keys(scores), math.nan)
+    if case.sparse:
+        _break_ties_(scores)
     if case.layout == "transposed":
         scores = scores.mT.contiguous().mT
     elif case.layout == "sliced":
@@ -38,7 +42,19 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     # Probabilities are about 1/L. A bias of order 1 would round them away, and hide any error in them.
     bias = torch.randn(case.filters, dtype=dtype, device=device) / length if case.bias else None
     options = {"padding": case.pads, "groups": case.groups, "causal_conv": case.causal_conv}
-    return {"scores": scores, "weight": weight, "bias": bias} | options
+    # Left out at their defaults, so that a provider which lacks them still runs the other cases.
+    rare = {name: getattr(case, name) for name in ("stride", "dilation", "sparse")}
+    rare = {name: value for name, value in rare.items() if value != getattr(Case, name)}
+    return {"scores": scores, "weight": weight, "bias": bias} | options | rare
+
+
+def _break_ties_(scores: Tensor) -> None:
+    """Lower the scores that lie on sparsemax's threshold, where rounding decides whether they get a gradient."""
+    length = scores.shape[-1]
+    step = max(1, _SORTED_ELEMENTS * length // scores.numel())
+    for first in range(0, length, step):
+        rows = scores[..., first : first + step, : first + step]
+        rows.sub_((sparsemax_margins(rows).abs() < _TIE).to(rows.dtype))
 
 
 def incoming(case: Case, gradient: Tensor) -> Tensor:
@@ -51,8 +67,11 @@ def part(case: Case, given: Inputs) -> Part | None:
     if elements <= _WHOLE_CHECK_ELEMENTS[given["scores"].device.type]:
         return None
     rows = min(_CHECKED_ROWS, case.out_len)
-    # With these extra rows, none that is checked mistakes the cut for the top of the matrix.
-    source = (slice(-1, None), slice(None), slice(-(rows + 2 * case.kernel[0]), None))
+    # Whole strides are cut off, and few enough that no checked row mistakes the cut for the top of the matrix.
+    stride = case.strides[0]
+    first_read = (case.out_len - rows) * stride - max(case.spans[0], case.pads[0])
+    cut = max(0, min(first_read, case.seq_len - 1)) // stride * stride
+    source = (slice(-1, None), slice(None), slice(cut, None))
     target = (slice(-1, None), slice(None), slice(-rows, None))
 
     def last_rows(**inputs: Any) -> Tensor:

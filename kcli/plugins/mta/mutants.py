@@ -30,5 +30,6 @@ MUTANTS = {
     "no bias": with_changed_input(
         multi_token_attention, "bias", lambda bias: None if bias is None else bias * 0
     ),
+    "softmax for sparsemax": lambda **inputs: multi_token_attention(**inputs | {"sparse": False}),
     "bias above the diagonal": _unmasked_bias,
 }
