@@ -10,8 +10,8 @@ that row offset is outside the kernel. The zeros are wasted work, but they fill 
 however few the channels are, and let a source row be loaded once for all the target rows that read it.
 A band's rows lie one dilation apart, so dilation adds no zeros.
 
-Forward, the source is the probabilities and the target the output. Backward, the band is transposed: the source
-is the output's gradient, the target the probabilities', and the kernel is mirrored.
+Forward, the source is the probabilities and the target the output. Backward, the band is transposed: the
+source is the output's gradient, the target the probabilities', and the kernel is mirrored.
 """
 
 from typing import NamedTuple
@@ -84,9 +84,10 @@ def _choose_tile(
     """BLOCK_M and BLOCK_K, as measured on an H100. Registers bound them: each tap holds a source tile."""
     if INTERPRETING:
         return 64, 64  # its time follows the count of tiles, not their size
-    if itemsize == 4 or kernel_cols > 3:
+    overlap = (kernel_rows - 1) * sources  # what a band reads beyond its own rows
+    if itemsize == 4 or kernel_cols > 3 or (overlap <= 4 and targets <= 2):
         return 16, 16
-    band_fits = targets <= 16 and (16 // targets + kernel_rows - 1) * sources <= 32
+    band_fits = targets <= 16 and 16 // targets * sources + overlap <= 32
     return (16, 32) if band_fits else (32, 32)
 
 

@@ -2,8 +2,8 @@
 
 A program owns one tile of a band of rows of one group's channels. It reads the source with wide loads and
 multiplies by the banded matrix of band.py. Forward, the source becomes probabilities on its way in. Backward,
-the product is the probabilities' gradient, and becomes the scores' on its way out. Beyond the diagonal nothing
-is read.
+the product is the probabilities' gradient, and becomes the scores' on its way out. Beyond the diagonal
+nothing is read.
 """
 
 import torch
@@ -133,9 +133,9 @@ def scores_grad(
     return grad
 
 
-def _register_limit(band: Band) -> int | None:
-    """This tile needs a few more than 128. Holding it to that fits a fourth program on a processor."""
-    return 128 if (band.BLOCK_M, band.BLOCK_K) == (16, 32) else None
+def _register_limit(band: Band, length: int) -> int | None:
+    """With wide loads, this tile needs little over 128. That limit fits a fourth program on a processor."""
+    return 128 if (band.BLOCK_M, band.BLOCK_K) == (16, 32) and length % 16 == 0 else None
 
 
 @remember
@@ -161,6 +161,7 @@ def _prepare(
         target_strides=(channels * side * side, side * side, side, 1),
         source_length=source_length, target_length=side, bands=bands, tiles=tiles,
         BAND=band.as_argument(), SPARSE=sparse, MEAN_PARTS=mean_parts, BLOCK_COLS=block_cols,
-        num_warps=_WARPS, maxnreg=_register_limit(band), num_stages=STAGES, **early_launch(device),
+        num_warps=_WARPS, maxnreg=_register_limit(band, source_length), num_stages=STAGES,
+        **early_launch(device),
     )  # fmt: skip
     return launch, (batch, channels, side, side)

@@ -1,9 +1,9 @@
 """Tiles that take values from memory to the tensor cores and back without leaving their thread.
 
 A tile is [slots, RUN]: each slot is one run of columns of one row, and Triton deals the slots to a program's
-threads in turn. The tensor cores want the axis that a product sums over across 4 neighbouring threads, and the
-other axis across 8 such groups. So that is where the rows and runs are placed, and the reshapes below only
-rename registers. A product does not mind the order of the columns.
+threads in turn. The tensor cores want the axis that a product sums over across 4 neighbouring threads, and
+the other axis across 8 such groups. So that is where the rows and runs are placed, and the reshapes below
+only rename registers. A product does not mind the order of the columns.
 
 Only speed rests on this: with another dealing, as for fp32, Triton moves the values itself.
 """

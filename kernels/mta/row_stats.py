@@ -3,7 +3,7 @@
 - Softmax: the maximum, and the reciprocal of the sum of exponentials.
 - Sparsemax: the maximum, the reciprocal of the support's size, and the threshold less the maximum.
 
-The maximum stays apart from the log-sum-exp or the threshold, whose rounding would grow with the scores' size.
+The maximum stays apart from the log-sum-exp or the threshold, whose rounding would grow with the scores.
 """
 
 import torch

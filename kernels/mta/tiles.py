@@ -1,4 +1,4 @@
-"""Tiles of a causal matrix [B, C, L, L]: loaded plain, as probabilities or shifted along the keys, and stored.
+"""Loading tiles of a causal matrix [B, C, L, L], plain, as probabilities or shifted, and storing them.
 
 A strided convolution is computed as a plain one. Its output is thought of as spread over the plain one's
 positions, `SPACING` apart: stores skip the gaps, and loads find zeros there.

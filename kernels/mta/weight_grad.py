@@ -2,8 +2,8 @@
 
 The gradient of the transposed band's matrix is probs[m, col] · grad_out[k, col + tap · dilation − left]ᵀ, a
 product over columns. A program is one warp. It owns one tile of that gradient, and adds up its share of the
-bands, each as far as the diagonal. It keeps the entries that hold a weight, and a second kernel adds those up:
-without atomics, reruns give equal bits.
+bands, each as far as the diagonal. It keeps the entries that hold a weight, and a second kernel adds those
+up: without atomics, reruns give equal bits.
 
 The softmax's backward needs each row's Σ probs · grad_probs. That is the same product, times the matrix and
 summed over k and taps. So it comes almost free, and the probabilities' gradient is never stored. Sparsemax
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div, processor_count
+from kcli.kernels.common.launch import processor_count
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
@@ -197,7 +197,7 @@ def _choose_tile(band: Band, length: int, itemsize: int) -> tuple[int, int, int]
     The first two shape the scores' gradient's rounding, and so must not depend on the batch.
     """
     splits = 1 if length <= 512 else max(1, 4 // (band.K_TILES * band.PASSES))
-    if itemsize == 4 or band.BLOCK_M > 16 or band.TAPS > 5:
+    if itemsize == 4 or length % 16 or band.BLOCK_M > 16 or band.TAPS > 5:
         return 32, splits, 8
     return 2048 // band.BLOCK_K, splits, 8
 

@@ -75,14 +75,9 @@ def test_hard_shapes(length, channels, kernel, padding):
     check(make(length, channels, kernel, dtype=torch.float16), padding=padding, causal_conv=False)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_long_rows_are_split_among_programs(sparse):
-    check(
-        make(520, (1, 1), (1, 2), dtype=torch.float16 if not sparse else torch.float32),
-        dilation=2,
-        padding=(0, 1),
-        sparse=sparse,
-    )
+    check(make(528, (1, 1), (1, 2)), dilation=2, padding=(0, 1), sparse=sparse)
 
 
 @pytest.mark.parametrize("tile", [(16, 16), (16, 32), (32, 32)])

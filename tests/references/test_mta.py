@@ -41,7 +41,7 @@ def test_a_row_of_minus_infinity_gives_zeros_and_zero_gradients():
 
 
 def test_sparsemax_is_the_nearest_distribution():
-    """Its optimality conditions: the support lies one threshold below its scores, and the rest at most there."""
+    """Optimality: the support lies one threshold below its scores, and no other score exceeds that."""
     scores = torch.randn(9, 9).double()
     for i, probs in enumerate(causal_sparsemax(scores)):
         gaps, support = (scores[i] - probs)[: i + 1], probs[: i + 1] > 0

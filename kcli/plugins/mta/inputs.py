@@ -49,7 +49,7 @@ def inputs(case: Case, device: torch.device) -> Inputs:
 
 
 def _break_ties_(scores: Tensor) -> None:
-    """Lower the scores that lie on sparsemax's threshold, where rounding decides whether they get a gradient."""
+    """Lower the scores on sparsemax's threshold, where rounding decides whether they get a gradient."""
     length = scores.shape[-1]
     step = max(1, _SORTED_ELEMENTS * length // scores.numel())
     for first in range(0, length, step):
@@ -67,7 +67,7 @@ def part(case: Case, given: Inputs) -> Part | None:
     if elements <= _WHOLE_CHECK_ELEMENTS[given["scores"].device.type]:
         return None
     rows = min(_CHECKED_ROWS, case.out_len)
-    # Whole strides are cut off, and few enough that no checked row mistakes the cut for the top of the matrix.
+    # Whole strides go, and so few that no checked row mistakes the cut for the top of the matrix.
     stride = case.strides[0]
     first_read = (case.out_len - rows) * stride - max(case.spans[0], case.pads[0])
     cut = max(0, min(first_read, case.seq_len - 1)) // stride * stride

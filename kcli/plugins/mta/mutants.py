@@ -21,6 +21,10 @@ def _unmasked_bias(**inputs: Any) -> Tensor:
     return out if inputs["bias"] is None else out + inputs["bias"][:, None, None].expand_as(out).triu(1)
 
 
+def _always_softmax(sparse: bool = False, **inputs: Any) -> Tensor:
+    return multi_token_attention(**inputs)
+
+
 MUTANTS = {
     "dropped last key": with_changed_input(multi_token_attention, "scores", _without_last_key),
     "mirrored kernel": with_changed_input(multi_token_attention, "weight", lambda weight: weight.flip(3)),
@@ -30,6 +34,6 @@ MUTANTS = {
     "no bias": with_changed_input(
         multi_token_attention, "bias", lambda bias: None if bias is None else bias * 0
     ),
-    "softmax for sparsemax": lambda **inputs: multi_token_attention(**inputs | {"sparse": False}),
+    "softmax for sparsemax": _always_softmax,
     "bias above the diagonal": _unmasked_bias,
 }

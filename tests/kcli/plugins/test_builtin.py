@@ -49,6 +49,7 @@ def test_the_audit_passes(kcli, kernel):
         "mta --seq-len 32 --provider kcli,eager",
         "mta --seq-len 16 --padding 4 --provider eager",
         "mta --seq-len 16 --no-causal-conv --provider eager",
+        "mta --seq-len 16 --stride 2 --dilation 2 --sparse --provider eager",
     ],
 )
 def test_bench(kcli, line):
@@ -86,6 +87,8 @@ def test_installed_peers_are_called_rightly(kcli, module, line):
         (mta, mta.case.Case(2, 150, padding=7, dtype="fp32")),
         (mta, mta.case.Case(2, 150, padding=7, dtype="fp32", causal_conv=False)),
         (mta, mta.case.Case(1, 20, dtype="fp32")),
+        (mta, mta.case.Case(1, 430, 1, stride=3, dilation=2, dtype="fp32", sparse=True)),
+        (mta, mta.case.Case(1, 301, 1, stride=2, padding=5, dtype="fp32", causal_conv=False)),
     ],
 )
 def test_the_truth_of_a_part_is_that_part_of_the_truth(monkeypatch, package, case):
