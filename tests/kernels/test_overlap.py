@@ -29,9 +29,15 @@ def merge_pair(x, lse, cache):
     return out
 
 
+def convolve(x, lse, cache):
+    scores, weight = x.view(1, -1, 8, 8)[:, :2], x.view(-1)[:36].view(2, 2, 3, 3)
+    return kernels.multi_token_attention(scores, weight, padding=2)
+
+
 CALLS = {
     "merge_attn_states": merge_pair,
     "merge_states": lambda x, lse, cache: kernels.merge_states(x[None], lse[None])[0],
+    "multi_token_attention": convolve,
     "paged_decode": lambda x, lse, cache: kernels.paged_decode(x, **cache),
     "shared_prefix_decode": lambda x, lse, cache: kernels.shared_prefix_decode(x, **cache, prefix_len=256),
 }
