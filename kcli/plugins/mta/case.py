@@ -139,5 +139,11 @@ FULL_CASES = [
     Case(seq_len=16384, pattern="planted"),
 ]
 
-BENCH_CASES = [Case(seq_len=128), Case(seq_len=1024), Case(seq_len=4096)]
+BENCH_CASES = [
+    *(Case(seq_len=length) for length in (32, 128, 1024, 4095, 4096, 8192)),
+    Case(seq_len=2048, channels=16, kernel_size=5, groups=16),
+    Case(seq_len=2048, channels=16),
+    Case(seq_len=2048, sparse=True),
+    Case(seq_len=2048, dtype="fp32", sparse=True),
+]
 CPU_BENCH_CASES = [Case(seq_len=128)]
