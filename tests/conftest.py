@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -6,6 +7,10 @@ import torch
 # Before anything imports Triton.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import interpreter_builder
+
+    # The interpreter computes an overflow check for every integer operation, and then drops it.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -6,22 +6,25 @@ from typing import Any
 
 import triton
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 # For functions that prepare launches. Bounded, since every new length is a new entry.
 remember = functools.lru_cache(maxsize=1024)
+
+_NO_HOOKS = None, None, None  # the metadata for hooks, and those before and after a launch
 
 
 class Launch:
     """A kernel with its grid and every argument but the tensors, which come first in its signature.
 
     Triton inspects all arguments at each launch to pick a compiled variant. Here only the tensors can change
-    the pick, so later calls go straight to it. A launch belongs to one device.
+    the pick, so later calls go straight to it, past Triton's launch hooks. A launch belongs to one device.
     """
 
     def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], **arguments: Any) -> None:
         self._kernel, self._grid, self._arguments = kernel, (*grid, 1, 1)[:3], arguments
         self._values = [arguments[name] for name in kernel.arg_names if name in arguments]
-        self._variants: dict[tuple[object, ...], Callable[..., None]] = {}
+        self._variants: dict[tuple[object, ...], tuple[CompiledKernel, Callable[[], int]]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:
         addresses: list[int | None] = []
@@ -34,6 +37,12 @@ class Launch:
                 addresses.append(address := tensor.data_ptr())
                 traits.append((tensor.dtype, address % 16 == 0))
         if variant := self._variants.get(key := tuple(traits)):
-            variant(*addresses, *self._values)
+            compiled, stream = variant
+            compiled.run(
+                *self._grid, stream(), compiled.function, compiled.packed_metadata, *_NO_HOOKS,
+                *addresses, *self._values,
+            )  # fmt: skip
         elif compiled := self._kernel[self._grid](*tensors, **self._arguments):  # the interpreter gives None
-            self._variants[key] = compiled[self._grid]
+            driver = triton.runtime.driver.active
+            stream = functools.partial(driver.get_current_stream, driver.get_current_device())
+            self._variants[key] = compiled, stream

@@ -1,6 +1,7 @@
 """`multi_token_attention`: the public call, and the checks on its arguments."""
 
 import functools
+import operator
 import warnings
 from typing import Any
 
@@ -72,7 +73,7 @@ def multi_token_attention(
     if causal_conv is None and pad_rows < reach_rows and not torch.compiler.is_compiling():
         _warn_once_of_lookahead()
     top = reach_rows if causal_conv else pad_rows
-    conv = Convolution(top, pad_cols, *strides, *dilations, groups, out_rows)
+    conv = Convolution(top, pad_cols, *strides, *dilations, operator.index(groups), out_rows)
     return attend(scores, weight, bias, conv, bool(sparse))
 
 

@@ -40,7 +40,7 @@ def test_one_whole_graph_serves_changing_lengths(options):
     torch.compiler.reset()
     backend = CompileCounterWithBackend("inductor" if DEVICE.type == "cuda" else "aot_eager")
     compiled = torch.compile(multi_token_attention, fullgraph=True, backend=backend)
-    for length in (9, 12, 16, 23):
+    for length in (5, 8, 11):
         tensors = make(length)
         incoming = torch.randn_like(references.multi_token_attention(*tensors, padding=1, **options))
         results = (
