@@ -14,9 +14,9 @@ from tests.support import DEVICE, DTYPES, scrambled
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_shapes_and_strides(seed, dtype):
-    rng = random.Random(f"{seed} {dtype}")
+    rng = random.Random(seed)
     groups, rows, pad = rng.randint(1, 2), rng.randint(1, 6), rng.randint(0, 4)
     wider = rng.randint(0, 4)  # as much more padding as the kernel is wider keeps the output square
     channels = groups * rng.randint(1, 3), groups * rng.randint(1, 3)
