@@ -1,6 +1,6 @@
 """Each kernel's mathematics in plain PyTorch: any device, any floating dtype, no regard for speed."""
 
-from kcli.references.decode import paged_decode, shared_prefix_decode
+from kcli.references.decode import append_kv, paged_decode, shared_prefix_decode
 from kcli.references.merge import merge_attn_states, merge_states
 from kcli.references.mta import multi_token_attention
 from kcli.references.reorder import (
@@ -14,6 +14,7 @@ from kcli.references.sparse import recall, route_blocks, sparse_attention
 
 __all__ = [
     "BlockLayout",
+    "append_kv",
     "hilbert_midpoint_sample_indices",
     "landmark_direction_factors",
     "landmark_single_direction_factor",

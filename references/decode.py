@@ -1,4 +1,4 @@
-"""Attention of one new token a sequence over a paged KV cache."""
+"""Attention of new tokens over a paged KV cache, and writing them into it."""
 
 import torch
 from torch import Tensor
@@ -12,28 +12,96 @@ def paged_decode(
     block_tables: Tensor,
     *,
     scale: float | None = None,
+    window_left: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """q [B, H, D] and caches [pages, Hkv, S, D] give out [B, H, D] and, if asked, lse [H, B]."""
-    batch, heads, head_dim = q.shape
+    """q [B, H, D] or [B, T, H, D] and caches [pages, Hkv, S, D] give out like q and, if asked, lse [H, B·T]."""
+    queries = q if q.ndim == 4 else q[:, None]
+    batch, tokens, heads, head_dim = queries.shape
     pages, kv_heads, page_size, _ = k_cache.shape
+    group, precise = heads // kv_heads, torch.promote_types(q.dtype, torch.float32)
     if scale is None:
         scale = head_dim**-0.5
 
-    position = torch.arange(block_tables.shape[1] * page_size, device=q.device)
+    key = torch.arange(block_tables.shape[1] * page_size, device=q.device)
+    distance = _positions(seq_lens, tokens)[:, None, None, :, None] - key  # [B, 1, 1, T, N]
     in_cache = (block_tables >= 0) & (block_tables < pages)
-    visible = in_cache[:, position // page_size] & (position < seq_lens[:, None])  # [B, N]
-    k = unpage(k_cache, block_tables)
-    v = unpage(v_cache, block_tables).masked_fill(~visible[:, None, :, None], 0)  # 0 · NaN is NaN
+    visible = in_cache[:, None, None, None, key // page_size] & (distance >= 0)
+    if window_left is not None:
+        visible &= distance <= window_left
+    k = _dequantise(unpage(k_cache, block_tables), k_scale, q.dtype)
+    v = _dequantise(unpage(v_cache, block_tables), v_scale, q.dtype)
+    v = v.masked_fill(~visible.any(3).mT, 0)  # 0 · NaN is NaN
 
-    grouped_q = q.reshape(batch, kv_heads, heads // kv_heads, head_dim)
-    scores = (scale * grouped_q @ k.mT).masked_fill(~visible[:, None, None], -torch.inf)
-    probs = scores.softmax(-1).masked_fill(~visible[:, None, None], 0)  # an empty row's softmax is NaN
-    out = (probs @ v).reshape(q.shape)
+    rows = queries.transpose(1, 2).reshape(batch, kv_heads, group * tokens, head_dim)
+    scores = (scale * rows @ k.mT).unflatten(2, (group, tokens))  # [B, Hkv, group, T, N]
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(precise).view(kv_heads, group, 1, 1) * distance
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(kv_heads, group, 1, 1).expand(batch, -1, -1, tokens, 1)], -1)
+    probs = scores.softmax(-1)[..., : len(key)].masked_fill(~visible, 0)  # an empty row's softmax is NaN
+    out = probs.to(q.dtype).flatten(2, 3) @ v
+    out = out.view(batch, heads, tokens, head_dim).transpose(1, 2).reshape(q.shape)
     if not return_lse:
         return out
-    lse = scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
-    return out, lse.reshape(batch, heads).T
+    return out, scores.to(precise).logsumexp(-1).permute(1, 2, 0, 3).reshape(heads, batch * tokens)
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+) -> None:
+    """Write k and v, [B, Hkv, D] or [B, T, Hkv, D], as each sequence's last tokens, where those have a page."""
+    k, v = (new if new.ndim == 4 else new[:, None] for new in (k, v))
+    pages, _, page_size, _ = k_cache.shape
+    position = _positions(seq_lens, k.shape[1])
+    sequence, token = ((position >= 0) & (position < block_tables.shape[1] * page_size)).nonzero().T
+    page = block_tables[sequence, position[sequence, token] // page_size]
+    sequence, token, page = (index[(page >= 0) & (page < pages)] for index in (sequence, token, page))
+    for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        stored = _quantise(new[sequence, token], scale, cache.dtype)
+        cache[page, :, position[sequence, token] % page_size] = stored
+
+
+def _positions(seq_lens: Tensor, tokens: int) -> Tensor:
+    """Of the new tokens, [B, T]."""
+    return seq_lens[:, None] - tokens + torch.arange(tokens, device=seq_lens.device)
+
+
+def _dequantise(stored: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scale is None:
+        return stored.to(dtype)
+    return (stored.to(torch.promote_types(dtype, torch.float32)) * _scalar(scale, stored)).to(dtype)
+
+
+def _quantise(real: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scale is not None:
+        real = real.to(torch.promote_types(real.dtype, torch.float32)) / _scalar(scale, real)
+    if dtype.itemsize == 1:
+        real = real.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return real.to(dtype)
+
+
+def _scalar(scale: float | Tensor, like: Tensor) -> Tensor:
+    """On the device, since a GPU divides by a host's number as a product with its reciprocal."""
+    if isinstance(scale, Tensor):
+        return scale.reshape(())
+    return torch.full((), scale, dtype=torch.float64, device=like.device)
 
 
 def shared_prefix_decode(

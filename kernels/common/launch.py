@@ -16,18 +16,21 @@ COMPILER_OPTIONS = {"enable_fp_fusion": True}
 # Small, so that the interpreter's few programs still split work and loop as a GPU's many do.
 _INTERPRETER_PROCESSORS = 4
 
+_ALREADY_CURRENT = nullcontext()
+
 
 def launch_guard(name: str, tensor: Tensor) -> AbstractContextManager[object]:
     """Make the tensor's device current, since Triton launches there; refuse one where it cannot run."""
     if INTERPRETING:
         _check_interpreter(name, tensor)
-        return nullcontext()
+        return _ALREADY_CURRENT
     if not tensor.is_cuda:
         raise RuntimeError(
             f"{name} is on {tensor.device}, but the kernels need a CUDA device: set TRITON_INTERPRET=1 "
             "before importing kcli.kernels to run them slowly on the CPU, or use kcli.references"
         )
-    return torch.cuda.device(tensor.device.index)
+    index = tensor.get_device()
+    return _ALREADY_CURRENT if index == torch.cuda.current_device() else torch.cuda.device(index)
 
 
 def _check_interpreter(name: str, tensor: Tensor) -> None:
@@ -62,10 +65,17 @@ def _pinned(table: Tensor) -> Tensor:
     return table.pin_memory()
 
 
+def _capability(device: torch.device) -> tuple[int, int]:
+    is_nvidia = device.type == "cuda" and not INTERPRETING and torch.version.cuda
+    return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
+
+
+def has_fp8_cast(device: torch.device) -> bool:
+    return _capability(device) >= (8, 9)
+
+
 def is_hopper_or_later(device: torch.device) -> bool:
-    return (
-        not INTERPRETING and bool(torch.version.cuda) and torch.cuda.get_device_capability(device) >= (9, 0)
-    )
+    return _capability(device) >= (9, 0)
 
 
 # Triton's own two are JIT-callable wrappers, and cost microseconds a call on the host.

@@ -1,4 +1,4 @@
-"""Device functions for softmax, matrix products and fp8."""
+"""Device functions for softmax and matrix products."""
 
 import triton
 import triton.language as tl
@@ -54,15 +54,9 @@ def softmax_finish(row_max: tl.tensor, row_sum: tl.tensor, BASE_2: tl.constexpr 
 
 
 @triton.jit
-def e4m3_bits(x: tl.tensor) -> tl.tensor:
-    """fp32 as the bytes of fp8 e4m3, rounded to nearest even and saturated.
-
-    Not a cast, which GPUs before sm_89 lack, and which the interpreter rounds wrongly (1.95 to 1).
-    """
-    magnitude = tl.minimum(tl.abs(x), 448.0)
-    binade = tl.maximum(magnitude, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
-    # In a sum with 2²⁰ times the binade, fp32's last place is e4m3's, so the addition does the rounding.
-    anchor = (binade + (20 << 23)).to(tl.float32, bitcast=True)
-    steps = (magnitude + anchor).to(tl.int32, bitcast=True) & 0xFF
-    code = tl.where(x == x, (binade >> 20) - (121 << 3) + steps, 0x7F)
-    return (code | (x.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
+def tanh(x: tl.tensor) -> tl.tensor:
+    """To fp32's precision. The hardware's has 11 bits, and the interpreter lacks libdevice's."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    decay = exp(-2 * tl.abs(x))
+    return tl.where(square < 1 / 16, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))

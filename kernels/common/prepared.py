@@ -2,16 +2,41 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-# For functions that prepare launches. Bounded, since every new length is a new entry.
-remember = functools.lru_cache(maxsize=1024)
+Prepared = TypeVar("Prepared")
 
+_REMEMBERED = 1024  # bounded, since every new length is a new entry
 _NO_HOOKS = None, None, None  # the metadata for hooks, and those before and after a launch
+
+remember = functools.lru_cache(maxsize=_REMEMBERED)
+"""For functions that prepare launches from sizes."""
+
+
+def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
+    """For a function that checks tensors and prepares their launch, from all but their values and addresses.
+
+    It is then called with the tensors in one tuple, and runs only for layouts and options that are new.
+    """
+    known: dict[object, Prepared] = {}
+
+    def recall(tensors: tuple[Tensor | None, ...], *options: object) -> Prepared:
+        try:
+            key = options, *[None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+            return known[key]
+        except (KeyError, AttributeError, TypeError):  # `prepare` names whatever is not a tensor
+            pass
+        prepared = prepare(*tensors, *options)
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        return known.setdefault(key, prepared)
+
+    return recall
 
 
 class Launch:
@@ -19,6 +44,7 @@ class Launch:
 
     Triton inspects all arguments at each launch to pick a compiled variant. Here only the tensors can change
     the pick, so later calls go straight to it, past Triton's launch hooks. A launch belongs to one device.
+    The kernel sees fp8 tensors as bytes. With an empty grid, nothing is compiled or launched.
     """
 
     def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], **arguments: Any) -> None:
@@ -42,7 +68,9 @@ class Launch:
                 *self._grid, stream(), compiled.function, compiled.packed_metadata, *_NO_HOOKS,
                 *addresses, *self._values,
             )  # fmt: skip
-        elif compiled := self._kernel[self._grid](*tensors, **self._arguments):  # the interpreter gives None
-            driver = triton.runtime.driver.active
-            stream = functools.partial(driver.get_current_stream, driver.get_current_device())
-            self._variants[key] = compiled, stream
+        elif all(self._grid):
+            tensors = tuple(t if t is None or t.itemsize > 1 else t.view(torch.uint8) for t in tensors)
+            if compiled := self._kernel[self._grid](*tensors, **self._arguments):  # the interpreter gives None
+                driver = triton.runtime.driver.active
+                stream = functools.partial(driver.get_current_stream, driver.get_current_device())
+                self._variants[key] = compiled, stream

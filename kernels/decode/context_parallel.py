@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kcli.kernels.common.launch import ceil_div, launch_guard
-from kcli.kernels.decode.attend import Problem
-from kcli.kernels.decode.paged import check_arguments, decode_into
+from kcli.kernels.decode.arguments import check_plain_call
+from kcli.kernels.decode.paged import decode_into
 from kcli.kernels.merge.states import merge_into
 
 _STATE_ALIGNMENT = 16  # elements: Triton widens loads only for strides that are multiples of this
@@ -31,7 +31,7 @@ def context_parallel_decode(
     Every rank must call it, with the same q and scale. The caches, `seq_lens` and `block_tables` describe
     this rank's part of each sequence, which may be empty.
     """
-    check_arguments(q, k_cache, v_cache, seq_lens, block_tables, None)
+    check_plain_call(q, k_cache, v_cache, seq_lens, block_tables)
     if not dist.is_initialized():
         raise RuntimeError("there is no process group: call torch.distributed.init_process_group first")
     ranks = dist.get_world_size(group)
@@ -42,13 +42,14 @@ def context_parallel_decode(
     batch, heads, head_dim = q.shape
     size = ceil_div(batch * heads * (head_dim + 1), _STATE_ALIGNMENT) * _STATE_ALIGNMENT
     own = q.new_empty(size, dtype=torch.float32)
-    decode_into(*_unpack(own, q), Problem(q, k_cache, v_cache, seq_lens, block_tables, scale))
+    scale = None if scale is None else float(scale)
+    decode_into(q, k_cache, v_cache, seq_lens, block_tables, *_unpack(own, q), scale=scale, fp32_out=True)
     gathered, out = own.new_empty(ranks * size), q.new_empty(q.shape)
     # Newer versions of torch warn of the older name.
     all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     with launch_guard("q", q):
         all_gather(gathered, own, group=group)
-        merge_into(out, None, *_unpack(gathered.view(ranks, size), q))
+    merge_into(*_unpack(gathered.view(ranks, size), q), out, None)
     return out
 
 

@@ -1,28 +1,51 @@
-"""`paged_decode`: check the arguments, choose tiles and splits from shapes alone, and launch."""
+"""`paged_decode`: check the arguments and work out the launch once for a layout, then launch."""
 
-import functools
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_writable
-from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2, processor_count
-from kcli.kernels.decode.attend import Problem, Tiles, attend
-from kcli.kernels.merge.states import merge_into
+from kcli.kernels.common.arguments import (
+    FLOAT_DTYPES,
+    check_count,
+    check_number,
+    check_tensor,
+    check_writable,
+)
+from kcli.kernels.common.fp8 import FP8_FORMATS
+from kcli.kernels.common.launch import ceil_div, has_fp8_cast, launch_guard, next_power_of_2, processor_count
+from kcli.kernels.common.operation import operation
+from kcli.kernels.common.overlap import early_launch
+from kcli.kernels.common.prepared import Launch, by_layout
+from kcli.kernels.decode import plan
+from kcli.kernels.decode.arguments import (
+    check_cache,
+    check_heads,
+    check_new_tokens,
+    check_scale,
+    split_scale,
+    token_strides,
+)
+from kcli.kernels.decode.attend import decode_kernel
+from kcli.kernels.decode.pieces import workspace_floats
+from kcli.kernels.decode.shares import MAX_LENGTH
 
-MAX_HEAD_DIM = 256
+Scale = float | Tensor | None
 
 
 @overload
 def paged_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, *,
-    scale: float | None = None, return_lse: Literal[False] = False, out: Tensor | None = None,
+    scale: float | None = None, window_left: int | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None, k_scale: Scale = None,
+    v_scale: Scale = None, return_lse: Literal[False] = False, out: Tensor | None = None,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def paged_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, *,
-    scale: float | None = None, return_lse: Literal[True], out: Tensor | None = None,
+    scale: float | None = None, window_left: int | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None, k_scale: Scale = None,
+    v_scale: Scale = None, return_lse: Literal[True], out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def paged_decode(
     q: Tensor,
@@ -32,91 +55,140 @@ def paged_decode(
     block_tables: Tensor,
     *,
     scale: float | None = None,
+    window_left: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention of one new token a sequence over a paged KV cache. Every tensor may have any strides.
+    """Attention of each sequence's new tokens over a paged KV cache. Every tensor may have any strides.
 
     Args:
-        q: [B, H, D] in fp16, bf16 or fp32.
-        k_cache, v_cache: [pages, Hkv, S, D] in q's dtype. Head h uses KV head h // (H / Hkv).
-        seq_lens: [B], int32 or int64, counting the new token, which is already in the cache.
+        q: [B, H, D], or [B, T, H, D] for T new tokens, in fp16, bf16 or fp32. Query t sits at position
+            p = length − T + t, and sees the keys j ≤ p.
+        k_cache, v_cache: [pages, Hkv, S, D] in q's dtype or in fp8. Head h uses KV head h // (H / Hkv).
+        seq_lens: [B], int32 or int64, counting the new tokens, which are already in the cache.
         block_tables: [B, width], int32 or int64. Token j is in page `block_tables[b, j // S]`, slot `j % S`.
             Tokens beyond the table, or on a page outside the cache, are invisible and never read.
         scale: multiplies q·k; 1/√D by default.
-        return_lse: also return the log-sum-exp of the scores, fp32 [H, B], in natural log.
-        out: [B, H, D] in q's dtype, filled and returned.
+        window_left: a query sees only the keys j ≥ p − window_left.
+        softcap: a score s becomes softcap · tanh(s / softcap).
+        alibi_slopes: [H]. After the cap, a score loses its head's slope times p − j.
+        sinks: [H]. One more score for each head, which has no value.
+        k_scale, v_scale: a number or a one-element tensor, by which an fp8 cache is multiplied.
+        return_lse: also return the log-sum-exp of the scores, fp32 [H, B·T], in natural log.
+        out: like q, filled and returned.
 
-    A sequence with no visible token gives zeros and −inf. There is no backward pass.
+    A query that sees nothing gives zeros, and −inf or its sink. There is no backward pass.
     """
-    check_arguments(q, k_cache, v_cache, seq_lens, block_tables, out)
-    batch, heads, _ = q.shape
+    if not isinstance(q, Tensor) or not 3 <= q.ndim <= 4:
+        check_new_tokens("q", q)
     if out is None:
-        out = q.new_empty(q.shape)
-    lse = q.new_empty((heads, batch), dtype=torch.float32) if return_lse else None
-    decode_into(out, lse, Problem(q, k_cache, v_cache, seq_lens, block_tables, scale))
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    lse = q.new_empty((q.shape[-2], _queries(q)), dtype=torch.float32) if return_lse else None
+    k_factor, k_scale = split_scale("k_scale", k_scale)
+    v_factor, v_scale = split_scale("v_scale", v_scale)
+    decode_into(
+        q, k_cache, v_cache, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale,
+        None if scale is None else float(scale),
+        None if window_left is None else _check_window(window_left),
+        None if softcap is None else check_number("softcap", softcap),
+        k_factor, v_factor,
+    )  # fmt: skip
     return out if lse is None else (out, lse)
 
 
-def decode_into(out: Tensor, lse: Tensor | None, problem: Problem) -> None:
-    """`out` may be fp32 whatever q's dtype, and `lse` is contiguous."""
-    with launch_guard("q", problem.q):
-        if problem.q.shape[0] == 0:
-            return
-        tiles, splits = plan(problem)
-        if splits == 1:
-            attend(problem, tiles, out, lse)
-        else:
-            outputs, lses = empty_states(splits, problem.q)
-            attend(problem, tiles, outputs, lses)
-            merge_into(out, lse, outputs, lses)
+def _queries(q: Tensor) -> int:
+    return q.shape[0] * q.shape[1] if q.ndim == 4 else q.shape[0]
 
 
-def empty_states(count: int, q: Tensor) -> tuple[Tensor, Tensor]:
-    """In fp32, so that a result is rounded once."""
-    batch, heads, head_dim = q.shape
-    outputs = q.new_empty((count, batch, heads, head_dim), dtype=torch.float32)
-    return outputs, outputs.new_empty((count, heads, batch))
+def _check_window(window_left: int) -> int:
+    if window_left == -1:  # FlashAttention's way of saying so
+        raise ValueError("window_left is -1, but must be at least 0, or None for no window")
+    return min(check_count("window_left", window_left), MAX_LENGTH.value - 1)
 
 
-def check_arguments(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, out: Tensor | None
+@operation("paged_decode", "out", "lse")
+def decode_into(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    scale: float | None = None,
+    window_left: int | None = None,
+    softcap: float | None = None,
+    k_factor: float | None = None,
+    v_factor: float | None = None,
+    chunked_keys: bool = False,
+    fp32_out: bool = False,
 ) -> None:
-    check_tensor("q", q, ("batch", "heads", "head_dim"), FLOAT_DTYPES)
-    batch, heads, head_dim = q.shape
-    dtype, device = (q.dtype,), q.device
-    check_tensor("k_cache", k_cache, ("pages", "kv_heads", "page_size", head_dim), dtype, device)
-    check_tensor("v_cache", v_cache, k_cache.shape, dtype, device)
-    check_tensor("seq_lens", seq_lens, (batch,), INDEX_DTYPES, device)
-    check_tensor("block_tables", block_tables, (batch, "width"), INDEX_DTYPES, device)
-    _, kv_heads, page_size, _ = k_cache.shape
-    if not 0 < kv_heads <= heads or heads % kv_heads:
-        raise ValueError(f"k_cache has {kv_heads} heads, which does not divide q's {heads}")
-    if not 0 < head_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"q has head size {head_dim}, but it must be from 1 to {MAX_HEAD_DIM}")
-    if page_size == 0:
-        raise ValueError("k_cache has pages of 0 tokens, but they must hold at least 1")
-    if out is not None:
-        check_tensor("out", out, q.shape, dtype, device)
-        check_writable("out", out)
+    """`lse` is contiguous. A factor is a cache's scale given as a number."""
+    tensors = q, k_cache, v_cache, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale
+    launch, workspace = _prepare(tensors, scale, window_left, softcap, k_factor, v_factor, chunked_keys, fp32_out)
+    with launch_guard("q", q):
+        launch(*tensors, q.new_empty(workspace) if workspace else None)
 
 
-@functools.cache
-def _choose_tiles(group: int, head_dim: int, itemsize: int) -> Tiles:
-    dim = max(16, next_power_of_2(head_dim))  # 16 is a tensor-core product's least side
-    rows_in_8_kib = max(16, 8192 // (dim * itemsize))
-    rows = min(max(16, next_power_of_2(group)), rows_in_8_kib, 64)
-    # Looking up a page takes a stage of its own, so five stages keep two tiles of K and V in flight.
-    return Tiles(rows, min(rows_in_8_kib, 128), dim, warps=4, stages=5 if itemsize == 2 else 3)
+@by_layout
+def _prepare(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, out: Tensor,
+    lse: Tensor | None, alibi_slopes: Tensor | None, sinks: Tensor | None, k_scale: Tensor | None,
+    v_scale: Tensor | None, scale: float | None, window_left: int | None, softcap: float | None,
+    k_factor: float | None, v_factor: float | None, chunked_keys: bool, fp32_out: bool,
+) -> tuple[Launch, int]:  # fmt: skip
+    """The launch, and the size of its workspace in elements of q."""
+    check_new_tokens("q", q)
+    check_cache(q, k_cache, v_cache, seq_lens, block_tables, chunked_keys=chunked_keys)
+    check_heads(q, v_cache)
+    check_tensor("out", out, q.shape, (torch.float32 if fp32_out else q.dtype,), q.device)
+    check_writable("out", out)
+    check_scale("k_scale", k_factor, k_scale, v_cache)
+    check_scale("v_scale", v_factor, v_scale, v_cache)
+    batch, (heads, head_dim), tokens = q.shape[0], q.shape[-2:], q.shape[1] if q.ndim == 4 else 1
+    for name, given in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
+        if given is not None:
+            check_tensor(name, given, (heads,), FLOAT_DTYPES, q.device)
+    if softcap is not None and softcap <= 0:
+        raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
 
-
-def plan(problem: Problem, skipped_keys: int = 0) -> tuple[Tiles, int]:
-    """The tiles and the number of splits for each sequence's own keys."""
-    batch, heads, head_dim = problem.q.shape
-    _, kv_heads, page_size, _ = problem.k_cache.shape
-    group = heads // kv_heads
-    tiles = _choose_tiles(group, head_dim, problem.q.element_size())
-    programs = batch * kv_heads * ceil_div(group, tiles.rows)
-    key_tiles = ceil_div(problem.block_tables.shape[1] * page_size - skipped_keys, tiles.keys)
-    # Enough for two programs a processor, while each has work to outweigh the second launch.
-    return tiles, max(1, min(2 * processor_count(problem.q.device) // programs, key_tiles // 2))
+    pages, kv_heads, page_size, _ = v_cache.shape
+    rows = tokens * heads // kv_heads
+    tiles = plan.choose_tiles(rows, head_dim, q.itemsize)
+    block = 32 if batch <= 32 else 512
+    lanes = kv_heads * ceil_div(rows, tiles.rows) if batch else 0
+    workers = plan.count_workers(batch, max(lanes, 1), processor_count(q.device))
+    state_rows = min(next_power_of_2(rows), tiles.rows)
+    k_strides, v_strides = k_cache.stride(), v_cache.stride()
+    X = plan.EXPERIMENT
+    launch = Launch(
+        decode_kernel, (lanes, workers, ceil_div(batch, block)),
+        scale=(head_dim**-0.5 if scale is None else scale) * (k_factor or 1), v_scale=v_factor or 1.0,
+        softcap=softcap, window_left=window_left, batch=batch, tokens=tokens, pages=pages,
+        capacity=min(block_tables.shape[1] * page_size, MAX_LENGTH.value),
+        q_strides=token_strides(q), out_strides=token_strides(out),
+        stride_k_head=k_strides[1], stride_v_head=v_strides[1], stride_lens=seq_lens.stride(0),
+        stride_table_batch=block_tables.stride(0), stride_table_page=block_tables.stride(1),
+        stride_slopes=None if alibi_slopes is None else alibi_slopes.stride(0),
+        stride_sinks=None if sinks is None else sinks.stride(0),
+        K_STRIDES=(k_strides[0], *k_strides[-2:], k_strides[2] if chunked_keys else 0),
+        V_STRIDES=(v_strides[0], *v_strides[-2:]), K_CHUNK=k_cache.shape[-1] if chunked_keys else tiles.dim,
+        KV_HEADS=kv_heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
+        SEVERAL_TOKENS=tokens > 1, FP8=FP8_FORMATS.get(v_cache.dtype), HAS_FP8_CAST=has_fp8_cast(q.device),
+        STATE_ROWS=state_rows, BLOCK_ROWS=tiles.rows, BLOCK_KEYS=tiles.keys, BLOCK_DIM=tiles.dim,
+        BLOCK_BATCH=block, BLOCK_PIECES=min(32, max(1, X["JOIN_FLOATS"] // (state_rows * tiles.dim))),
+        JOIN_COST=X["JOIN_COST"] * 2 * state_rows / (tiles.keys * v_cache.itemsize),
+        LEAST_SHARE=X["LEAST_SHARE"], THREADS=32*tiles.warps, GUESS=X["GUESS"], HOIST=X["HOIST"], RUN=X["RUN"] and min(page_size, tiles.keys), TOUCH=X["TOUCH"], PAIRED=X["PAIRED"],
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **early_launch(q.device),
+    )  # fmt: skip
+    floats = workspace_floats(lanes * workers * ceil_div(batch, block), state_rows, tiles.dim) if workers > 1 else 0
+    return launch, floats * 4 // q.itemsize

@@ -10,9 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
+from kcli.kernels.common.fp8 import to_fp8
 from kcli.kernels.common.launch import launch_guard
-from kcli.kernels.common.numerics import e4m3_bits, exp, finite_max, softmax_finish
+from kcli.kernels.common.numerics import exp, finite_max, softmax_finish
+from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch, wait_for_previous
+from kcli.kernels.common.prepared import Launch, by_layout
 from kcli.kernels.merge.rows import mark_empty, own_rows, streaming_tile, weighted
 
 
@@ -40,21 +43,12 @@ def merge_pair_kernel(
     scale_ptr: tl.tensor,  # None unless the output is fp8
     tokens: tl.tensor,
     prefix_tokens: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
-    stride_prefix_token: tl.tensor,
-    stride_prefix_head: tl.tensor,
-    stride_prefix_dim: tl.tensor,
-    stride_suffix_token: tl.tensor,
-    stride_suffix_head: tl.tensor,
-    stride_suffix_dim: tl.tensor,
-    stride_out_lse_head: tl.tensor,
-    stride_out_lse_token: tl.tensor,
-    stride_prefix_lse_head: tl.tensor,
-    stride_prefix_lse_token: tl.tensor,
-    stride_suffix_lse_head: tl.tensor,
-    stride_suffix_lse_token: tl.tensor,
+    out_strides: tl.tuple,  # token, head, channel
+    prefix_strides: tl.tuple,
+    suffix_strides: tl.tuple,
+    out_lse_strides: tl.tuple,  # head, token
+    prefix_lse_strides: tl.tuple,
+    suffix_lse_strides: tl.tuple,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -65,11 +59,11 @@ def merge_pair_kernel(
     token, head, tile_dims = own_rows(HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, BLOCK_DIM)
     exists = (token < tokens) & (head < HEADS)
     has_prefix = exists & (token < prefix_tokens)
-    out_ptr += token * stride_out_token + head * stride_out_head
-    prefix_ptr += token * stride_prefix_token + head * stride_prefix_head
-    suffix_ptr += token * stride_suffix_token + head * stride_suffix_head
-    prefix_lse_ptr += head * stride_prefix_lse_head + token * stride_prefix_lse_token
-    suffix_lse_ptr += head * stride_suffix_lse_head + token * stride_suffix_lse_token
+    out_ptr += token * out_strides[0] + head * out_strides[1]
+    prefix_ptr += token * prefix_strides[0] + head * prefix_strides[1]
+    suffix_ptr += token * suffix_strides[0] + head * suffix_strides[1]
+    prefix_lse_ptr += head * prefix_lse_strides[0] + token * prefix_lse_strides[1]
+    suffix_lse_ptr += head * suffix_lse_strides[0] + token * suffix_lse_strides[1]
 
     wait_for_previous(EARLY)
     prefix_lse = tl.load(prefix_lse_ptr, mask=has_prefix, other=float("-inf"))
@@ -78,15 +72,15 @@ def merge_pair_kernel(
     lse = suffix_lse
     for first in range(0, max(HEAD_DIM, 1), BLOCK_DIM):  # once, unless a row is wider than a tile
         dims = first + tile_dims
-        prefix = tl.load(prefix_ptr + dims * stride_prefix_dim, mask=has_prefix & (dims < HEAD_DIM))
-        suffix = tl.load(suffix_ptr + dims * stride_suffix_dim, mask=exists & (dims < HEAD_DIM))
+        prefix = tl.load(prefix_ptr + dims * prefix_strides[2], mask=has_prefix & (dims < HEAD_DIM))
+        suffix = tl.load(suffix_ptr + dims * suffix_strides[2], mask=exists & (dims < HEAD_DIM))
         tl.debug_barrier()  # in place, no warp may overwrite what another has yet to read
         merged, lse = _merge(prefix, mark_empty(prefix_lse), suffix, mark_empty(suffix_lse), scale)
         if scale_ptr is not None:
-            merged = e4m3_bits(merged)
-        tl.store(out_ptr + dims * stride_out_dim, merged, mask=exists & (dims < HEAD_DIM))
+            merged = to_fp8(merged, "e4m3")
+        tl.store(out_ptr + dims * out_strides[2], merged, mask=exists & (dims < HEAD_DIM))
     if out_lse_ptr is not None:
-        tl.store(out_lse_ptr + head * stride_out_lse_head + token * stride_out_lse_token, lse, mask=exists)
+        tl.store(out_lse_ptr + head * out_lse_strides[0] + token * out_lse_strides[1], lse, mask=exists)
 
 
 def merge_attn_states(
@@ -110,6 +104,30 @@ def merge_attn_states(
         prefill_tokens_with_context: tokens from this one on have no prefix.
         output_scale: one element. `output` gets the merged values divided by it, saturated.
     """
+    if prefill_tokens_with_context is not None:
+        prefill_tokens_with_context = check_count("prefill_tokens_with_context", prefill_tokens_with_context)
+    _merge_pair(
+        output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse,
+        prefill_tokens_with_context, output_scale,
+    )  # fmt: skip
+
+
+@operation("merge_attn_states", "output", "output_lse")
+def _merge_pair(
+    output: Tensor, prefix_output: Tensor, prefix_lse: Tensor, suffix_output: Tensor, suffix_lse: Tensor,
+    output_lse: Tensor | None, prefix_tokens: int | None, output_scale: Tensor | None,
+) -> None:  # fmt: skip
+    tensors = output, prefix_output, suffix_output, output_lse, prefix_lse, suffix_lse, output_scale
+    launch = _prepare(tensors, prefix_tokens)
+    with launch_guard("prefix_output", prefix_output):
+        launch(*tensors)
+
+
+@by_layout
+def _prepare(
+    output: Tensor, prefix_output: Tensor, suffix_output: Tensor, output_lse: Tensor | None,
+    prefix_lse: Tensor, suffix_lse: Tensor, output_scale: Tensor | None, prefix_tokens: int | None,
+) -> Launch:  # fmt: skip
     check_tensor("prefix_output", prefix_output, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)
     tokens, heads, head_dim = shape = prefix_output.shape
     dtype, device = prefix_output.dtype, prefix_output.device
@@ -120,23 +138,18 @@ def merge_attn_states(
     if output_lse is not None:
         check_tensor("output_lse", output_lse, (heads, tokens), (torch.float32,), device)
         check_writable("output_lse", output_lse)
-    prefix_tokens = tokens
-    if prefill_tokens_with_context is not None:
-        prefix_tokens = min(tokens, check_count("prefill_tokens_with_context", prefill_tokens_with_context))
 
-    with launch_guard("prefix_output", prefix_output):
-        if tokens * heads == 0:
-            return
-        tile = streaming_tile(heads, head_dim, dtype.itemsize)
-        merge_pair_kernel[(tile.programs(tokens, heads),)](
-            output if output_scale is None else output.view(torch.uint8), prefix_output, suffix_output,
-            output_lse, prefix_lse, suffix_lse, output_scale, tokens, prefix_tokens,
-            *output.stride(), *prefix_output.stride(), *suffix_output.stride(),
-            *((0, 0) if output_lse is None else output_lse.stride()),
-            *prefix_lse.stride(), *suffix_lse.stride(),
-            HEADS=heads, HEAD_DIM=head_dim, BLOCK_TOKENS=tile.tokens, BLOCK_HEADS=tile.heads,
-            BLOCK_DIM=tile.dim, num_warps=tile.warps, **early_launch(device),
-        )  # fmt: skip
+    tile = streaming_tile(heads, head_dim, dtype.itemsize)
+    return Launch(
+        merge_pair_kernel, (tile.programs(tokens, heads),),
+        tokens=tokens, prefix_tokens=tokens if prefix_tokens is None else min(tokens, prefix_tokens),
+        out_strides=output.stride(), prefix_strides=prefix_output.stride(),
+        suffix_strides=suffix_output.stride(), prefix_lse_strides=prefix_lse.stride(),
+        suffix_lse_strides=suffix_lse.stride(),
+        out_lse_strides=None if output_lse is None else output_lse.stride(),
+        HEADS=heads, HEAD_DIM=head_dim, BLOCK_TOKENS=tile.tokens, BLOCK_HEADS=tile.heads,
+        BLOCK_DIM=tile.dim, num_warps=tile.warps, **early_launch(device),
+    )  # fmt: skip
 
 
 def _check_output(output: Tensor, output_scale: Tensor | None, like: Tensor) -> None:

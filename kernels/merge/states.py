@@ -1,7 +1,6 @@
 """Merging any number of states: the mean of their outputs, weighted by the softmax of their log-sum-exps.
 
 A program owns a few (token, head) rows, and folds tiles of their states into an online softmax.
-Every decoder ends here when it has split its keys.
 """
 
 import torch
@@ -12,7 +11,9 @@ from torch import Tensor
 from kcli.kernels.common.arguments import FLOAT_DTYPES, check_tensor
 from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2
 from kcli.kernels.common.numerics import softmax_finish, softmax_step
+from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch, wait_for_previous
+from kcli.kernels.common.prepared import Launch, by_layout
 from kcli.kernels.merge.rows import RowTile, mark_empty, own_rows, streaming_tile, weighted
 
 
@@ -24,16 +25,11 @@ def merge_states_kernel(
     lse_ptr: tl.tensor,  # [H, T], contiguous, or None
     states: tl.tensor,
     tokens: tl.tensor,
-    stride_outputs_state: tl.tensor,
-    stride_outputs_token: tl.tensor,
-    stride_outputs_head: tl.tensor,
-    stride_outputs_dim: tl.tensor,
     stride_lses_state: tl.tensor,
     stride_lses_head: tl.tensor,
     stride_lses_token: tl.tensor,
-    stride_out_token: tl.tensor,
-    stride_out_head: tl.tensor,
-    stride_out_dim: tl.tensor,
+    outputs_strides: tl.tuple,
+    out_strides: tl.tuple,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BASE_2: tl.constexpr,
@@ -44,6 +40,8 @@ def merge_states_kernel(
     VECTOR: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    stride_outputs_state, stride_outputs_token, stride_outputs_head, stride_outputs_dim = outputs_strides
+    stride_out_token, stride_out_head, stride_out_dim = out_strides
     token, head, dims = own_rows(HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, VECTOR)
     dims += tl.program_id(1).to(tl.int64) * BLOCK_DIM
     exists = (token < tokens) & (head < HEADS)
@@ -84,12 +82,19 @@ def merge_states(outputs: Tensor, lses: Tensor, *, base2: bool = False) -> tuple
     Returns the output [T, H, D] and the log-sum-exp [H, T]: zeros and −inf where every state is empty.
     """
     check_tensor("outputs", outputs, ("states", "tokens", "heads", "head_dim"), FLOAT_DTYPES)
-    states, tokens, heads, head_dim = outputs.shape
-    check_tensor("lses", lses, (states, heads, tokens), (torch.float32,), outputs.device)
-    out, lse = outputs.new_empty((tokens, heads, head_dim)), lses.new_empty((heads, tokens))
-    with launch_guard("outputs", outputs):
-        merge_into(out, lse, outputs, lses, base2)
+    _, tokens, heads, head_dim = outputs.shape
+    out = outputs.new_empty((tokens, heads, head_dim))
+    lse = outputs.new_empty((heads, tokens), dtype=torch.float32)
+    merge_into(outputs, lses, out, lse, bool(base2))
     return out, lse
+
+
+@operation("merge_states", "out", "lse")
+def merge_into(outputs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | None, base2: bool = False) -> None:
+    """`lse` is contiguous, and `out` has any float dtype."""
+    launch = _prepare((outputs, lses, out), base2)
+    with launch_guard("outputs", outputs):
+        launch(outputs, lses, out, lse)
 
 
 def _choose_tiles(outputs: Tensor) -> tuple[int, RowTile]:
@@ -102,15 +107,16 @@ def _choose_tiles(outputs: Tensor) -> tuple[int, RowTile]:
     return 32, RowTile(tokens=1, heads=1, dim=dim, vector=dim, warps=1)
 
 
-def merge_into(out: Tensor, lse: Tensor | None, outputs: Tensor, lses: Tensor, base2: bool = False) -> None:
-    """For checked arguments, inside a `launch_guard`. `lse` is contiguous, and `out` has any float dtype."""
+@by_layout
+def _prepare(outputs: Tensor, lses: Tensor, out: Tensor, base2: bool) -> Launch:
     states, tokens, heads, head_dim = outputs.shape
-    if tokens * heads == 0:
-        return
+    check_tensor("lses", lses, (states, heads, tokens), (torch.float32,), outputs.device)
     block_states, tile = _choose_tiles(outputs)
-    merge_states_kernel[tile.programs(tokens, heads), max(1, ceil_div(head_dim, tile.dim))](
-        outputs, lses, out, lse, states, tokens, *outputs.stride(), *lses.stride(), *out.stride(),
-        HEADS=heads, HEAD_DIM=head_dim, BASE_2=bool(base2), BLOCK_STATES=block_states,
+    return Launch(
+        merge_states_kernel, (tile.programs(tokens, heads), max(1, ceil_div(head_dim, tile.dim))),
+        states=states, tokens=tokens, stride_lses_state=lses.stride(0), stride_lses_head=lses.stride(1),
+        stride_lses_token=lses.stride(2), outputs_strides=outputs.stride(), out_strides=out.stride(),
+        HEADS=heads, HEAD_DIM=head_dim, BASE_2=base2, BLOCK_STATES=block_states,
         BLOCK_TOKENS=tile.tokens, BLOCK_HEADS=tile.heads, BLOCK_DIM=tile.dim, VECTOR=tile.vector,
         num_warps=tile.warps, **early_launch(out.device),
     )  # fmt: skip

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kcli.kernels import flash_decoding_attention, paged_decode
-from kcli.kernels.decode.attend import attend_split_kernel
+from kcli.kernels.decode.attend import decode_kernel
 from kcli.kernels.merge.states import merge_states_kernel
 from tests.kernels.decoding import assert_matches_reference, make
 from tests.support import DEVICE, DTYPES, scrambled

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kcli.kernels import paged_decode, shared_prefix_decode
-from kcli.kernels.decode.attend import attend_split_kernel
+from kcli.kernels.decode.prefix_splits import prefix_split_kernel
 from tests.kernels.decoding import assert_matches_reference, make
 from tests.support import DEVICE, DTYPES, scrambled
 
@@ -149,7 +149,7 @@ def test_more_sequences_than_a_grid_axis_holds():
 
 @pytest.mark.gpu
 def test_changing_batches_and_prefixes_stop_compiling():
-    rng, cache = random.Random(0), attend_split_kernel.device_caches[0][0]
+    rng, cache = random.Random(0), prefix_split_kernel.device_caches[0][0]
     counts = [len(cache)]
     for _ in range(200):
         prefix_len = 16 * rng.randint(1, 40)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import DType, Model, in_each_dtype, itemsize, require_at_least
-from kcli.kernels.decode.paged import MAX_HEAD_DIM
+from kcli.kernels.decode.arguments import MAX_HEAD_DIM
 
 Lengths = Annotated[Literal["equal", "random", "edges"], "edges: 0, 1, and either side of a page's end."]
 Pattern = Annotated[

@@ -1,0 +1,37 @@
+"""Device functions for fp8, which kernels see as bytes: Triton refuses the e4m3 type before sm_89."""
+
+import torch
+import triton
+import triton.language as tl
+
+FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """fp32 as bytes, rounded to nearest even and saturated.
+
+    Not a cast, which GPUs before sm_89 lack, and which the interpreter rounds wrongly (1.95 to 1).
+    """
+    MANTISSA: tl.constexpr = 3 if FORMAT == "e4m3" else 2
+    LEAST_EXPONENT: tl.constexpr = -6 if FORMAT == "e4m3" else -14
+    magnitude = tl.minimum(tl.abs(x), 448.0 if FORMAT == "e4m3" else 57344.0)
+    binade = tl.maximum(magnitude, 2.0**LEAST_EXPONENT).to(tl.int32, bitcast=True) & 0x7F800000
+    # In a sum with this multiple of the binade, fp32's last place is fp8's, so the addition does the rounding.
+    anchor = (binade + (23 - MANTISSA << 23)).to(tl.float32, bitcast=True)
+    steps = (magnitude + anchor).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(x == x, (binade >> 23 - MANTISSA) - (127 + LEAST_EXPONENT << MANTISSA) + steps, 0x7F)
+    return (code | (x.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
+
+
+@triton.jit
+def from_fp8(code: tl.tensor, FORMAT: tl.constexpr, HAS_CAST: tl.constexpr) -> tl.tensor:
+    """Bytes as fp16, which holds every fp8 value."""
+    if HAS_CAST:
+        return code.to(tl.float8e4nv if FORMAT == "e4m3" else tl.float8e5, bitcast=True).to(tl.float16)
+    elif FORMAT == "e5m2":
+        return (code.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    else:
+        wide = code.to(tl.uint16)
+        bits = tl.where(wide & 0x7F == 0x7F, 0x7E00, (wide & 0x80) << 8 | (wide & 0x7F) << 7)
+        return bits.to(tl.float16, bitcast=True) * 256.0  # the difference of the exponents' biases
