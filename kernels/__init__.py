@@ -1,5 +1,6 @@
 """Triton attention kernels. `kcli.references` has the same mathematics in plain PyTorch."""
 
+from kcli.kernels.decode.append import append_kv
 from kcli.kernels.decode.colossal import flash_decoding_attention
 from kcli.kernels.decode.context_parallel import context_parallel_decode
 from kcli.kernels.decode.paged import paged_decode
@@ -18,6 +19,7 @@ from kcli.kernels.sparse.route import route_blocks
 __all__ = [
     "BlockLayout",
     "MultiTokenAttention",
+    "append_kv",
     "context_parallel_decode",
     "flash_decoding_attention",
     "hilbert_midpoint_sample_indices",

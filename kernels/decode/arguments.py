@@ -8,6 +8,8 @@ from torch import Tensor
 from kcli.kernels.common.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_number, check_tensor
 from kcli.kernels.common.fp8 import FP8_FORMATS
 
+Scale = float | Tensor | None
+
 MAX_HEAD_DIM = 256
 CHUNK_BYTES = 16  # of channels, in ColossalAI's chunked K cache
 
@@ -67,7 +69,7 @@ def check_plain_call(q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tens
     check_heads(q, v_cache)
 
 
-def split_scale(name: str, scale: float | Tensor | None) -> tuple[float | None, Tensor | None]:
+def split_scale(name: str, scale: Scale) -> tuple[float | None, Tensor | None]:
     """A cache's scale as the number or the tensor that it is."""
     if scale is None or isinstance(scale, Tensor):
         return None, scale

@@ -15,7 +15,7 @@ import triton.language as tl
 from kcli.kernels.common.fp8 import from_fp8
 from kcli.kernels.common.numerics import LN_2, LOG2_E, dot, softmax_finish, softmax_step, tanh
 from kcli.kernels.common.overlap import wait_for_previous
-from kcli.kernels.decode.pieces import close_counter, hand_in, join, open_counter
+from kcli.kernels.decode.pieces import arrive, close_counter, join, leave, open_counter, team_of
 from kcli.kernels.decode.shares import count_workers, sequence_at, share_start, visible_keys, worker_at
 
 
@@ -108,7 +108,8 @@ def decode_kernel(
     THREADS: tl.constexpr,
     GUESS: tl.constexpr,
     HOIST: tl.constexpr,
-    TOUCH: tl.constexpr,
+    MOST_PIECES: tl.constexpr,
+    TEAM: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     worker = tl.program_id(1)
@@ -159,9 +160,6 @@ def decode_kernel(
         position = (length - tokens + token)[:, None]
         first_tile = first_key // BLOCK_KEYS + max(begin - start, 0)
         end_tile = first_key // BLOCK_KEYS + min(end - start, tiles)
-        if TOUCH:
-            ahead = first_tile * BLOCK_KEYS + tl.arange(0, 32) * PAGE_SIZE
-            tl.load(table_ptr + sequence * stride_table_batch + ahead // PAGE_SIZE * stride_table_page, ahead < end_key, volatile=True)
         q = tl.load(q_ptr + sequence * q_strides[0], mask=is_query[:, None] & (dims < HEAD_DIM), other=0.0)
         if HOIST:
             first_worker = worker_at(start, workers, total)
@@ -230,12 +228,23 @@ def decode_kernel(
             if not HOIST:
                 first_worker = worker_at(start, workers, total)
                 pieces = worker_at(start + tiles - 1, workers, total) - first_worker + 1
-            counter_in_use = first_worker == worker
-            normaliser, lse = softmax_finish(row_max, row_sum, BASE_2=True)
-            if hand_in(workspace_ptr, acc * normaliser[:, None], lse, first_worker, STATE_ROWS) == pieces:
-                state, rows, channels = join(workspace_ptr, first_worker, pieces, STATE_ROWS, BLOCK_DIM, BLOCK_PIECES, THREADS)
-                queries = _queries(rows, tokens, KV_HEADS, GROUP, BLOCK_ROWS)
-                _write(state, queries, channels, sequence, results, HEAD_DIM)
+            piece = worker - first_worker
+            leave(workspace_ptr, first_worker, piece, (acc, row_max, row_sum), tl.arange(0, BLOCK_ROWS), dims, STATE_ROWS, BLOCK_DIM)
+            leader, count, teams = team_of(piece, pieces, MOST_PIECES, TEAM)
+            counter_in_use = piece == leader or (piece == 1 and teams > 1)
+            counter, step = first_worker + leader, 1
+            is_last = arrive(workspace_ptr, counter) == count
+            while is_last:
+                close_counter(workspace_ptr, counter)
+                state, rows, channels = join(workspace_ptr, first_worker, leader, count, step, STATE_ROWS, BLOCK_DIM, BLOCK_PIECES, THREADS)
+                if teams == 1:
+                    _write(state, _queries(rows, tokens, KV_HEADS, GROUP, BLOCK_ROWS), channels, sequence, results, HEAD_DIM)
+                    is_last = False
+                else:
+                    tl.debug_barrier()
+                    leave(workspace_ptr, first_worker, leader, state, rows, channels, STATE_ROWS, BLOCK_DIM)
+                    counter, leader, count, step, teams = first_worker + 1, 0, teams, TEAM, 1
+                    is_last = arrive(workspace_ptr, counter) == count
         sequence, start = sequence + 1, start + tiles
     if workspace_ptr is not None and not counter_in_use:
         close_counter(workspace_ptr, worker)

@@ -1,5 +1,6 @@
 """`paged_decode`: check the arguments and work out the launch once for a layout, then launch."""
 
+import math
 from typing import Literal, overload
 
 import torch
@@ -19,6 +20,7 @@ from kcli.kernels.common.overlap import early_launch
 from kcli.kernels.common.prepared import Launch, by_layout
 from kcli.kernels.decode import plan
 from kcli.kernels.decode.arguments import (
+    Scale,
     check_cache,
     check_heads,
     check_new_tokens,
@@ -29,8 +31,6 @@ from kcli.kernels.decode.arguments import (
 from kcli.kernels.decode.attend import decode_kernel
 from kcli.kernels.decode.pieces import workspace_floats
 from kcli.kernels.decode.shares import MAX_LENGTH
-
-Scale = float | Tensor | None
 
 
 @overload
@@ -187,7 +187,7 @@ def _prepare(
         STATE_ROWS=state_rows, BLOCK_ROWS=tiles.rows, BLOCK_KEYS=tiles.keys, BLOCK_DIM=tiles.dim,
         BLOCK_BATCH=block, BLOCK_PIECES=min(32, max(1, X["JOIN_FLOATS"] // (state_rows * tiles.dim))),
         JOIN_COST=X["JOIN_COST"] * 2 * state_rows / (tiles.keys * v_cache.itemsize),
-        LEAST_SHARE=X["LEAST_SHARE"], THREADS=32*tiles.warps, GUESS=X["GUESS"], HOIST=X["HOIST"], RUN=X["RUN"] and min(page_size, tiles.keys), TOUCH=X["TOUCH"], PAIRED=X["PAIRED"],
+        LEAST_SHARE=X["LEAST_SHARE"], THREADS=32*tiles.warps, GUESS=X["GUESS"], HOIST=X["HOIST"], RUN=X["RUN"] and (run if (run := math.gcd(page_size, tiles.keys)) * 8 >= tiles.keys else 0), MOST_PIECES=X["MOST"], TEAM=X["TEAM"], PAIRED=X["PAIRED"],
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **early_launch(q.device),
     )  # fmt: skip
     floats = workspace_floats(lanes * workers * ceil_div(batch, block), state_rows, tiles.dim) if workers > 1 else 0

@@ -1,7 +1,8 @@
 """Joining the pieces of a sequence that several workers share, within their launch.
 
 Each leaves its state in the workspace and raises the counter of the sequence's first worker. Whoever comes
-last merges all the states, in the workers' order, so the bits do not depend on who that is.
+last merges all the states, in the workers' order, so the bits do not depend on who that is. Many pieces
+would take one program too long: they are joined in teams, and the teams' states are joined in turn.
 
 The workspace is fresh memory, so calls share nothing and need no launch that clears it. A worker opens its
 counter as it starts, by writing a 48-bit mark, and no counter is left open when the launch ends. An arrival
@@ -11,7 +12,7 @@ that finds no mark tries again: it waits only for an earlier program to start.
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.numerics import softmax_step
+from kcli.kernels.common.numerics import softmax_finish, softmax_step
 
 _MARK = tl.constexpr(-0x0009_C3A5_7E61)  # as fp32 or fp64, a NaN that no arithmetic gives
 _COUNT_BITS = tl.constexpr(16)
@@ -34,16 +35,6 @@ def _counter(workspace_ptr: tl.tensor, worker: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _states(workspace_ptr: tl.tensor, first_worker: tl.tensor, piece: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
-    """Where a piece's output [ROWS, DIM] and log-sum-exp [ROWS] lie: in its worker's second slot if it is the first."""
-    programs = (tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)).to(tl.int64)
-    base, slot = 2 * _program(first_worker).to(tl.int64), tl.maximum(2 * piece, 1)
-    outputs_ptr = workspace_ptr.to(tl.pointer_type(tl.float32)) + 4 * programs
-    lses_ptr = outputs_ptr + 2 * programs * (ROWS * DIM)
-    return outputs_ptr + base * (ROWS * DIM) + slot * (ROWS * DIM), lses_ptr + base * ROWS + slot * ROWS
-
-
-@triton.jit
 def open_counter(workspace_ptr: tl.tensor, worker: tl.tensor) -> None:
     tl.atomic_xchg(_counter(workspace_ptr, worker), _MARK << _COUNT_BITS, sem="relaxed")
 
@@ -54,51 +45,71 @@ def close_counter(workspace_ptr: tl.tensor, worker: tl.tensor) -> None:
 
 
 @triton.jit
-def hand_in(
-    workspace_ptr: tl.tensor, output: tl.tensor, lse: tl.tensor, first_worker: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
-    """Leave the first ROWS of this worker's state, and return how many pieces are now in."""
-    rows, dims = tl.arange(0, output.shape[0]), tl.arange(0, output.shape[1])
-    output_ptr, lse_ptr = _states(workspace_ptr, first_worker, tl.program_id(1) - first_worker, ROWS, output.shape[1])
-    tl.store(output_ptr + rows[:, None] * output.shape[1] + dims, output, mask=rows[:, None] < ROWS)
-    tl.store(lse_ptr + rows, lse, mask=rows < ROWS)
+def arrive(workspace_ptr: tl.tensor, worker: tl.tensor) -> tl.tensor:
+    """Raise that worker's counter, and return how many have now done so."""
     tl.debug_barrier()  # one thread announces what all have written
-    counter_ptr = _counter(workspace_ptr, first_worker)
-    before = tl.atomic_add(counter_ptr, 1, sem="acq_rel")
+    before = tl.atomic_add(_counter(workspace_ptr, worker), 1, sem="acq_rel")
     while before >> _COUNT_BITS != _MARK:
-        before = tl.atomic_add(counter_ptr, 1, sem="acq_rel")
+        before = tl.atomic_add(_counter(workspace_ptr, worker), 1, sem="acq_rel")
     return (before - (_MARK << _COUNT_BITS)).to(tl.int32) + 1
 
 
 @triton.jit
-def join(
-    workspace_ptr: tl.tensor,
-    first_worker: tl.tensor,
-    pieces: tl.tensor,
-    ROWS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_PIECES: tl.constexpr,
-    THREADS: tl.constexpr,
+def team_of(piece: tl.tensor, pieces: tl.tensor, MOST_PIECES: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
+    """The first piece of this one's team, the team's size, and the number of teams. The last takes the rest."""
+    teams = tl.where(pieces > MOST_PIECES, pieces // TEAM, 1)
+    team = tl.minimum(piece // TEAM, teams - 1)
+    return team * TEAM, tl.where(team < teams - 1, TEAM, pieces - team * TEAM), teams
+
+
+@triton.jit
+def _slots(
+    workspace_ptr: tl.tensor, first_worker: tl.tensor, piece: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tuple:
-    """The pieces as one online softmax in base 2; and the rows [n] and channels [n, m] that it is laid out in."""
-    close_counter(workspace_ptr, first_worker)
+    """Where a piece's output [ROWS, DIM] and log-sum-exp [ROWS] lie. The first takes its worker's second."""
+    programs = (tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)).to(tl.int64)
+    base, slot = 2 * _program(first_worker).to(tl.int64), tl.maximum(2 * piece, 1)
+    outputs_ptr = workspace_ptr.to(tl.pointer_type(tl.float32)) + 4 * programs
+    lses_ptr = outputs_ptr + 2 * programs * (ROWS * DIM)
+    return outputs_ptr + base * (ROWS * DIM) + slot * (ROWS * DIM), lses_ptr + base * ROWS + slot * ROWS
+
+
+@triton.jit
+def leave(
+    workspace_ptr: tl.tensor, first_worker: tl.tensor, piece: tl.tensor, state: tl.tuple, rows: tl.tensor,
+    dims: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store the first ROWS of an online softmax that is laid out in these rows and channels."""
+    acc, row_max, row_sum = state
+    normaliser, lse = softmax_finish(row_max, row_sum, BASE_2=True)
+    output_ptr, lse_ptr = _slots(workspace_ptr, first_worker, piece, ROWS, DIM)
+    tl.store(output_ptr + rows[:, None] * DIM + dims, acc * normaliser[:, None], mask=rows[:, None] < ROWS)
+    tl.store(lse_ptr + rows, lse, mask=rows < ROWS)
+
+
+@triton.jit
+def join(
+    workspace_ptr: tl.tensor, first_worker: tl.tensor, first_piece: tl.tensor, count: tl.tensor,
+    step: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK_PIECES: tl.constexpr, THREADS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """`count` pieces, `step` apart, as one online softmax; and its rows [n] and channels [n, m]."""
     # A thread takes a few vectors of one row from every piece, and so needs no other thread's numbers.
     THREADS_A_ROW: tl.constexpr = min(DIM, max(THREADS // ROWS, 1))
     VECTOR: tl.constexpr = min(4, DIM // THREADS_A_ROW)
     threads = tl.arange(0, ROWS * THREADS_A_ROW)
     rows = threads // THREADS_A_ROW
-    vectors = tl.arange(0, DIM // THREADS_A_ROW // VECTOR) * THREADS_A_ROW + (threads % THREADS_A_ROW)[:, None]
-    dims = vectors[:, :, None] * VECTOR + tl.arange(0, VECTOR)
+    vectors = tl.arange(0, DIM // THREADS_A_ROW // VECTOR) * THREADS_A_ROW
+    dims = (vectors + (threads % THREADS_A_ROW)[:, None])[:, :, None] * VECTOR + tl.arange(0, VECTOR)
 
     row_max = tl.full(rows.shape, float("-inf"), tl.float32)
     row_sum = tl.zeros_like(row_max)
     acc = tl.zeros(dims.shape, tl.float32)
-    for first in tl.range(0, pieces, BLOCK_PIECES, num_stages=1):
-        piece = first + tl.arange(0, BLOCK_PIECES)[None, :]
-        output_ptr, lse_ptr = _states(workspace_ptr, first_worker, piece, ROWS, DIM)
+    for first in tl.range(0, count, BLOCK_PIECES, num_stages=1):
+        index = first + tl.arange(0, BLOCK_PIECES)[None, :]
+        output_ptr, lse_ptr = _slots(workspace_ptr, first_worker, first_piece + index * step, ROWS, DIM)
         output_ptr = output_ptr[:, :, None, None] + (rows[:, None, None] * DIM + dims)[:, None, :, :]
-        outputs = tl.load(output_ptr, (piece < pieces)[:, :, None, None], 0.0, cache_modifier=".cg")
-        lses = tl.load(lse_ptr + rows[:, None], piece < pieces, float("-inf"), cache_modifier=".cg")
+        outputs = tl.load(output_ptr, (index < count)[:, :, None, None], 0.0, cache_modifier=".cg")
+        lses = tl.load(lse_ptr + rows[:, None], index < count, float("-inf"), cache_modifier=".cg")
         weights, rescale, row_max, row_sum = softmax_step(lses, row_max, row_sum, BASE_2=True)
         acc = acc * rescale[:, None, None] + tl.sum(outputs * weights[:, :, None, None], 1)
     SHAPE: tl.constexpr = ROWS * THREADS_A_ROW, DIM // THREADS_A_ROW

@@ -1,31 +1,29 @@
 """The `decode` plugin."""
 
-from kcli import references
-from kcli.api import Doubling, Plugin, Provider
-from kcli.kernels import paged_decode
-from kcli.plugins.decode import case, inputs, mutants, peers
+from kcli.api import Doubling, Plugin
+from kcli.plugins.decode import calls, case, flashinfer_paths, inputs, mutants, peers, suites
 
 plugin = Plugin(
-    summary="paged flash decoding, one new token a sequence",
+    summary="paged flash decoding, and appending to its cache",
     case=case.Case,
     inputs=inputs.inputs,
     outputs=("out", "lse"),
-    reference=references.paged_decode,
+    reference=calls.reference,
     providers={
-        "kcli": Provider(paged_decode, triton=True),
+        "kcli": calls.KERNELS,
         "eager": peers.EAGER,
         "sdpa-unpaged": peers.SDPA,
-        "flashinfer": peers.FLASHINFER,
+        "flashinfer": flashinfer_paths.DECODERS,
         "colossalai": peers.COLOSSALAI,
     },
     part=inputs.part,
     mutants=mutants.MUTANTS,
     bytes_moved=case.bytes_moved,
     flops=case.flops,
-    verify_cases=case.VERIFY_CASES,
-    full_cases=case.FULL_CASES,
-    bench_cases=case.BENCH_CASES,
-    cpu_bench_cases=case.CPU_BENCH_CASES,
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="kv_len",
     batch_axis="batch",
     for_model=case.for_model,

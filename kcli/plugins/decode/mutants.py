@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kcli.api import with_changed_input
-from kcli.references import paged_decode
+from kcli.plugins.decode.calls import reference
 
 
 def dropping_key(position: int) -> Callable[..., Any]:
@@ -17,25 +17,43 @@ def dropping_key(position: int) -> Callable[..., Any]:
         k_cache, v_cache = (cache.transpose(1, 2).flatten(0, 1)[:, :, None] for cache in (k_cache, v_cache))
         table = (block_tables[..., None] * page_size + block_tables.new_tensor(range(page_size))).flatten(1)
         table[:, position : position + 1] = -1
-        return paged_decode(q, k_cache, v_cache, block_tables=table, **rest)
+        return reference(q=q, k_cache=k_cache, v_cache=v_cache, block_tables=table, **rest)
 
     return mutant
 
 
 def _lse_in_base_2(**inputs: Any) -> Any:
-    result = paged_decode(**inputs)
+    result = reference(**inputs)
     return (result[0], result[1] / math.log(2)) if inputs["return_lse"] else result
 
 
+def _misreading(name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:
+    """In the cases that have this input."""
+    changed = with_changed_input(reference, name, change)
+    return lambda **inputs: (reference if inputs.get(name) is None else changed)(**inputs)
+
+
+def _queries_in_reverse(q: Tensor, **rest: Any) -> Any:
+    if q.ndim == 3:
+        return reference(q=q, **rest)
+    return reference(q=q.flip(1), **rest | {"return_lse": False}).flip(1)
+
+
 MUTANTS = {
-    "dropped last token": with_changed_input(paged_decode, "seq_lens", lambda lengths: lengths - 1),
+    "dropped last token": _misreading("seq_lens", lambda lengths: lengths - 1),
     "dropped first token": dropping_key(0),
     "dropped key at a split's start": dropping_key(512),
-    "one token too many": with_changed_input(paged_decode, "seq_lens", lambda lengths: lengths + 1),
-    "plain mean of V": with_changed_input(paged_decode, "q", lambda q: q * 0),
-    "values of another KV head": with_changed_input(
-        paged_decode, "v_cache", lambda cache: cache.roll(1, dims=1)
-    ),
-    "given scale ignored": with_changed_input(paged_decode, "scale", lambda scale: None),
+    "one token too many": _misreading("seq_lens", lambda lengths: lengths + 1),
+    "plain mean of V": _misreading("q", lambda q: q * 0),
+    "values of another KV head": _misreading("v_cache", lambda cache: cache.roll(1, dims=1)),
+    "given scale ignored": _misreading("scale", lambda scale: None),
     "log-sum-exp in base 2": _lse_in_base_2,
+    "new tokens at each other's positions": _queries_in_reverse,
+    "window one key short": _misreading("window_left", lambda window: window - 1),
+    "soft cap ignored": _misreading("softcap", lambda cap: None),
+    "slopes of another head": _misreading("alibi_slopes", lambda slopes: slopes.roll(1)),
+    "sinks taken as base 2": _misreading("sinks", lambda sinks: sinks * math.log(2)),
+    "K's scale ignored": _misreading("k_scale", lambda scale: None),
+    "V's scale ignored": _misreading("v_scale", lambda scale: None),
+    "appended values of another KV head": _misreading("v", lambda v: v.roll(1, dims=-2)),
 }

@@ -19,7 +19,7 @@ from kcli.api import (
 )
 from kcli.kernels import paged_decode, shared_prefix_decode
 from kcli.plugins.decode import case as decode
-from kcli.plugins.decode import inputs, mutants, peers
+from kcli.plugins.decode import flashinfer_paths, inputs, mutants
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ plugin = Plugin(
         "paged-decode": _unaware(Provider(paged_decode, note="kcli's own, unshared", triton=True)),
         "eager": references.shared_prefix_decode,
         "flashinfer": {
-            "cascade": peers.FLASHINFER_CASCADE,
-            **{path: _unaware(provider) for path, provider in peers.FLASHINFER.items()},
+            "cascade": flashinfer_paths.CASCADE,
+            **{path: _unaware(provider) for path, provider in flashinfer_paths.DECODERS.items()},
         },
     },
     part=lambda case, given: inputs.part(case.unshared, given),
