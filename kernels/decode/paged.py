@@ -14,7 +14,7 @@ from kcli.kernels.common.arguments import (
     check_writable,
 )
 from kcli.kernels.common.fp8 import FP8_FORMATS
-from kcli.kernels.common.launch import ceil_div, has_fp8_cast, launch_guard, next_power_of_2, processor_count
+from kcli.kernels.common.launch import ceil_div, has_fp8_cast, launch_guard, processor_count
 from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch
 from kcli.kernels.common.prepared import Launch, by_layout
@@ -134,7 +134,10 @@ def decode_into(
 ) -> None:
     """`lse` is contiguous. A factor is a cache's scale given as a number."""
     tensors = q, k_cache, v_cache, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale
-    launch, workspace = _prepare(tensors, scale, window_left, softcap, k_factor, v_factor, chunked_keys, fp32_out)
+    v_is_even = isinstance(v_cache, Tensor) and v_cache.data_ptr() % 2 == 0
+    launch, workspace = _prepare(
+        tensors, scale, window_left, softcap, k_factor, v_factor, chunked_keys, fp32_out, v_is_even
+    )
     with launch_guard("q", q):
         launch(*tensors, q.new_empty(workspace) if workspace else None)
 
@@ -144,7 +147,7 @@ def _prepare(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, out: Tensor,
     lse: Tensor | None, alibi_slopes: Tensor | None, sinks: Tensor | None, k_scale: Tensor | None,
     v_scale: Tensor | None, scale: float | None, window_left: int | None, softcap: float | None,
-    k_factor: float | None, v_factor: float | None, chunked_keys: bool, fp32_out: bool,
+    k_factor: float | None, v_factor: float | None, chunked_keys: bool, fp32_out: bool, v_is_even: bool,
 ) -> tuple[Launch, int]:  # fmt: skip
     """The launch, and the size of its workspace in elements of q."""
     check_new_tokens("q", q)
@@ -162,33 +165,29 @@ def _prepare(
         raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
 
     pages, kv_heads, page_size, _ = v_cache.shape
-    rows = tokens * heads // kv_heads
-    tiles = plan.choose_tiles(rows, head_dim, q.itemsize)
-    block = 32 if batch <= 32 else 512
-    lanes = kv_heads * ceil_div(rows, tiles.rows) if batch else 0
-    workers = plan.count_workers(batch, max(lanes, 1), processor_count(q.device))
-    state_rows = min(next_power_of_2(rows), tiles.rows)
-    k_strides, v_strides = k_cache.stride(), v_cache.stride()
-    X = plan.EXPERIMENT
+    sizes, programs, stages, registers = plan.plan_decode(
+        batch, tokens, heads, kv_heads, page_size, head_dim, q.itemsize, v_cache.itemsize, processor_count(q.device)
+    )
+    lanes = kv_heads * ceil_div(tokens * sizes.group, sizes.rows)
+    grid = lanes, max(1, programs // max(lanes, 1)), ceil_div(batch, sizes.batch)
+    k_strides, (v_page, v_head, v_slot, v_channel) = k_cache.stride(), v_cache.stride()
+    in_pairs = v_is_even and v_channel == 1 and not any(n % 2 for n in (v_page, v_head, v_slot, head_dim))
+    v_width = 2 if v_cache.itemsize == 1 and in_pairs and sizes.dim >= 32 and plan.EXPERIMENT.get("pair", 1) else 1
     launch = Launch(
-        decode_kernel, (lanes, workers, ceil_div(batch, block)),
+        decode_kernel, grid,
         scale=(head_dim**-0.5 if scale is None else scale) * (k_factor or 1), v_scale=v_factor or 1.0,
         softcap=softcap, window_left=window_left, batch=batch, tokens=tokens, pages=pages,
         capacity=min(block_tables.shape[1] * page_size, MAX_LENGTH.value),
         q_strides=token_strides(q), out_strides=token_strides(out),
-        stride_k_head=k_strides[1], stride_v_head=v_strides[1], stride_lens=seq_lens.stride(0),
+        stride_k_head=k_strides[1], stride_v_head=v_head, stride_lens=seq_lens.stride(0),
         stride_table_batch=block_tables.stride(0), stride_table_page=block_tables.stride(1),
         stride_slopes=None if alibi_slopes is None else alibi_slopes.stride(0),
         stride_sinks=None if sinks is None else sinks.stride(0),
         K_STRIDES=(k_strides[0], *k_strides[-2:], k_strides[2] if chunked_keys else 0),
-        V_STRIDES=(v_strides[0], *v_strides[-2:]), K_CHUNK=k_cache.shape[-1] if chunked_keys else tiles.dim,
-        KV_HEADS=kv_heads, GROUP=heads // kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size,
-        SEVERAL_TOKENS=tokens > 1, FP8=FP8_FORMATS.get(v_cache.dtype), HAS_FP8_CAST=has_fp8_cast(q.device),
-        STATE_ROWS=state_rows, BLOCK_ROWS=tiles.rows, BLOCK_KEYS=tiles.keys, BLOCK_DIM=tiles.dim,
-        BLOCK_BATCH=block, BLOCK_PIECES=min(32, max(1, X["JOIN_FLOATS"] // (state_rows * tiles.dim))),
-        JOIN_COST=X["JOIN_COST"] * 2 * state_rows / (tiles.keys * v_cache.itemsize),
-        LEAST_SHARE=X["LEAST_SHARE"], THREADS=32*tiles.warps, GUESS=X["GUESS"], HOIST=X["HOIST"], RUN=X["RUN"] and (run if (run := math.gcd(page_size, tiles.keys)) * 8 >= tiles.keys else 0), MOST_PIECES=X["MOST"], TEAM=X["TEAM"], PAIRED=X["PAIRED"],
-        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers, **early_launch(q.device),
+        V_STRIDES=(v_page // v_width, v_slot // v_width, v_channel), V_WIDTH=v_width,
+        K_CHUNK=k_cache.shape[-1] if chunked_keys else sizes.dim, SEVERAL_TOKENS=tokens > 1,
+        FP8=FP8_FORMATS.get(v_cache.dtype), HAS_FP8_CAST=has_fp8_cast(q.device), SIZES=sizes,
+        num_warps=sizes.threads // 32, num_stages=stages, maxnreg=registers, **early_launch(q.device),
     )  # fmt: skip
-    floats = workspace_floats(lanes * workers * ceil_div(batch, block), state_rows, tiles.dim) if workers > 1 else 0
+    floats = workspace_floats(math.prod(grid), sizes.state_rows, sizes.dim) if grid[1] > 1 else 0
     return launch, floats * 4 // q.itemsize

@@ -16,6 +16,7 @@ from kcli.kernels.common.numerics import softmax_finish, softmax_step
 
 _MARK = tl.constexpr(-0x0009_C3A5_7E61)  # as fp32 or fp64, a NaN that no arithmetic gives
 _COUNT_BITS = tl.constexpr(16)
+TEAM = tl.constexpr(16)
 
 
 def workspace_floats(programs: int, rows: int, dim: int) -> int:
@@ -55,8 +56,9 @@ def arrive(workspace_ptr: tl.tensor, worker: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def team_of(piece: tl.tensor, pieces: tl.tensor, MOST_PIECES: tl.constexpr, TEAM: tl.constexpr) -> tl.tuple:
+def team_of(piece: tl.tensor, pieces: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
     """The first piece of this one's team, the team's size, and the number of teams. The last takes the rest."""
+    MOST_PIECES: tl.constexpr = max(2 * TEAM, 4 * SIZES.pieces)
     teams = tl.where(pieces > MOST_PIECES, pieces // TEAM, 1)
     team = tl.minimum(piece // TEAM, teams - 1)
     return team * TEAM, tl.where(team < teams - 1, TEAM, pieces - team * TEAM), teams
@@ -64,9 +66,11 @@ def team_of(piece: tl.tensor, pieces: tl.tensor, MOST_PIECES: tl.constexpr, TEAM
 
 @triton.jit
 def _slots(
-    workspace_ptr: tl.tensor, first_worker: tl.tensor, piece: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr
+    workspace_ptr: tl.tensor, first_worker: tl.tensor, piece: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
     """Where a piece's output [ROWS, DIM] and log-sum-exp [ROWS] lie. The first takes its worker's second."""
+    ROWS: tl.constexpr = SIZES.state_rows
+    DIM: tl.constexpr = SIZES.dim
     programs = (tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)).to(tl.int64)
     base, slot = 2 * _program(first_worker).to(tl.int64), tl.maximum(2 * piece, 1)
     outputs_ptr = workspace_ptr.to(tl.pointer_type(tl.float32)) + 4 * programs
@@ -77,24 +81,27 @@ def _slots(
 @triton.jit
 def leave(
     workspace_ptr: tl.tensor, first_worker: tl.tensor, piece: tl.tensor, state: tl.tuple, rows: tl.tensor,
-    dims: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr,
+    dims: tl.tensor, SIZES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the first ROWS of an online softmax that is laid out in these rows and channels."""
+    """Store an online softmax that is laid out in these rows and channels."""
     acc, row_max, row_sum = state
     normaliser, lse = softmax_finish(row_max, row_sum, BASE_2=True)
-    output_ptr, lse_ptr = _slots(workspace_ptr, first_worker, piece, ROWS, DIM)
-    tl.store(output_ptr + rows[:, None] * DIM + dims, acc * normaliser[:, None], mask=rows[:, None] < ROWS)
-    tl.store(lse_ptr + rows, lse, mask=rows < ROWS)
+    output_ptr, lse_ptr = _slots(workspace_ptr, first_worker, piece, SIZES)
+    kept = rows < SIZES.state_rows
+    tl.store(output_ptr + rows[:, None] * SIZES.dim + dims, acc * normaliser[:, None], mask=kept[:, None])
+    tl.store(lse_ptr + rows, lse, mask=kept)
 
 
 @triton.jit
 def join(
     workspace_ptr: tl.tensor, first_worker: tl.tensor, first_piece: tl.tensor, count: tl.tensor,
-    step: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK_PIECES: tl.constexpr, THREADS: tl.constexpr,
+    step: tl.tensor, SIZES: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`count` pieces, `step` apart, as one online softmax; and its rows [n] and channels [n, m]."""
+    ROWS: tl.constexpr = SIZES.state_rows
+    DIM: tl.constexpr = SIZES.dim
     # A thread takes a few vectors of one row from every piece, and so needs no other thread's numbers.
-    THREADS_A_ROW: tl.constexpr = min(DIM, max(THREADS // ROWS, 1))
+    THREADS_A_ROW: tl.constexpr = min(DIM, max(SIZES.threads // ROWS, 1))
     VECTOR: tl.constexpr = min(4, DIM // THREADS_A_ROW)
     threads = tl.arange(0, ROWS * THREADS_A_ROW)
     rows = threads // THREADS_A_ROW
@@ -104,9 +111,9 @@ def join(
     row_max = tl.full(rows.shape, float("-inf"), tl.float32)
     row_sum = tl.zeros_like(row_max)
     acc = tl.zeros(dims.shape, tl.float32)
-    for first in tl.range(0, count, BLOCK_PIECES, num_stages=1):
-        index = first + tl.arange(0, BLOCK_PIECES)[None, :]
-        output_ptr, lse_ptr = _slots(workspace_ptr, first_worker, first_piece + index * step, ROWS, DIM)
+    for first in tl.range(0, count, SIZES.pieces, num_stages=1):
+        index = first + tl.arange(0, SIZES.pieces)[None, :]
+        output_ptr, lse_ptr = _slots(workspace_ptr, first_worker, first_piece + index * step, SIZES)
         output_ptr = output_ptr[:, :, None, None] + (rows[:, None, None] * DIM + dims)[:, None, :, :]
         outputs = tl.load(output_ptr, (index < count)[:, :, None, None], 0.0, cache_modifier=".cg")
         lses = tl.load(lse_ptr + rows[:, None], index < count, float("-inf"), cache_modifier=".cg")

@@ -1,31 +1,56 @@
-"""Choosing the decoder's tiles and its number of workers, from shapes alone."""
+"""Choosing the decoder's tiles and its number of workers, from shapes alone. Measured on an H100."""
 
+import math
 from typing import NamedTuple
 
 from kcli.kernels.common.launch import next_power_of_2
 
+_SMALL_BATCH, _LARGE_BATCH = 32, 512
 
-class Tiles(NamedTuple):
+
+class Sizes(NamedTuple):
+    """What the kernel is compiled for."""
+
+    kv_heads: int
+    group: int
+    head_dim: int
+    page_size: int
     rows: int
+    """Queries in a block, padded for the tensor cores."""
+    state_rows: int
+    """The same, padded only to a power of two."""
     keys: int
     dim: int
-    warps: int
+    run: int
+    """Keys of a tile that are sure to share a page, or 0 where those are too few to be worth it."""
+    batch: int
+    """Sequences whose tiles are dealt out together."""
+    pieces: int
+    """States that a join loads at once."""
+    threads: int
+
+
+class Plan(NamedTuple):
+    sizes: Sizes
+    programs: int
     stages: int
-    registers: int | None = None
+    registers: int
 
 
-def choose_tiles(rows: int, head_dim: int, itemsize: int) -> Tiles:
-    """For this many queries to a KV head."""
+def plan_decode(batch: int, tokens: int, heads: int, kv_heads: int, page_size: int, head_dim: int, q_bytes: int, cache_bytes: int, processors: int) -> Plan:
+    X = EXPERIMENT
     dim = max(16, next_power_of_2(head_dim))  # 16 is a tensor-core product's least side
-    rows_in_8_kib = max(16, 8192 // (dim * itemsize))
-    rows = min(max(16, next_power_of_2(rows)), rows_in_8_kib, 64)
-    if itemsize == 2:
-        return Tiles(rows, min(rows_in_8_kib, 128), dim, warps=4, stages=3)
-    return Tiles(rows, min(rows_in_8_kib, 128), dim, warps=4, stages=3)
+    rows_in_8_kib = max(16, 8192 // (dim * q_bytes))
+    state_rows = min(next_power_of_2(tokens * heads // kv_heads), rows_in_8_kib, X.get("maxrows", 64))
+    state_rows = X.get("state_rows", state_rows)
+    keys = X.get("keys", min(128, rows_in_8_kib * (4 if cache_bytes == 1 and q_bytes == 2 else 1)))
+    run = math.gcd(page_size, keys)
+    sizes = Sizes(
+        kv_heads, heads // kv_heads, head_dim, page_size, max(16, state_rows), state_rows, keys, dim,
+        run if run * X.get("runs", 8) >= keys else 0, _SMALL_BATCH if batch <= _SMALL_BATCH else _LARGE_BATCH,
+        min(32, max(1, X.get("JF", 8192) // (state_rows * dim))), 32 * X.get("warps", 4),
+    )  # fmt: skip
+    return Plan(sizes, X.get("P", 2 * (processors - processors % 8 or processors)), X.get("stages", 3), X.get("regs", 255))
 
 
-def count_workers(batch: int, lanes: int, processors: int) -> int:
-    return max(1, (256 if processors > 4 else 8) // lanes)
-
-
-EXPERIMENT = {"JOIN_COST": 0.0, "LEAST_SHARE": 2, "GUESS": 0, "HOIST": 0, "RUN": 1, "MOST": 32, "TEAM": 16, "PAIRED": False, "JOIN_FLOATS": 8192}
+EXPERIMENT = {}

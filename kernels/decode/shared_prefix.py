@@ -4,7 +4,7 @@ One sequence's few queries leave the tensor cores idle while its keys stream in.
 fill them, and read the prefix once. A second launch takes each sequence's own keys, and a third merges.
 """
 
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -15,12 +15,20 @@ from kcli.kernels.common.overlap import early_launch
 from kcli.kernels.common.prepared import Launch, by_layout
 from kcli.kernels.decode.arguments import check_plain_call
 from kcli.kernels.decode.paged import decode_into
-from kcli.kernels.decode.plan import Tiles
 from kcli.kernels.decode.prefix_splits import prefix_split_kernel
 from kcli.kernels.merge.states import merge_into
 
 # A thread's share, so that one prefix program of 8 warps and two others of 4 fit a processor's 65,536.
 _PREFIX_REGISTERS, _OWN_REGISTERS = 152, 104
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    dim: int
+    warps: int
+    stages: int
+    registers: int | None = None
 
 
 @overload

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 MAX_LENGTH = tl.constexpr(1 << 30)
+_LEAST_SHARE = tl.constexpr(2)  # tiles: a smaller piece takes longer to join than to compute
 
 
 @triton.jit
@@ -24,11 +25,10 @@ def visible_keys(length: tl.tensor, capacity: tl.tensor, reach: tl.tensor, BLOCK
 
 
 @triton.jit
-def count_workers(total: tl.tensor, longest: tl.tensor, JOIN_COST: tl.constexpr, LEAST_SHARE: tl.constexpr) -> tl.tensor:
-    """One program joins a sequence's pieces, each in the time of JOIN_COST tiles: too many would be slower."""
-    least_share = tl.maximum(tl.floor(tl.sqrt(longest * JOIN_COST)), LEAST_SHARE)
+def busy_workers(total: tl.tensor) -> tl.tensor:
+    """How many workers get any of the tiles."""
     # The second bound keeps the products below within 32 bits: a wider division is slow.
-    useful = tl.minimum(total / least_share, 2.0**31 / total)
+    useful = tl.minimum(total / _LEAST_SHARE, 2.0**31 / total)
     return tl.minimum(tl.maximum((useful + 0.5).to(tl.int32), 1), tl.num_programs(1))
 
 
