@@ -20,7 +20,7 @@ def paged_decode(
     v_scale: float | Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """q [B, H, D] or [B, T, H, D] and caches [pages, Hkv, S, D] give out like q and, if asked, lse [H, B·T]."""
+    """q [B, H, D] or [B, T, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, B·T]."""
     queries = q if q.ndim == 4 else q[:, None]
     batch, tokens, heads, head_dim = queries.shape
     pages, kv_heads, page_size, _ = k_cache.shape
@@ -48,7 +48,7 @@ def paged_decode(
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(kv_heads, group, 1, 1).expand(batch, -1, -1, tokens, 1)], -1)
     probs = scores.softmax(-1)[..., : len(key)].masked_fill(~visible, 0)  # an empty row's softmax is NaN
-    out = probs.to(q.dtype).flatten(2, 3) @ v
+    out: Tensor = probs.to(q.dtype).flatten(2, 3) @ v
     out = out.view(batch, heads, tokens, head_dim).transpose(1, 2).reshape(q.shape)
     if not return_lse:
         return out
@@ -66,7 +66,7 @@ def append_kv(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> None:
-    """Write k and v, [B, Hkv, D] or [B, T, Hkv, D], as each sequence's last tokens, where those have a page."""
+    """Write k and v, [B, Hkv, D] or [B, T, Hkv, D], as each sequence's last tokens, if they have a page."""
     k, v = (new if new.ndim == 4 else new[:, None] for new in (k, v))
     pages, _, page_size, _ = k_cache.shape
     position = _positions(seq_lens, k.shape[1])

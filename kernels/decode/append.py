@@ -16,6 +16,7 @@ from kcli.kernels.decode.arguments import (
     check_new_tokens,
     check_scale,
     split_scale,
+    token_count,
     token_strides,
 )
 
@@ -23,7 +24,9 @@ _TILE_ELEMENTS = 1024
 
 
 @triton.jit
-def _offsets(first: tl.tensor, second: tl.tensor, third: tl.tensor, dims: tl.tensor, strides: tl.tuple) -> tl.tensor:
+def _offsets(
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, dims: tl.tensor, strides: tl.tuple
+) -> tl.tensor:
     return first * strides[0] + second * strides[1] + third * strides[2] + dims * strides[3]
 
 
@@ -135,7 +138,7 @@ def _prepare(
     check_scale("k_scale", k_factor, k_scale, k_cache)
     check_scale("v_scale", v_factor, v_scale, v_cache)
 
-    tokens, block_dim = k.shape[1] if k.ndim == 4 else 1, next_power_of_2(head_dim)
+    tokens, block_dim = token_count(k), next_power_of_2(head_dim)
     block_heads = min(next_power_of_2(kv_heads), ceil_div(_TILE_ELEMENTS, block_dim))
     return Launch(
         append_kernel, (len(k) * tokens, ceil_div(kv_heads, block_heads)),

@@ -20,6 +20,10 @@ def check_new_tokens(name: str, tensor: Tensor) -> None:
     check_tensor(name, tensor, axes, FLOAT_DTYPES)
 
 
+def token_count(tensor: Tensor) -> int:
+    return tensor.shape[1] if tensor.ndim == 4 else 1
+
+
 def token_strides(tensor: Tensor) -> tuple[int, ...]:
     """Of [B, T, H, D], also where T is left out."""
     strides = tensor.stride()
@@ -42,7 +46,9 @@ def check_cache(
         check_tensor("v_cache", v_cache, shape, dtypes, device)
         chunk = CHUNK_BYTES // v_cache.itemsize
         if head_dim % chunk:
-            raise ValueError(f"the head size is {head_dim}, but a chunked k_cache needs a multiple of {chunk}")
+            raise ValueError(
+                f"the head size is {head_dim}, but a chunked k_cache needs a multiple of {chunk}"
+            )
         chunked = (*v_cache.shape[:2], head_dim // chunk, v_cache.shape[2], chunk)
         check_tensor("k_cache", k_cache, chunked, (v_cache.dtype,), device)
     else:
@@ -62,7 +68,9 @@ def check_heads(q: Tensor, v_cache: Tensor) -> None:
         raise ValueError(f"q has head size {head_dim}, but it must be from 1 to {MAX_HEAD_DIM}")
 
 
-def check_plain_call(q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor) -> None:
+def check_plain_call(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor
+) -> None:
     """One new token a sequence, and caches in q's dtype."""
     check_tensor("q", q, ("batch", "heads", "head_dim"), FLOAT_DTYPES)
     check_cache(q, k_cache, v_cache, seq_lens, block_tables, fp8_dtypes=())

@@ -14,11 +14,10 @@ from kcli.kernels.common.arguments import (
     check_writable,
 )
 from kcli.kernels.common.fp8 import FP8_FORMATS
-from kcli.kernels.common.launch import ceil_div, has_fp8_cast, launch_guard, processor_count
+from kcli.kernels.common.launch import has_fp8_cast, launch_guard
 from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch
 from kcli.kernels.common.prepared import Launch, by_layout
-from kcli.kernels.decode import plan
 from kcli.kernels.decode.arguments import (
     Scale,
     check_cache,
@@ -26,10 +25,12 @@ from kcli.kernels.decode.arguments import (
     check_new_tokens,
     check_scale,
     split_scale,
+    token_count,
     token_strides,
 )
 from kcli.kernels.decode.attend import decode_kernel
 from kcli.kernels.decode.pieces import workspace_floats
+from kcli.kernels.decode.plan import plan_decode
 from kcli.kernels.decode.shares import MAX_LENGTH
 
 
@@ -88,7 +89,7 @@ def paged_decode(
         check_new_tokens("q", q)
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
-    lse = q.new_empty((q.shape[-2], _queries(q)), dtype=torch.float32) if return_lse else None
+    lse = q.new_empty((q.shape[-2], q.shape[0] * token_count(q)), dtype=torch.float32) if return_lse else None
     k_factor, k_scale = split_scale("k_scale", k_scale)
     v_factor, v_scale = split_scale("v_scale", v_scale)
     decode_into(
@@ -99,10 +100,6 @@ def paged_decode(
         k_factor, v_factor,
     )  # fmt: skip
     return out if lse is None else (out, lse)
-
-
-def _queries(q: Tensor) -> int:
-    return q.shape[0] * q.shape[1] if q.ndim == 4 else q.shape[0]
 
 
 def _check_window(window_left: int) -> int:
@@ -157,22 +154,18 @@ def _prepare(
     check_writable("out", out)
     check_scale("k_scale", k_factor, k_scale, v_cache)
     check_scale("v_scale", v_factor, v_scale, v_cache)
-    batch, (heads, head_dim), tokens = q.shape[0], q.shape[-2:], q.shape[1] if q.ndim == 4 else 1
+    batch, (heads, head_dim), tokens = q.shape[0], q.shape[-2:], token_count(q)
     for name, given in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
         if given is not None:
             check_tensor(name, given, (heads,), FLOAT_DTYPES, q.device)
     if softcap is not None and softcap <= 0:
         raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
 
-    pages, kv_heads, page_size, _ = v_cache.shape
-    sizes, programs, stages, registers = plan.plan_decode(
-        batch, tokens, heads, kv_heads, page_size, head_dim, q.itemsize, v_cache.itemsize, processor_count(q.device)
-    )
-    lanes = kv_heads * ceil_div(tokens * sizes.group, sizes.rows)
-    grid = lanes, max(1, programs // max(lanes, 1)), ceil_div(batch, sizes.batch)
+    pages, _, page_size, _ = v_cache.shape
+    sizes, grid, stages, registers = plan_decode(q, v_cache)
     k_strides, (v_page, v_head, v_slot, v_channel) = k_cache.stride(), v_cache.stride()
     in_pairs = v_is_even and v_channel == 1 and not any(n % 2 for n in (v_page, v_head, v_slot, head_dim))
-    v_width = 2 if v_cache.itemsize == 1 and in_pairs and sizes.dim >= 32 and plan.EXPERIMENT.get("pair", 1) else 1
+    v_width = 2 if v_cache.itemsize == 1 and in_pairs and sizes.dim >= 32 else 1
     launch = Launch(
         decode_kernel, grid,
         scale=(head_dim**-0.5 if scale is None else scale) * (k_factor or 1), v_scale=v_factor or 1.0,

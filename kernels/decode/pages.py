@@ -9,7 +9,9 @@ from kcli.kernels.common.fp8 import from_fp8
 @triton.jit
 def _page_of(table: tl.tuple, keys: tl.tensor, end_key: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
     row_ptr, stride = table
-    return tl.load(row_ptr + (tl.cast(keys, tl.uint32) // PAGE_SIZE).to(tl.int64) * stride, keys < end_key, -1)
+    return tl.load(
+        row_ptr + (tl.cast(keys, tl.uint32) // PAGE_SIZE).to(tl.int64) * stride, keys < end_key, -1
+    )
 
 
 @triton.jit

@@ -57,7 +57,7 @@ def arrive(workspace_ptr: tl.tensor, worker: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def team_of(piece: tl.tensor, pieces: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """The first piece of this one's team, the team's size, and the number of teams. The last takes the rest."""
+    """This piece's team's first piece and size, and the number of teams. The last one takes the rest."""
     MOST_PIECES: tl.constexpr = max(2 * TEAM, 4 * SIZES.pieces)
     teams = tl.where(pieces > MOST_PIECES, pieces // TEAM, 1)
     team = tl.minimum(piece // TEAM, teams - 1)

@@ -3,9 +3,13 @@
 import math
 from typing import NamedTuple
 
-from kcli.kernels.common.launch import next_power_of_2
+from torch import Tensor
 
-_SMALL_BATCH, _LARGE_BATCH = 32, 512
+from kcli.kernels.common.launch import ceil_div, next_power_of_2, processor_count
+from kcli.kernels.decode.arguments import token_count
+
+_LEAST_SIDE = 16  # of a tensor-core product
+_SMALL_BATCH, _CROWD, _LARGE_BATCH = 32, 128, 512
 
 
 class Sizes(NamedTuple):
@@ -32,25 +36,41 @@ class Sizes(NamedTuple):
 
 class Plan(NamedTuple):
     sizes: Sizes
-    programs: int
+    grid: tuple[int, int, int]
     stages: int
     registers: int
 
 
-def plan_decode(batch: int, tokens: int, heads: int, kv_heads: int, page_size: int, head_dim: int, q_bytes: int, cache_bytes: int, processors: int) -> Plan:
-    X = EXPERIMENT
-    dim = max(16, next_power_of_2(head_dim))  # 16 is a tensor-core product's least side
-    rows_in_8_kib = max(16, 8192 // (dim * q_bytes))
-    state_rows = min(next_power_of_2(tokens * heads // kv_heads), rows_in_8_kib, X.get("maxrows", 64))
-    state_rows = X.get("state_rows", state_rows)
-    keys = X.get("keys", min(128, rows_in_8_kib * (4 if cache_bytes == 1 and q_bytes == 2 else 1)))
-    run = math.gcd(page_size, keys)
+def plan_decode(q: Tensor, v_cache: Tensor) -> Plan:
+    batch, (heads, head_dim), (_, kv_heads, page_size, _) = len(q), q.shape[-2:], v_cache.shape
+    queries = token_count(q) * heads // kv_heads
+    dim = max(_LEAST_SIDE, next_power_of_2(head_dim))
+    is_plain = q.itemsize == v_cache.itemsize == 2
+
+    def fitting(tile_bytes: int, itemsize: int, most: int) -> int:
+        return max(_LEAST_SIDE, min(tile_bytes // (dim * itemsize), most))
+
+    state_rows = min(next_power_of_2(queries), fitting(16384 if is_plain else 8192, q.itemsize, 64))
+    rows = max(_LEAST_SIDE, state_rows)
+    # An fp8 or fp32 tile costs more arithmetic, which a larger one hides. Its scores must fit the registers.
+    keys = fitting(8192 if is_plain else 16384, 4 if q.itemsize == 4 else v_cache.itemsize, 2048 // rows)
+    run = run if (run := math.gcd(page_size, keys)) >= 16 else 0
+    # Each sequence starts with a wait for memory. If they are many, more and leaner programs hide it.
+    crowded = batch > _CROWD and is_plain and dim <= 128 and state_rows <= 8
+    stages = 3  # two tiles of K and V in flight
+    if is_plain and not run:
+        stages = 5  # the same, behind the pages' own loads
+    elif is_plain and batch > _SMALL_BATCH and not crowded:
+        stages = 4  # a third tile pays only in a long launch
     sizes = Sizes(
-        kv_heads, heads // kv_heads, head_dim, page_size, max(16, state_rows), state_rows, keys, dim,
-        run if run * X.get("runs", 8) >= keys else 0, _SMALL_BATCH if batch <= _SMALL_BATCH else _LARGE_BATCH,
-        min(32, max(1, X.get("JF", 8192) // (state_rows * dim))), 32 * X.get("warps", 4),
+        kv_heads, heads // kv_heads, head_dim, page_size, rows, state_rows, keys, dim, run,
+        batch=_SMALL_BATCH if batch <= _SMALL_BATCH else _LARGE_BATCH,
+        pieces=4 if crowded else min(32, 8192 // (state_rows * dim)), threads=128,
     )  # fmt: skip
-    return Plan(sizes, X.get("P", 2 * (processors - processors % 8 or processors)), X.get("stages", 3), X.get("regs", 255))
 
-
-EXPERIMENT = {}
+    # A round number of workers cuts even batches at the sequences' ends, which is worth idle processors.
+    processors = processor_count(q.device)
+    programs = (processors - processors % 8 or processors) * (4 if crowded else 2)
+    lanes = kv_heads * ceil_div(queries, rows)
+    grid = lanes, max(1, programs // max(lanes, 1)), ceil_div(batch, sizes.batch)
+    return Plan(sizes, grid, stages, registers=128 if crowded else 255)

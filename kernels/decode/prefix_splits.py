@@ -33,7 +33,9 @@ def _first_hidden_key(
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.
-@triton.jit(do_not_specialize=["batch", "pages", "table_width", "prefix_pages", "first_state", "stride_table_batch"])
+@triton.jit(
+    do_not_specialize=["batch", "pages", "table_width", "prefix_pages", "first_state", "stride_table_batch"]
+)
 def prefix_split_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,

@@ -41,7 +41,7 @@ def hand_in(
     workspace_ptr: tl.tensor, sharers: tl.tuple, state: tl.tuple, rows: tl.tensor,
     dims: tl.tensor, sequence: tl.tensor, results: tl.tuple, SIZES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Leave this worker's piece, and join the pieces if it is the last. Returns whether its counter is used."""
+    """Leave this worker's piece, and join all if it is the last. Returns whether its counter is used."""
     first_worker, last_worker = sharers
     piece = tl.program_id(1) - first_worker
     leader, count, teams = team_of(piece, last_worker - first_worker + 1, SIZES)

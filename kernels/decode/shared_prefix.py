@@ -79,7 +79,7 @@ def _prepare(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, prefix_len: int,
     scale: float | None,
 ) -> tuple[list[Launch], int]:  # fmt: skip
-    """The prefix's launch and the sequences' own, unless nothing is shared; and how many states they write."""
+    """The prefix's launch and the sequences' own, unless nothing is shared; and the states they write."""
     check_plain_call(q, k_cache, v_cache, seq_lens, block_tables)
     (batch, heads, head_dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
     group, width = heads // kv_heads, block_tables.shape[1]
@@ -133,4 +133,6 @@ def _own_tiles(rows: int, head_dim: int, itemsize: int) -> Tiles:
     rows_in_8_kib = max(16, 8192 // (dim * itemsize))
     rows = min(max(16, next_power_of_2(rows)), rows_in_8_kib, 64)
     capped = rows == 16 and dim in (64, 128) and itemsize == 2  # others would spill
-    return Tiles(rows, min(rows_in_8_kib, 128), dim, 4, 5 if itemsize == 2 else 3, _OWN_REGISTERS if capped else None)
+    return Tiles(
+        rows, min(rows_in_8_kib, 128), dim, 4, 5 if itemsize == 2 else 3, _OWN_REGISTERS if capped else None
+    )

@@ -12,7 +12,9 @@ _LEAST_SHARE = tl.constexpr(2)  # tiles: a smaller piece takes longer to join th
 
 
 @triton.jit
-def visible_keys(length: tl.tensor, capacity: tl.tensor, reach: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tuple:
+def visible_keys(
+    length: tl.tensor, capacity: tl.tensor, reach: tl.tensor, BLOCK_KEYS: tl.constexpr
+) -> tl.tuple:
     """The length, the first key and the end of the keys that some query sees, and the tiles that hold them.
 
     The table holds `capacity` keys, and the queries' windows cover the last `reach`, unless that is None.
@@ -34,7 +36,9 @@ def busy_workers(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def share_start(worker: tl.tensor, workers: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return (tl.minimum(worker, workers).to(tl.uint32) * total.to(tl.uint32) // workers.to(tl.uint32)).to(tl.int32)
+    return (tl.minimum(worker, workers).to(tl.uint32) * total.to(tl.uint32) // workers.to(tl.uint32)).to(
+        tl.int32
+    )
 
 
 @triton.jit

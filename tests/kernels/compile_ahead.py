@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from kcli import kernels
 from kcli.benchmark import ceiling
-from kcli.kernels.common import overlap
+from kcli.kernels.common import launch as launching
 
 compiled = []
 launch = triton.JITFunction.run
@@ -27,11 +27,19 @@ def compile_only(self, *args, grid, warmup, **kwargs):
     )
 
 
-def decode(dtype, head_dim, group, width):
-    cache = torch.empty(4, 1, 16, head_dim, dtype=dtype)
-    q, lengths = torch.empty(2, group, head_dim, dtype=dtype), torch.empty(2, dtype=torch.int32)
+def decode(dtype, head_dim, group, batch=2, page_size=16):
+    cache = torch.empty(4, 1, page_size, head_dim, dtype=dtype)
+    q, table = torch.empty(batch, group, head_dim, dtype=dtype), torch.empty(batch, 9, dtype=torch.int64)
+    kernels.paged_decode(q, cache, cache, table[:, 0].int(), table, return_lse=group > 1)
+
+
+def serve_with_every_option(dtype, cache_dtype, page_size):
+    cache, table = torch.empty(4, 2, page_size, 128, dtype=cache_dtype), torch.empty(2, 9, dtype=torch.int32)
+    new, each_head = torch.empty(2, 3, 2, 128, dtype=dtype), torch.empty(2)
+    paged, scales = (cache, cache, table[:, 0], table), {"k_scale": 0.5, "v_scale": torch.ones(1)}
+    kernels.append_kv(new, new, *paged, **scales)
     kernels.paged_decode(
-        q, cache, cache, lengths, torch.empty(2, width, dtype=torch.int64), return_lse=group > 1
+        new, *paged, window_left=9, softcap=30, alibi_slopes=each_head, sinks=each_head, **scales
     )
 
 
@@ -69,16 +77,17 @@ if __name__ == "__main__":
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
     triton.JITFunction.run = compile_only
-    overlap.is_hopper_or_later = lambda device: target.arch >= 90
+    launching._capability = lambda device: divmod(target.arch, 10)
     for name, module in list(sys.modules.items()):
         if name.startswith("kcli.kernels."):
             module.launch_guard = lambda name, tensor: contextlib.nullcontext()
 
-    decode(torch.float16, 128, 1, 1)
-    decode(torch.bfloat16, 256, 128, 64)
-    decode(torch.bfloat16, 16, 70, 64)
-    decode(torch.float32, 256, 7, 64)
-    decode(torch.float32, 24, 64, 64)
+    decode(torch.float16, 128, 1, batch=200)
+    decode(torch.bfloat16, 256, 128, batch=64)
+    decode(torch.bfloat16, 16, 70, page_size=5)
+    decode(torch.float32, 256, 7)
+    decode(torch.float32, 24, 64)
+    serve_with_every_option(torch.bfloat16, torch.float8_e4m3fn, page_size=3)
     shared_prefix(torch.float16, 128, 64)
     shared_prefix(torch.bfloat16, 256, 64)
     shared_prefix(torch.float32, 64, 64)

@@ -27,5 +27,11 @@ def test_every_kernel_compiles(capability):
     )
     if capability == 80:
         assert not [kernel for kernel in compiled if kernel["shared"] > LEAST_SHARED_MEMORY]
-    products = {"attend_split_kernel", "convolve_kernel", "weight_grad_kernel", "sparse_kernel"}
+    products = {
+        "decode_kernel",
+        "prefix_split_kernel",
+        "convolve_kernel",
+        "weight_grad_kernel",
+        "sparse_kernel",
+    }
     assert all(kernel["mma"] for kernel in compiled if kernel["name"] in products)

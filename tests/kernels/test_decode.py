@@ -5,15 +5,11 @@ import re
 import pytest
 import torch
 
-from kcli.kernels import flash_decoding_attention, paged_decode
+from kcli.api import slice_of_wider
+from kcli.kernels import append_kv, paged_decode
 from kcli.kernels.decode.attend import decode_kernel
-from kcli.kernels.merge.states import merge_states_kernel
-from tests.kernels.decoding import assert_matches_reference, make
+from tests.kernels.decoding import assert_matches_reference, check, make
 from tests.support import DEVICE, DTYPES, scrambled
-
-
-def check(inputs, **options):
-    assert_matches_reference(paged_decode(**inputs, **options, return_lse=True), inputs, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -54,7 +50,19 @@ def test_memory_without_a_token_has_no_effect(garbage):
 def test_a_wider_table_changes_nothing(padding):
     inputs = make([65])
     wide = torch.nn.functional.pad(inputs["block_tables"], (0, 60), value=padding)
-    assert_matches_reference(paged_decode(**inputs | {"block_tables": wide}, return_lse=True), inputs)
+    results = paged_decode(**inputs | {"block_tables": wide}, return_lse=True)
+    assert_matches_reference(results, inputs)
+    assert inputs["block_tables"].shape[1] == 5
+    assert all(map(torch.equal, results, paged_decode(**inputs, return_lse=True)))
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float16, torch.float8_e4m3fn])
+def test_slices_of_wider_tensors_act_as_their_copies(cache_dtype):
+    inputs = make([70, 9], cache_dtype=cache_dtype)
+    margins = {"q": 3, "k_cache": 16, "v_cache": 1}
+    sliced = {name: slice_of_wider(inputs[name], margin) for name, margin in margins.items()}
+    assert sliced["k_cache"].stride() != sliced["v_cache"].stride()
+    assert_matches_reference(paged_decode(**inputs | sliced, return_lse=True), inputs)
 
 
 def test_pages_outside_the_cache_and_tokens_beyond_the_table_are_invisible():
@@ -127,28 +135,6 @@ def test_a_head_too_large_is_refused():
         paged_decode(**make([1], head_dim=512))
 
 
-@pytest.mark.parametrize("output_shape", [None, (2, 4, 32), (2, 128)])
-def test_colossalai_call(output_shape):
-    inputs = make([20, 40])
-    output = output_shape and inputs["q"].new_empty(output_shape)
-    result = flash_decoding_attention(*inputs.values(), 16, 40, output, sm_scale=0.3, kv_group_num=2)
-    assert result is output if output_shape else result.shape == (2, 128)
-    assert torch.equal(result.view(2, 4, 32), paged_decode(**inputs, scale=0.3))
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"block_size": 32}, "block_size is 32, but k_cache has pages of 16"),
-        ({"kv_group_num": 1}, "kv_group_num is 1"),
-        ({"output": torch.empty(2, 64)}, r"output has shape \[2, 64\], but must be \[2, 128\]"),
-    ],
-)
-def test_colossalai_call_checks_what_it_is_told(options, message):
-    with pytest.raises(ValueError, match=message):
-        flash_decoding_attention(*make([20, 40]).values(), **{"block_size": 16, "kv_group_num": 2} | options)
-
-
 @pytest.mark.gpu
 def test_a_captured_graph_follows_new_lengths():
     inputs = make([1000] * 4)
@@ -160,6 +146,7 @@ def test_a_captured_graph_follows_new_lengths():
         inputs["seq_lens"].copy_(torch.tensor(lengths))
         graph.replay()
         assert_matches_reference(results, inputs)
+        inputs["block_tables"].copy_(inputs["block_tables"].roll(1, 0))
 
 
 @pytest.mark.gpu
@@ -184,6 +171,10 @@ def test_a_cache_beyond_32_bit_offsets():
     moved = {"k_cache": cache, "v_cache": cache, "block_tables": inputs["block_tables"] + (pages - 7)}
     assert torch.equal(paged_decode(**inputs | moved), paged_decode(**inputs))
 
+    new = torch.ones_like(inputs["q"][:, :2])
+    append_kv(new, new, cache, cache, inputs["seq_lens"], moved["block_tables"])
+    assert (cache[moved["block_tables"][0, -1], :, 99 % 16] == 1).all()
+
 
 @pytest.mark.gpu
 def test_more_sequences_than_a_grid_axis_holds():
@@ -194,7 +185,7 @@ def test_more_sequences_than_a_grid_axis_holds():
 @pytest.mark.gpu
 def test_changing_batches_and_lengths_stop_compiling():
     def variants():
-        return sum(len(kernel.device_caches[0][0]) for kernel in (attend_split_kernel, merge_states_kernel))
+        return len(decode_kernel.device_caches[0][0])
 
     rng, counts = random.Random(0), [variants()]
     for _ in range(200):

@@ -34,7 +34,13 @@ def convolve(x, lse, cache):
     return kernels.multi_token_attention(scores, weight, padding=2)
 
 
+def append(x, lse, cache):
+    kernels.append_kv(x[:, :2], x[:, 2:], **cache)
+    return cache["k_cache"].clone()
+
+
 CALLS = {
+    "append_kv": append,
     "merge_attn_states": merge_pair,
     "merge_states": lambda x, lse, cache: kernels.merge_states(x[None], lse[None])[0],
     "multi_token_attention": convolve,

@@ -50,7 +50,9 @@ class Case:
     ] = "kcli"
 
     def __post_init__(self) -> None:
-        require_at_least(1, self, "batch", "kv_len", "heads", "kv_heads", "head_dim", "page_size", "new_tokens")
+        require_at_least(
+            1, self, "batch", "kv_len", "heads", "kv_heads", "head_dim", "page_size", "new_tokens"
+        )
         require_at_least(0, self, "window_left")
         if self.heads % self.cache_heads:
             raise ValueError(f"--kv-heads is {self.kv_heads}, which does not divide --heads {self.heads}")
@@ -110,7 +112,9 @@ def _visible_keys(case: Case) -> int:
 def bytes_moved(case: Case) -> int:
     cache_bytes, new_bytes = itemsize(case.kv_dtype or case.dtype), itemsize(case.dtype)
     new_token = case.heads * new_bytes + case.append * case.cache_heads * (new_bytes + cache_bytes)
-    a_channel = _visible_keys(case) * case.cache_heads * cache_bytes + case.batch * case.new_tokens * new_token
+    a_channel = (
+        _visible_keys(case) * case.cache_heads * cache_bytes + case.batch * case.new_tokens * new_token
+    )
     return 2 * a_channel * case.head_dim  # K and V; q and out
 
 

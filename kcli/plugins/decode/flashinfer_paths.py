@@ -54,9 +54,15 @@ def _plan_decoder(
     )
     wrapper.plan(
         *_page_lists(seq_lens, block_tables, page_size), heads, kv_heads, head_dim, page_size,
-        q_data_type=q.dtype, kv_data_type=k_cache.dtype, sm_scale=scale, q_len_per_req=_new_tokens(q, seq_lens),
+        q_data_type=q.dtype, kv_data_type=k_cache.dtype, sm_scale=scale,
+        q_len_per_req=_new_tokens(q, seq_lens),
     )  # fmt: skip
-    return {"function": wrapper.run, "q": q.flatten(0, -3), "paged_kv_cache": (k_cache, v_cache), **fp8_scales}
+    return {
+        "function": wrapper.run,
+        "q": q.flatten(0, -3),
+        "paged_kv_cache": (k_cache, v_cache),
+        **fp8_scales,
+    }
 
 
 def _plan_cascade(
@@ -126,7 +132,10 @@ def _provider(prepare: Callable[..., Inputs]) -> Provider:
 
 
 DECODERS = {
-    **{path: _provider(functools.partial(_plan_decoder, path=path)) for path in ("cuda-cores", "tensor-cores")},
+    **{
+        path: _provider(functools.partial(_plan_decoder, path=path))
+        for path in ("cuda-cores", "tensor-cores")
+    },
     "xqa": _provider(_prepare_xqa),
 }
 CASCADE = _provider(_plan_cascade)

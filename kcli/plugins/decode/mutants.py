@@ -39,7 +39,7 @@ def _queries_in_reverse(q: Tensor, **rest: Any) -> Any:
     return reference(q=q.flip(1), **rest | {"return_lse": False}).flip(1)
 
 
-MUTANTS = {
+MUTANTS: dict[str, Callable[..., Any]] = {
     "dropped last token": _misreading("seq_lens", lambda lengths: lengths - 1),
     "dropped first token": dropping_key(0),
     "dropped key at a split's start": dropping_key(512),

@@ -40,6 +40,7 @@ def test_the_audit_passes(kcli, kernel):
     "line",
     [
         "decode --batch 3 --kv-len 100 --lengths random --kv-heads 4 --provider kcli,eager,sdpa-unpaged",
+        "decode --kv-len 32 --lengths ragged --new-tokens 2 --kv-dtype e5m2 --append --provider eager",
         "merge --tokens 40 --in-place --provider kcli,eager,torch.add",
         "merge --tokens 40 --fp8 --prefix-tokens 7 --empty garbage --provider kcli,eager",
         "merge-states --tokens 40 --base2 --provider kcli,eager",
@@ -63,6 +64,10 @@ def test_bench(kcli, line):
     ("module", "line"),
     [
         ("flashinfer", "decode --kv-len 1000 --lengths random --provider flashinfer"),
+        (
+            "flashinfer",
+            "decode --batch 4 --heads 32 --kv-heads 8 --page-size 16 --new-tokens 4 --provider flashinfer",
+        ),
         ("colossalai", "decode --kv-len 1000 --lengths random --provider colossalai"),
         ("flashinfer", "merge --tokens 100 --provider flashinfer"),
         ("flashinfer", "merge-states --tokens 100 --provider flashinfer"),
@@ -82,6 +87,13 @@ def test_installed_peers_are_called_rightly(kcli, module, line):
     [
         (decode, decode.case.Case(5, 70, 6, 3, 16, 8, "fp32", "random", return_lse=True)),
         (decode, decode.case.Case(3, 70, 6, 3, 16, 8, "fp32", "edges")),
+        (
+            decode,
+            decode.case.Case(
+                5, 70, 6, 3, 16, 8, "fp32", "ragged", return_lse=True, new_tokens=3, window_left=30,
+                alibi=True, sinks=True, kv_dtype="e4m3", append=True,
+            ),
+        ),
         (mta, mta.case.Case(2, 150, dtype="fp32")),
         (mta, mta.case.Case(2, 150, kernel_size=4, padding=0, dtype="fp32", causal_conv=False)),
         (mta, mta.case.Case(2, 150, padding=7, dtype="fp32")),
@@ -90,7 +102,7 @@ def test_installed_peers_are_called_rightly(kcli, module, line):
         (mta, mta.case.Case(1, 430, 1, stride=3, dilation=2, dtype="fp32", sparse=True)),
         (mta, mta.case.Case(1, 301, 1, stride=2, padding=5, dtype="fp32", causal_conv=False)),
     ],
-)
+)  # fmt: skip
 def test_the_truth_of_a_part_is_that_part_of_the_truth(monkeypatch, package, case):
     monkeypatch.setitem(package.inputs._WHOLE_CHECK_ELEMENTS, DEVICE.type, 0)
     plugin = package.plugin
@@ -104,6 +116,13 @@ def test_the_truth_of_a_shared_prefix_part_is_that_part_of_the_truth(monkeypatch
     case = shared_prefix.Case(5, 24, 30, 6, 3, 16, 8, "fp32", "edges", return_lse=True)
     (eager,) = contenders(shared_prefix.plugin, ["eager"])
     assert Trial(shared_prefix.plugin, case, DEVICE, 0, backward=False).check(eager).part
+
+
+@pytest.mark.parametrize("option", ["--window-left 0", "--softcap 9", "--alibi", "--sinks", "--append"])
+def test_a_peer_is_not_raced_without_the_cases_option(kcli, option):
+    line = f"bench decode --batch 1 --kv-len 8 {option} --provider sdpa-unpaged --format json"
+    (row,) = kcli(line).records
+    assert (row["status"], row["reason"][:23]) == ("unsupported", "it is not compared with")
 
 
 def test_the_shared_prefix_is_stored_once():
@@ -126,6 +145,11 @@ def test_the_full_merge_check_holds_vllms_grid():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("decode --new-tokens 0", "--new-tokens is 0"),
+        ("decode --window-left -1", "--window-left is -1"),
+        ("decode --softcap 0", "--softcap is 0"),
+        ("decode --interface colossalai --window-left 0", "--window-left cannot go with --interface"),
+        ("decode --interface colossalai-chunked --head-dim 20", "needs a multiple of 8"),
         ("merge --fp8 --in-place", "cannot go with --in-place"),
         ("merge --prefix-tokens -1", "--prefix-tokens is -1"),
         ("reblock --grid 1x7x9", "--grid has 63 tokens"),
