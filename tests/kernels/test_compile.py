@@ -23,7 +23,7 @@ def test_every_kernel_compiles(capability):
         path.read_text() for folder in ("kernels", "kcli") for path in (ROOT / folder).rglob("*.py")
     )
     assert {kernel["name"] for kernel in compiled} == set(
-        re.findall(r"@triton.jit.*\ndef (\w+_kernel)", sources)
+        re.findall(r"@triton.jit(?:\([^)]*\))?\ndef (\w+_kernel)", sources)
     )
     if capability == 80:
         assert not [kernel for kernel in compiled if kernel["shared"] > LEAST_SHARED_MEMORY]
