@@ -14,7 +14,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 
 @pytest.fixture(scope="module")
 def example():
-    return runpy.run_path(EXAMPLE)
+    return runpy.run_path(str(EXAMPLE))
 
 
 def tiny_model(family, **options):
