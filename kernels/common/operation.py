@@ -1,30 +1,69 @@
-"""Kernels that write into their arguments, as operations that `torch.compile` can put in its graphs."""
+"""Kernels that write into their arguments, as operations that `torch.compile` can put in its graphs.
+
+Inductor (torch 2.11 to 2.16) silently misplaces what an operation writes into a slice, if the slice's offset is
+symbolic or it was taken outside the graph. Dynamo cannot see offsets, so each operation has an outer layer,
+traced after it, that keeps such slices away from the opaque inner one.
+"""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 P = ParamSpec("P")
 
 
-def operation(name: str, *written: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Register `torch.ops.kcli.<name>`, which has no backward pass.
+def _is_traced_slice(argument: Any) -> bool:
+    if not isinstance(argument, FunctionalTensor):
+        return False
+    offset = argument.storage_offset()
+    return not isinstance(offset, int) or offset != 0
+
+
+def _fix_offset(name: str, cache: Tensor) -> None:
+    if cache._base is None or cache._base.storage_offset() != 0:
+        raise ValueError(
+            f"{name} is a slice that was taken outside the compiled function, which torch.compile would "
+            "corrupt. Pass the whole tensor and slice it inside, or give each cache a tensor of its own"
+        )
+    int(cache.storage_offset())  # compiles for this offset alone
+
+
+def operation(
+    name: str, *outputs: str, caches: tuple[str, ...] = ()
+) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Register `torch.ops.kcli.<name>`, which fills `outputs`, writes parts of `caches`, and has no gradient.
 
     Eager calls skip its dispatch, which costs more than a launch.
     """
 
     def register(function: Callable[P, None]) -> Callable[P, None]:
-        registered = torch.library.custom_op(f"kcli::{name}", function, mutates_args=written)
+        inner = torch.library.custom_op(f"kcli::_{name}", function, mutates_args=outputs + caches)
+        names = list(inspect.signature(function).parameters)
+
+        @torch.no_grad()
+        def outer(*values: Any) -> None:
+            arguments = dict(zip(names, values, strict=False))
+            for cache in caches:
+                if _is_traced_slice(arguments[cache]):
+                    _fix_offset(cache, arguments[cache])
+            copies = {n: torch.empty_like(arguments[n]) for n in outputs if _is_traced_slice(arguments[n])}
+            inner(**arguments | copies)
+            for output, copy in copies.items():
+                arguments[output].copy_(copy)
+
+        schema = torch.library.infer_schema(function, mutates_args=outputs + caches)
+        torch.library.define(f"kcli::{name}", schema)
+        torch.library.impl(f"kcli::{name}", "CompositeImplicitAutograd", outer)
+        registered = getattr(torch.ops.kcli, name).default
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> None:
-            if torch.compiler.is_compiling():
-                with torch.no_grad():
-                    registered(*args, **kwargs)
-            else:
-                function(*args, **kwargs)
+            (registered if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
         return call
 

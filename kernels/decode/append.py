@@ -112,7 +112,7 @@ def append_kv(
     _append(k, v, k_cache, v_cache, seq_lens, block_tables, k_scale, v_scale, k_factor, v_factor)
 
 
-@operation("append_kv", "k_cache", "v_cache")
+@operation("append_kv", caches=("k_cache", "v_cache"))
 def _append(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor,
     k_scale: Tensor | None, v_scale: Tensor | None, k_factor: float | None, v_factor: float | None,

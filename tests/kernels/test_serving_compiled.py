@@ -1,5 +1,7 @@
 """Appending, decoding and merging under torch.compile."""
 
+import itertools
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -31,6 +33,7 @@ def test_one_whole_graph_serves_changing_batches(backend, tokens, cache_dtype):
     scales = {"k_scale": 0.5, "v_scale": torch.full((1,), 2.0, device=DEVICE)} if cache_dtype else {}
     for lengths in ([5, 20], [40, 9, 0], [3, 70, 1, 8, 2]):
         q, *caches, seq_lens, table = make(lengths, tokens=tokens, cache_dtype=cache_dtype).values()
+        caches = [cache[torch.arange(32) % len(cache)] for cache in caches]  # a server's cache keeps its size
         results = []
         for function in (compiled, step):
             kv_cache = torch.stack(caches)
@@ -38,6 +41,42 @@ def test_one_whole_graph_serves_changing_batches(backend, tokens, cache_dtype):
         assert all(map(torch.equal, *results))
         assert not torch.equal(results[0][2], torch.stack(caches).float())
     assert backend.frame_count == 2  # the first batch, and then any
+
+
+def test_a_cache_that_grows_is_written_in_the_right_place(backend):
+    def append(new, kv_cache, *paging):
+        kernels.append_kv(*new, *kv_cache, *paging)
+
+    compiled = torch.compile(append, fullgraph=True, backend=backend)
+    for lengths in ([5, 20], [40, 9, 7]):
+        q, *caches, seq_lens, table = make(lengths).values()
+        got, expected = torch.stack(caches).nan_to_num(), torch.stack(caches).nan_to_num()
+        compiled(q.split(2, 1), got, seq_lens, table)
+        append(q.split(2, 1), expected, seq_lens, table)
+        assert torch.equal(got, expected)
+
+
+def test_a_cache_sliced_outside_the_graph_is_refused(backend):
+    q, *caches, seq_lens, table = make([5, 20]).values()
+    kv_cache = torch.stack(caches).nan_to_num()
+    before = kv_cache.clone()
+    compiled = torch.compile(kernels.append_kv, fullgraph=True, backend=backend)
+    with pytest.raises(RuntimeError, match="v_cache is a slice that was taken outside"):
+        compiled(*q.split(2, 1), *kv_cache, seq_lens, table)
+    assert torch.equal(kv_cache, before)
+
+
+def test_a_slice_of_a_buffer_is_filled_wherever_it_starts(backend):
+    def decode(inputs, buffer):
+        kernels.paged_decode(**inputs, out=buffer[-len(inputs["q"]) :])
+
+    compiled = torch.compile(decode, fullgraph=True, backend=backend)
+    for lengths in ([5, 20], [3, 9, 1], [2, 4, 6, 8]):
+        inputs = make(lengths)
+        got, expected = (inputs["q"].new_ones(2, 9, 4, 32) for _ in range(2))
+        compiled(inputs, got[1])
+        decode(inputs, expected[1])
+        assert torch.equal(got, expected)
 
 
 def test_given_buffers_are_filled(backend):
@@ -78,6 +117,6 @@ def test_the_operations_pass_opcheck():
         "merge_attn_states": (merged, outputs[0], lses[0], outputs[1], lses[1], lse, 3, None),
         "merge_states": (outputs, lses, merged, lse, True),
     }
-    for name, arguments in calls.items():
-        outcomes = torch.library.opcheck(getattr(torch.ops.kcli, name).default, arguments)
-        assert set(outcomes.values()) == {"SUCCESS"}, name
+    for (name, arguments), layer in itertools.product(calls.items(), ("", "_")):
+        outcomes = torch.library.opcheck(getattr(torch.ops.kcli, layer + name).default, arguments)
+        assert set(outcomes.values()) == {"SUCCESS"}, layer + name
