@@ -1,8 +1,8 @@
 """Kernels that write into their arguments, as operations that `torch.compile` can put in its graphs.
 
-Inductor (torch 2.11 to 2.16) silently misplaces what an operation writes into a slice, if the slice's offset is
-symbolic or it was taken outside the graph. Dynamo cannot see offsets, so each operation has an outer layer,
-traced after it, that keeps such slices away from the opaque inner one.
+Inductor (torch 2.11 and 2.16) silently misplaces what an operation writes into a slice, if the slice's offset
+is symbolic or it was taken outside the graph. Dynamo cannot see offsets, so each operation has an outer
+layer, traced after it, that keeps such slices away from the opaque inner one.
 """
 
 import functools
