@@ -60,3 +60,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     decay = exp(-2 * tl.abs(x))
     return tl.where(square < 1 / 16, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
+
+
+@triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """A scalar comparison that may be broadcast: Triton 3.9's interpreter types it as its operands."""
+    return tl.full([], True, tl.int1) & condition

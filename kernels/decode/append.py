@@ -7,6 +7,7 @@ from torch import Tensor
 from kcli.kernels.common.arguments import check_tensor, check_writable
 from kcli.kernels.common.fp8 import FP8_FORMATS, to_fp8
 from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2
+from kcli.kernels.common.numerics import as_mask
 from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch, wait_for_previous
 from kcli.kernels.common.prepared import Launch, by_layout
@@ -80,8 +81,7 @@ def append_kernel(
     page = tl.load(table_ptr, mask=(position >= 0) & (position < capacity), other=-1).to(tl.int64)
     if FP8 is not None:
         k, v = _quantise(k, k_scale, k_scale_ptr, FP8), _quantise(v, v_scale, v_scale_ptr, FP8)
-    page += tl.zeros_like(heads)  # newer interpreters mistype a scalar comparison that is broadcast
-    mask &= (page >= 0) & (page < pages)
+    mask &= as_mask((page >= 0) & (page < pages))
     tl.store(k_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, k_cache_strides), k, mask=mask)
     tl.store(v_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, v_cache_strides), v, mask=mask)
 

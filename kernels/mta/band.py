@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.launch import INTERPRETING, ceil_div
+from kcli.kernels.common.numerics import as_mask
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta.fragments import RUN
@@ -130,7 +131,7 @@ def weight_index(
     else:
         pair = m % BAND.TARGETS * BAND.SOURCES + k % BAND.SOURCES
     index = (group * (BAND.TARGETS * BAND.SOURCES) + pair) * AREA + position
-    return index, is_weight & (tap < BAND.KERNEL_COLS)
+    return index, is_weight & as_mask(tap < BAND.KERNEL_COLS)
 
 
 @triton.jit

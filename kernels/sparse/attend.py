@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kcli.kernels.common.arguments import INDEX_DTYPES, check_number, check_tensor
 from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, launch_guard
-from kcli.kernels.common.numerics import LOG2_E, dot, softmax_finish, softmax_step
+from kcli.kernels.common.numerics import LOG2_E, as_mask, dot, softmax_finish, softmax_step
 from kcli.kernels.reorder.layout import BLOCK, BLOCK_TOKENS, BlockLayout, check_alike, rows_at
 from kcli.kernels.sparse.pack import pack, plan_visits
 from kcli.kernels.sparse.route import best_blocks, block_ids, block_means, check_density, check_layout
@@ -97,7 +97,7 @@ def sparse_kernel(
     gains_ptr += (route_row * summary_blocks - token_blocks) * BLOCK
     for start in range(blocks * BLOCK, (token_blocks + tl.where(is_routed, summary_blocks, 0)) * BLOCK, TILE):
         places = start + tl.arange(0, TILE)
-        gains = tl.load(gains_ptr + places, start >= token_blocks * BLOCK, float("-inf"))
+        gains = tl.load(gains_ptr + places, as_mask(start >= token_blocks * BLOCK), float("-inf"))
         gains = tl.where(places < tokens, 0.0, gains)
         row = first_row + start
         acc, row_max, row_sum = _fold(q, keys, values, row, scale_2, gains, acc, row_max, row_sum)
