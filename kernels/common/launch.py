@@ -17,6 +17,7 @@ COMPILER_OPTIONS = {"enable_fp_fusion": True}
 _INTERPRETER_PROCESSORS = 4
 
 _ALREADY_CURRENT = nullcontext()
+_gpu_count = functools.cache(torch.cuda.device_count)
 
 
 def launch_guard(name: str, tensor: Tensor) -> AbstractContextManager[object]:
@@ -29,8 +30,9 @@ def launch_guard(name: str, tensor: Tensor) -> AbstractContextManager[object]:
             f"{name} is on {tensor.device}, but the kernels need a CUDA device: set TRITON_INTERPRET=1 "
             "before importing kcli.kernels to run them slowly on the CPU, or use kcli.references"
         )
-    index = tensor.get_device()
-    return _ALREADY_CURRENT if index == torch.cuda.current_device() else torch.cuda.device(index)
+    if _gpu_count() == 1 or tensor.get_device() == torch.cuda.current_device():
+        return _ALREADY_CURRENT
+    return torch.cuda.device(tensor.device)
 
 
 def _check_interpreter(name: str, tensor: Tensor) -> None:

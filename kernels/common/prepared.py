@@ -27,7 +27,11 @@ def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
 
     def recall(tensors: tuple[Tensor | None, ...], *options: object) -> Prepared:
         try:
-            key = options, *[None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+            layouts = [  # contiguous strides are quicker to compare, and differ only where they are not used
+                None if t is None else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device)
+                for t in tensors
+            ]
+            key = options, *layouts
             return known[key]
         except (KeyError, AttributeError, TypeError):  # `prepare` names whatever is not a tensor
             pass

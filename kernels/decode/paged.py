@@ -1,6 +1,8 @@
 """`paged_decode`: check the arguments and work out the launch once for a layout, then launch."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Literal, overload
 
 import torch
@@ -132,11 +134,11 @@ def decode_into(
     """`lse` is contiguous. A factor is a cache's scale given as a number."""
     tensors = q, k_cache, v_cache, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale
     v_is_even = isinstance(v_cache, Tensor) and v_cache.data_ptr() % 2 == 0
-    launch, workspace = _prepare(
+    launch, new_workspace = _prepare(
         tensors, scale, window_left, softcap, k_factor, v_factor, chunked_keys, fp32_out, v_is_even
     )
     with launch_guard("q", q):
-        launch(*tensors, q.new_empty(workspace) if workspace else None)
+        launch(*tensors, new_workspace())
 
 
 @by_layout
@@ -145,8 +147,8 @@ def _prepare(
     lse: Tensor | None, alibi_slopes: Tensor | None, sinks: Tensor | None, k_scale: Tensor | None,
     v_scale: Tensor | None, scale: float | None, window_left: int | None, softcap: float | None,
     k_factor: float | None, v_factor: float | None, chunked_keys: bool, fp32_out: bool, v_is_even: bool,
-) -> tuple[Launch, int]:  # fmt: skip
-    """The launch, and the size of its workspace in elements of q."""
+) -> tuple[Launch, Callable[[], Tensor | None]]:  # fmt: skip
+    """The launch, and what allocates its workspace."""
     check_new_tokens("q", q)
     check_cache(q, k_cache, v_cache, seq_lens, block_tables, chunked_keys=chunked_keys)
     check_heads(q, v_cache)
@@ -182,5 +184,7 @@ def _prepare(
         FP8=FP8_FORMATS.get(v_cache.dtype), HAS_FP8_CAST=has_fp8_cast(q.device), SIZES=sizes,
         num_warps=sizes.threads // 32, num_stages=stages, maxnreg=registers, **early_launch(q.device),
     )  # fmt: skip
-    floats = workspace_floats(math.prod(grid), sizes.state_rows, sizes.dim) if grid[1] > 1 else 0
-    return launch, floats * 4 // q.itemsize
+    if grid[1] == 1:
+        return launch, lambda: None
+    floats = workspace_floats(math.prod(grid), sizes.state_rows, sizes.dim)
+    return launch, functools.partial(torch.empty, floats, dtype=torch.float32, device=q.device)
