@@ -14,6 +14,12 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def power_of_2_below(x: tl.tensor) -> tl.tensor:
+    """Of a positive fp32 number, and at least 2⁻¹⁰⁰. Dividing by it is exact."""
+    return (tl.maximum(x, 2.0**-100).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """acc + a·b on the tensor cores. fp32 operands take three TF32 products, to keep their precision."""
     return tl.dot(a, b, acc, input_precision="tf32x3")

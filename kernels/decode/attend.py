@@ -11,7 +11,7 @@ An option that is not used is None, and compiles to nothing.
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.numerics import LOG2_E, dot, softmax_step, tanh
+from kcli.kernels.common.numerics import LOG2_E, dot, power_of_2_below, softmax_step, tanh
 from kcli.kernels.common.overlap import wait_for_previous
 from kcli.kernels.decode.pages import find_pages, widen
 from kcli.kernels.decode.pieces import close_counter, open_counter
@@ -22,8 +22,7 @@ from kcli.kernels.decode.shares import busy_workers, sequence_at, share_start, v
 @triton.jit
 def _as_fp16(q: tl.tensor) -> tl.tuple:
     """bf16 rows, each divided by a power of two that brings it into fp16's range; and those powers."""
-    peak = tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), 2.0**-100)
-    unit = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
+    unit = power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1)) * 2.0**-14
     return (q / unit[:, None]).to(tl.float16), unit[:, None]
 
 

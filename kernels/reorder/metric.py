@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kcli.kernels.common.arguments import check_choice, check_number
 from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div
+from kcli.kernels.common.numerics import power_of_2_below
 from kcli.kernels.reorder.layout import own_head, rows_at
 
 SHORTEST = tl.constexpr(1e-12)
@@ -25,7 +26,7 @@ class Metric(NamedTuple):
     pieces: Tensor
     """[batch · heads, 2, D, D]. Their sum is M / scale, which fp16 can hold."""
     scale: Tensor
-    """fp32 [batch · heads]: M's mean eigenvalue. 0 stands for M = I, which is skipped."""
+    """fp32 [batch · heads]: about M's mean eigenvalue. 0 stands for M = I, which is skipped."""
 
 
 def check_moment(moment: str, ridge: float) -> None:
@@ -85,12 +86,19 @@ def moment_kernel(
 
     diagonal = tl.arange(0, D)[:, None] == tl.arange(0, D)[None, :]
     mean_diagonal = tl.sum(tl.where(diagonal, moment, 0.0)) / D
-    moment = moment / tl.where(mean_diagonal == 0, 1.0, mean_diagonal) + tl.where(diagonal, ridge, 0.0)
-    high, low = in_two(moment / (1 + ridge), pieces_ptr.dtype.element_ty)
+    divisor = tl.where(mean_diagonal == 0, 1.0, mean_diagonal)
+    if pieces_ptr.dtype.element_ty == tl.float32:  # divide exactly: a factorisation magnifies each rounding
+        unit = power_of_2_below(divisor)
+        moment = (moment + tl.where(diagonal, ridge * divisor, 0.0)) / unit
+        scale = tl.where(mean_diagonal == 0, 0.0, unit / samples)
+    else:
+        moment = (moment / divisor + tl.where(diagonal, ridge, 0.0)) / (1 + ridge)
+        scale = mean_diagonal / samples * (1 + ridge)
+    high, low = in_two(moment, pieces_ptr.dtype.element_ty)
     high_ptr, low_ptr = pieces_at(pieces_ptr, head, tl.arange(0, D), D)
     tl.store(high_ptr, high)
     tl.store(low_ptr, low)
-    tl.store(scale_ptr + head, mean_diagonal / samples * (1 + ridge))
+    tl.store(scale_ptr + head, scale)
 
 
 def identity_metric(x: Tensor) -> Metric:

@@ -59,6 +59,14 @@ def test_factors(dtype, moment):
         assert_same((single, one_sided[index], one_sided[1 - index]), (factors[index], single, identity))
 
 
+def test_the_factor_of_a_nearly_singular_moment_keeps_its_precision():
+    query, one_sample = tokens(9, 4, 128)[0, 0].transpose(0, 1), torch.tensor([3])
+    truth, yardstick = (
+        references.landmark_direction_factors(x, x, one_sample) for x in (query.double(), query)
+    )
+    assert_right(kernels.landmark_direction_factors(query, query, one_sample), truth, yardstick)
+
+
 def test_a_factor_that_does_not_exist_is_nan_and_a_bad_index_is_named():
     query = tokens(70)[0, 0].transpose(0, 1)
     query[..., 5] = 0
