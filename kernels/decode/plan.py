@@ -62,6 +62,8 @@ def plan_decode(q: Tensor, v_cache: Tensor) -> Plan:
         stages = 5  # the same, behind the pages' own loads
     elif is_plain and batch > _SMALL_BATCH and not crowded:
         stages = 4  # a third tile pays only in a long launch
+    elif q.itemsize == 4:
+        stages = 2  # within sm_86's 99 KB
     sizes = Sizes(
         kv_heads, heads // kv_heads, head_dim, page_size, rows, state_rows, keys, dim, run,
         batch=_SMALL_BATCH if batch <= _SMALL_BATCH else _LARGE_BATCH,

@@ -86,7 +86,7 @@ if __name__ == "__main__":
     decode(torch.bfloat16, 256, 128, batch=64)
     decode(torch.bfloat16, 16, 70, page_size=5)
     decode(torch.float32, 256, 7)
-    decode(torch.float32, 24, 64)
+    decode(torch.float32, 40, 64)
     serve_with_every_option(torch.bfloat16, torch.float8_e4m3fn, page_size=3)
     shared_prefix(torch.float16, 128, 64)
     shared_prefix(torch.bfloat16, 256, 64)
