@@ -31,7 +31,7 @@ install:
 endif
 
 test: install
-	$(RUN) pytest --numprocesses auto --maxprocesses 12 $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses auto --maxprocesses 12 --dist worksteal $(PYTEST_ARGS)
 
 # mypy and import-linter cannot follow pyproject's package-dir, so they get the installed layout as links.
 lint: install

@@ -20,8 +20,6 @@ if not torch.cuda.is_available():
         return patch_and_call(self, *args, **kwargs)
 
     InterpretedFunction.__call__ = call_device_function
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
