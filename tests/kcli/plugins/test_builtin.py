@@ -14,17 +14,23 @@ from tests.support import DEVICE, run_python
 KERNELS = ["decode", "merge", "merge-states", "mta", "reblock", "shared-prefix", "sparse"]
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_verify_needs_no_setting_up(kernel):
-    process = run_python("-m", "kcli", "verify", kernel, "--format", "json")
+def test_verify_needs_no_setting_up():
+    process = run_python("-m", "kcli", "verify", "merge", "--dtype", "fp16", "--format", "json")
     assert process.returncode == 0, process.stdout + process.stderr
-    checks = json.loads(process.stdout)
+    assert "ok" in {check["status"] for check in json.loads(process.stdout)}
+    assert ("interpreter" in process.stderr) == (DEVICE.type == "cpu")
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_verify_passes(kcli, kernel):
+    result = kcli(f"verify {kernel} --format json")
+    assert result.code == 0, result.out + result.err
+    checks = result.records
     passed = {check["params"]["dtype"] for check in checks if check["status"] == "ok"}
     if torch.cuda.is_available():
         assert {check["status"] for check in checks} == {"ok"}
     else:
         assert passed == {"fp16", "fp32"}
-        assert "interpreter" in process.stderr
         assert all("left for a GPU" in check["reason"] for check in checks if check["status"] != "ok")
 
 
