@@ -36,7 +36,9 @@ def _misreading(name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:
 def _queries_in_reverse(q: Tensor, **rest: Any) -> Any:
     if q.ndim == 3:
         return reference(q=q, **rest)
-    return reference(q=q.flip(1), **rest | {"return_lse": False}).flip(1)
+    out, lse = reference(q=q.flip(1), **rest | {"return_lse": True})
+    out, lse = out.flip(1), lse.unflatten(1, q.shape[:2]).flip(2).flatten(1)
+    return (out, lse) if rest["return_lse"] else out
 
 
 MUTANTS: dict[str, Callable[..., Any]] = {
