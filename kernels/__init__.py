@@ -9,6 +9,8 @@ from kcli.kernels.merge.pair import merge_attn_states
 from kcli.kernels.merge.states import merge_states
 from kcli.kernels.mta.function import multi_token_attention
 from kcli.kernels.mta.module import MultiTokenAttention
+from kcli.kernels.mta_layer.function import mta_attention
+from kcli.kernels.mta_layer.module import MTAAttention
 from kcli.kernels.reorder.build import reblock
 from kcli.kernels.reorder.factors import landmark_direction_factors, landmark_single_direction_factor
 from kcli.kernels.reorder.hilbert import hilbert_midpoint_sample_indices
@@ -18,6 +20,7 @@ from kcli.kernels.sparse.route import route_blocks
 
 __all__ = [
     "BlockLayout",
+    "MTAAttention",
     "MultiTokenAttention",
     "append_kv",
     "context_parallel_decode",
@@ -27,6 +30,7 @@ __all__ = [
     "landmark_single_direction_factor",
     "merge_attn_states",
     "merge_states",
+    "mta_attention",
     "multi_token_attention",
     "paged_decode",
     "reblock",

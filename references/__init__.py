@@ -3,6 +3,7 @@
 from kcli.references.decode import append_kv, paged_decode, shared_prefix_decode
 from kcli.references.merge import merge_attn_states, merge_states
 from kcli.references.mta import multi_token_attention
+from kcli.references.mta_layer import gated_norm, mta_attention
 from kcli.references.reorder import (
     BlockLayout,
     hilbert_midpoint_sample_indices,
@@ -15,11 +16,13 @@ from kcli.references.sparse import recall, route_blocks, sparse_attention
 __all__ = [
     "BlockLayout",
     "append_kv",
+    "gated_norm",
     "hilbert_midpoint_sample_indices",
     "landmark_direction_factors",
     "landmark_single_direction_factor",
     "merge_attn_states",
     "merge_states",
+    "mta_attention",
     "multi_token_attention",
     "paged_decode",
     "reblock",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,11 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
         if type(need) is not str and need != actual[axis]:
             return False
     return True
+
+
+def autocast(argument: Any, dtype: torch.dtype) -> Any:
+    """What is not a tensor of a usual dtype stays as it is, for the checks to name."""
+    return argument.to(dtype) if isinstance(argument, Tensor) and argument.dtype in FLOAT_DTYPES else argument
 
 
 def check_count(name: str, value: object) -> int:

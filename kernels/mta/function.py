@@ -3,12 +3,11 @@
 import functools
 import operator
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, check_tensor
+from kcli.kernels.common.arguments import FLOAT_DTYPES, autocast, check_tensor
 from kcli.kernels.mta.operation import attend
 from kcli.kernels.mta.options import Convolution, Size, as_pair, check_channels
 
@@ -44,7 +43,7 @@ def multi_token_attention(
     dtype, device = (scores.dtype,), scores.device
     if torch.is_autocast_enabled("cuda" if scores.is_cuda else "cpu"):
         dtype = (torch.get_autocast_dtype(device.type),)
-        weight, bias = _autocast(weight, *dtype), _autocast(bias, *dtype)
+        weight, bias = autocast(weight, *dtype), autocast(bias, *dtype)
     check_tensor("weight", weight, ("C_out", "C_in / groups", "Kh", "Kw"), dtype, device)
     out_channels, group_channels, kernel_rows, kernel_cols = weight.shape
     if bias is not None:
@@ -75,15 +74,6 @@ def multi_token_attention(
     top = reach_rows if causal_conv else pad_rows
     conv = Convolution(top, pad_cols, *strides, *dilations, operator.index(groups), out_rows)
     return attend(scores, weight, bias, conv, bool(sparse))
-
-
-def _autocast(parameter: Any, dtype: torch.dtype) -> Any:
-    """What is not a tensor of a usual dtype stays as it is, for the checks to name."""
-    return (
-        parameter.to(dtype)
-        if isinstance(parameter, Tensor) and parameter.dtype in FLOAT_DTYPES
-        else parameter
-    )
 
 
 @functools.cache

@@ -1,0 +1,258 @@
+"""The matrix products at the two ends of a pass, between a band and vectors [sequences, heads, rows, D].
+
+- `multiply_into_band`: the scores q·kᵀ, and backward grad_out·vᵀ.
+- `sum_over_keys`: the result probs·v, and backward q's gradient.
+- `sum_over_queries`: the gradients of k and v.
+
+Nothing beyond a row's end is computed, read or written. Vectors of queries hold only the band's rows.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kcli.kernels.common.launch import ceil_div, next_power_of_2
+from kcli.kernels.common.numerics import dot
+from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
+from kcli.kernels.common.prepared import Launch, remember
+from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
+
+
+@triton.jit
+def _open_head(
+    base_ptr: tl.tensor, strides: tl.tuple, plane: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr = 1
+) -> tl.tuple:
+    """A plane's head, or the one that its GROUP shares: its address, and its strides."""
+    sequence, head = (plane // HEADS).to(tl.int64), (plane % HEADS // GROUP).to(tl.int64)
+    return base_ptr + sequence * strides[0] + head * strides[1], strides[2], strides[3]
+
+
+@triton.jit
+def _locate(
+    head: tl.tuple, rows: tl.tensor, end: tl.tensor, dims: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tuple:
+    pointers = head[0] + rows[:, None].to(tl.int64) * head[1] + dims[None, :].to(tl.int64) * head[2]
+    return pointers, (rows < end)[:, None] & (dims < HEAD_DIM)[None, :]
+
+
+@triton.jit
+def _load(head: tl.tuple, rows: tl.tensor, end: tl.tensor, dims: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+    pointers, mask = _locate(head, rows, end, dims, HEAD_DIM)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def _put(place: tl.tuple, values: tl.tensor, ADD: tl.constexpr) -> None:
+    pointers, mask = place
+    if ADD:
+        values += tl.load(pointers, mask=mask)
+    tl.store(pointers, values, mask=mask)
+
+
+@triton.jit(do_not_specialize=BAND_ARGUMENTS)
+def into_band_kernel(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    band_ptr: tl.tensor,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
+    scale: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    SPAN: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A program keeps some queries, and multiplies them with a SPAN of keys."""
+    plane, first_col = tl.program_id(0), tl.program_id(1) * SPAN
+    first_row = first + (tl.num_programs(2) - 1 - tl.program_id(2)) * BLOCK_ROWS
+    end_col = tl.minimum(first_col + SPAN, row_end(tl.minimum(first_row + BLOCK_ROWS, end) - 1))
+    rows, dims = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)
+    ends = tl.where(rows < end, row_end(rows), 0)
+    band_ptr += plane_start(plane, origin, end) + row_start(rows, origin)[:, None]
+
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
+    if first_col >= end_col:
+        return
+    query_head = _open_head(queries_ptr, query_strides, plane, HEADS)
+    key_head = _open_head(keys_ptr, key_strides, plane, HEADS, GROUP)
+    queries: tl.tuple = ()  # in slices, so that a head size such as 96 is not padded
+    for dim in tl.static_range(0, HEAD_DIM, BLOCK_DIM):
+        queries = queries + (_load(query_head, rows - first, end - first, dim + dims, HEAD_DIM),)
+    for col in range(first_col, end_col, BLOCK_COLS):
+        cols = col + tl.arange(0, BLOCK_COLS)
+        product = tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)
+        for part in tl.static_range(len(queries)):
+            keys = _load(key_head, cols, end, part * BLOCK_DIM + dims, HEAD_DIM)
+            product = dot(queries[part], tl.trans(keys), product)
+        product = tl.where(cols[None, :] <= rows[:, None], product * scale, 0.0)
+        tl.store(band_ptr + cols[None, :], product, mask=cols[None, :] < ends[:, None])
+
+
+@triton.jit(do_not_specialize=BAND_ARGUMENTS)
+def over_keys_kernel(
+    band_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    key_strides: tl.tuple,
+    out_strides: tl.tuple,
+    scale: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    plane, dims = tl.program_id(0), tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+    first_row = first + (tl.num_programs(2) - 1 - tl.program_id(2)) * BLOCK_ROWS  # the longest first
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    key_head = _open_head(keys_ptr, key_strides, plane, HEADS, GROUP)
+    ends = tl.where(rows < end, row_end(rows), 0)
+    band_ptr += plane_start(plane, origin, end) + row_start(rows, origin)[:, None]
+
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
+    total = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    for col in range(0, tl.minimum(first_row + BLOCK_ROWS, end), BLOCK_COLS):
+        cols = col + tl.arange(0, BLOCK_COLS)
+        tile = tl.load(band_ptr + cols[None, :], mask=cols[None, :] < ends[:, None], other=0.0)
+        total = dot(tile, _load(key_head, cols, end, dims, HEAD_DIM), total)
+    out_head = _open_head(out_ptr, out_strides, plane, HEADS)
+    _put(_locate(out_head, rows - first, end - first, dims, HEAD_DIM), total * scale, ADD)
+
+
+@triton.jit(do_not_specialize=BAND_ARGUMENTS)
+def over_queries_kernel(
+    band_ptr: tl.tensor,
+    queries_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    query_strides: tl.tuple,
+    out_strides: tl.tuple,
+    scale: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ADD: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    plane, dims = tl.program_id(0), tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
+    first_col = tl.program_id(2) * BLOCK_COLS
+    cols = first_col + tl.arange(0, BLOCK_COLS)
+    query_head = _open_head(queries_ptr, query_strides, plane, HEADS)
+    band_ptr += plane_start(plane, origin, end) + cols[None, :]
+
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
+    total = tl.zeros([BLOCK_COLS, BLOCK_DIM], tl.float32)
+    for row in range(tl.maximum(first, first_col), end, BLOCK_ROWS):
+        rows = row + tl.arange(0, BLOCK_ROWS)
+        ends = tl.where(rows < end, row_end(rows), 0)
+        tile = tl.load(band_ptr + row_start(rows, origin)[:, None], mask=cols[None, :] < ends[:, None], other=0.0)
+        total = dot(tl.trans(tile), _load(query_head, rows - first, end - first, dims, HEAD_DIM), total)
+    out_head = _open_head(out_ptr, out_strides, plane, HEADS)
+    _put(_locate(out_head, cols, end, dims, HEAD_DIM), total * scale, ADD)
+
+
+def multiply_into_band(queries: Tensor, keys: Tensor, target: Tensor, band: Band, scale: float) -> None:
+    _prepare_into_band(
+        band, keys.shape[1], keys.shape[3], queries.stride(), keys.stride(), scale, keys.itemsize, keys.device
+    )(queries, keys, target)
+
+
+def sum_over_keys(source: Tensor, keys: Tensor, out: Tensor, band: Band, scale: float, add: bool) -> None:
+    _prepare_over_keys(
+        band, keys.shape[1], keys.shape[3], keys.stride(), out.stride(), scale, add, keys.itemsize, keys.device
+    )(source, keys, out)
+
+
+def sum_over_queries(source: Tensor, queries: Tensor, out: Tensor, band: Band, scale: float, add: bool) -> None:
+    """`out` has a head for each of the queries'."""
+    _prepare_over_queries(
+        band, out.shape[3], queries.stride(), out.stride(), scale, add, queries.itemsize, queries.device
+    )(source, queries, out)
+
+
+TUNE = {}
+
+
+@remember
+def _prepare_into_band(
+    band: Band,
+    kv_heads: int,
+    head_dim: int,
+    query_strides: tuple[int, ...],
+    key_strides: tuple[int, ...],
+    scale: float,
+    itemsize: int,
+    device: torch.device,
+) -> Launch:
+    rows, cols, span, warps, stages = TUNE.get("into", (128, 64, 512, 4, 3) if itemsize == 2 else (32, 32, 512, 4, 1))
+    return Launch(
+        into_band_kernel, (band.planes, ceil_div(band.end, span), ceil_div(band.rows, rows)),
+        query_strides=query_strides, key_strides=key_strides, scale=scale, **band.arguments,
+        GROUP=band.heads // kv_heads, HEAD_DIM=head_dim, BLOCK_ROWS=rows, BLOCK_COLS=cols,
+        BLOCK_DIM=32 if head_dim % 64 else 64, SPAN=span, num_warps=warps, num_stages=stages,
+        **early_launch(device),
+    )  # fmt: skip
+
+
+@remember
+def _prepare_over_keys(
+    band: Band,
+    kv_heads: int,
+    head_dim: int,
+    key_strides: tuple[int, ...],
+    out_strides: tuple[int, ...],
+    scale: float,
+    add: bool,
+    itemsize: int,
+    device: torch.device,
+) -> Launch:
+    rows, cols, dims, warps, stages = TUNE.get("keys", (128, 64, 128, 4, 4) if itemsize == 2 else (32, 32, 64, 4, 2))
+    dims = min(dims, max(16, next_power_of_2(head_dim)))
+    return Launch(
+        over_keys_kernel, (band.planes, ceil_div(head_dim, dims), ceil_div(band.rows, rows)),
+        key_strides=key_strides, out_strides=out_strides, scale=scale, **band.arguments,
+        GROUP=band.heads // kv_heads, HEAD_DIM=head_dim, ADD=add, BLOCK_ROWS=rows, BLOCK_COLS=cols,
+        BLOCK_DIM=dims, num_warps=warps, num_stages=stages, **early_launch(device),
+    )  # fmt: skip
+
+
+@remember
+def _prepare_over_queries(
+    band: Band,
+    head_dim: int,
+    query_strides: tuple[int, ...],
+    out_strides: tuple[int, ...],
+    scale: float,
+    add: bool,
+    itemsize: int,
+    device: torch.device,
+) -> Launch:
+    rows, cols, dims, warps, stages = TUNE.get("queries", (64, 128, 128, 4, 4) if itemsize == 2 else (32, 32, 64, 4, 2))
+    dims = min(dims, max(16, next_power_of_2(head_dim)))
+    return Launch(
+        over_queries_kernel, (band.planes, ceil_div(head_dim, dims), ceil_div(band.end, cols)),
+        query_strides=query_strides, out_strides=out_strides, scale=scale, **band.arguments,
+        HEAD_DIM=head_dim, ADD=add, BLOCK_ROWS=rows, BLOCK_COLS=cols, BLOCK_DIM=dims,
+        num_warps=warps, num_stages=stages, **early_launch(device),
+    )  # fmt: skip

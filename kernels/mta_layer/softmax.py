@@ -1,0 +1,211 @@
+"""The causal softmax, with the head mixes before and after it, in place; and its backward pass.
+
+A program owns one row of every head of a sequence, as in mix.py. It walks along the row twice: for the
+normaliser or, backward, the mean gradient; and then for the result. The second walk finds the row in the cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kcli.kernels.common.numerics import exp, softmax_finish, softmax_step
+from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
+from kcli.kernels.common.prepared import Launch, remember
+from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, row_end
+from kcli.kernels.mta_layer.mix import (
+    Row,
+    add_mix_grad,
+    empty_mix_grad,
+    load_mix,
+    load_tile,
+    mixed,
+    own_row,
+    row_tile,
+    store_mix_grad,
+    store_tile,
+)
+
+
+@triton.jit
+def _logits(scores: tl.tensor, pre_mix: tl.tensor, row: Row, cols: tl.tensor) -> tl.tensor:
+    logits = scores.to(tl.float32) if pre_mix is None else mixed(pre_mix, scores)
+    return tl.where(cols <= row.index, logits, float("-inf"))
+
+
+@triton.jit
+def _probs(scores: tl.tensor, pre_mix: tl.tensor, stats: tl.tuple, row: Row, cols: tl.tensor) -> tl.tensor:
+    return exp(_logits(scores, pre_mix, row, cols) - stats[0]) * stats[1]
+
+
+@triton.jit
+def _stats_pointers(
+    stats_ptr: tl.tensor, queries: tl.tensor, row: Row, first: tl.tensor, HEADS: tl.constexpr
+) -> tl.tensor:
+    """To each head's maximum; its normaliser lies HEADS further on."""
+    stats_ptr += (row.sequence.to(tl.int64) * queries + row.index - first) * (2 * HEADS)
+    return stats_ptr + tl.arange(0, row.ends.shape[0])[:, None]
+
+
+@triton.jit
+def _load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> tl.tuple:
+    is_head = row.ends > 0
+    return tl.load(pointers, mask=is_head, other=0.0), tl.load(pointers + HEADS, mask=is_head, other=0.0)
+
+
+@triton.jit(do_not_specialize=["queries", *BAND_ARGUMENTS])
+def softmax_kernel(
+    scores_ptr: tl.tensor,
+    probs_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    pre_mix_ptr: tl.tensor,  # or None
+    post_mix_ptr: tl.tensor,  # or None
+    queries: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    HEADS: tl.constexpr,
+    HAS_STATS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
+    stats_ptrs = _stats_pointers(stats_ptr, queries, row, first, HEADS)
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
+    pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
+    post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
+
+    if HAS_STATS:
+        stats = _load_stats(stats_ptrs, row, HEADS)
+    else:
+        row_max = tl.full([BLOCK_HEADS], float("-inf"), tl.float32)
+        row_sum = tl.zeros([BLOCK_HEADS], tl.float32)
+        for col in range(0, row.index + 1, BLOCK_COLS):
+            cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+            logits = _logits(load_tile(scores_ptr, row, cols), pre_mix, row, cols)
+            _, _, row_max, row_sum = softmax_step(logits, row_max, row_sum)
+        stats = row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None]
+        tl.store(stats_ptrs, stats[0], mask=row.ends > 0)
+        tl.store(stats_ptrs + HEADS, stats[1], mask=row.ends > 0)
+
+    for col in range(0, row_end(row.index), BLOCK_COLS):
+        cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+        probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
+        store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
+
+
+@triton.jit(do_not_specialize=["queries", *BAND_ARGUMENTS])
+def softmax_backward_kernel(
+    scores_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    pre_mix_ptr: tl.tensor,  # each of these four may be None
+    post_mix_ptr: tl.tensor,
+    pre_terms_ptr: tl.tensor,
+    post_terms_ptr: tl.tensor,
+    queries: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    HEADS: tl.constexpr,
+    STORE_PROBS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = scores_ptr.dtype.element_ty
+    row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
+    wait_for_previous(EARLY)
+    let_next_start(EARLY)
+    stats = _load_stats(_stats_pointers(stats_ptr, queries, row, first, HEADS), row, HEADS)
+    pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
+    post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
+
+    mean = tl.zeros([BLOCK_HEADS, 1], tl.float32)
+    post_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
+    for col in range(0, row.index + 1, BLOCK_COLS):
+        cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+        probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
+        grad = load_tile(grad_ptr, row, cols)
+        mean += tl.sum(probs * _probs_grad(grad, post_mix), axis=1, keep_dims=True)
+        if post_terms_ptr is not None:
+            post_mix_grad = add_mix_grad(post_mix_grad, grad, probs.to(DTYPE))
+    if post_terms_ptr is not None:
+        store_mix_grad(post_terms_ptr, post_mix_grad, HEADS)
+
+    pre_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
+    for col in range(0, row_end(row.index), BLOCK_COLS):
+        cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+        scores = load_tile(scores_ptr, row, cols)
+        probs = _probs(scores, pre_mix, stats, row, cols)
+        grad = (probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)).to(DTYPE)
+        if pre_terms_ptr is not None:
+            pre_mix_grad = add_mix_grad(pre_mix_grad, grad, scores)
+        store_tile(grad_ptr, row, cols, grad if pre_mix is None else mixed(tl.trans(pre_mix), grad))
+        if STORE_PROBS:
+            store_tile(scores_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
+    if pre_terms_ptr is not None:
+        store_mix_grad(pre_terms_ptr, pre_mix_grad, HEADS)
+
+
+@triton.jit
+def _probs_grad(grad: tl.tensor, post_mix: tl.tensor) -> tl.tensor:
+    return grad.to(tl.float32) if post_mix is None else mixed(tl.trans(post_mix), grad)
+
+
+def softmax(
+    scores: Tensor,
+    probs: Tensor,
+    stats: Tensor,
+    mixes: tuple[Tensor | None, Tensor | None],
+    band: Band,
+    *,
+    has_stats: bool,
+) -> None:
+    """`probs` may be `scores`. `stats` is the band's rows of `empty_stats`, and is filled unless it has been."""
+    _prepare(band, _queries(stats), has_stats, scores.itemsize, scores.device)(scores, probs, stats, *mixes)
+
+
+def softmax_backward(
+    scores: Tensor,
+    grad: Tensor,
+    stats: Tensor,
+    mixes: tuple[Tensor | None, Tensor | None],
+    terms: tuple[Tensor | None, Tensor | None],
+    band: Band,
+    *,
+    store_probs: bool,
+) -> None:
+    """Turns `grad` into the scores' gradient and, with `store_probs`, the scores into the forward's result."""
+    launch = _prepare_backward(band, _queries(stats), store_probs, scores.itemsize, scores.device)
+    launch(scores, grad, stats, *mixes, *terms)
+
+
+def empty_stats(q: Tensor) -> Tensor:
+    """Each row's maximum and normaliser. They stay apart, since a log-sum-exp's rounding grows with the scores."""
+    batch, heads, queries, _ = q.shape
+    return q.new_empty((batch, queries, 2, heads), dtype=torch.float32)
+
+
+def _queries(stats: Tensor) -> int:
+    return stats.stride(0) // stats.stride(1)
+
+
+@remember
+def _prepare(band: Band, queries: int, has_stats: bool, itemsize: int, device: torch.device) -> Launch:
+    return Launch(
+        softmax_kernel, (band.sequences * band.rows,), queries=queries, **band.arguments, HAS_STATS=has_stats,
+        **row_tile("soft", band.heads, itemsize), **early_launch(device),
+    )  # fmt: skip
+
+
+@remember
+def _prepare_backward(band: Band, queries: int, store_probs: bool, itemsize: int, device: torch.device) -> Launch:
+    tile = row_tile("softb", band.heads, itemsize)
+    return Launch(
+        softmax_backward_kernel, (band.sequences * band.rows,), queries=queries, **band.arguments,
+        STORE_PROBS=store_probs, **tile, SPLITS=tile["num_warps"], **early_launch(device),
+    )  # fmt: skip
