@@ -16,7 +16,8 @@ import triton.language as tl
 from kcli.kernels.common.launch import INTERPRETING
 from kcli.kernels.common.prepared import remember
 
-GRAIN = tl.constexpr(64)  # rows start and end at multiples of this many columns
+_GRAIN_BITS = tl.constexpr(6)
+GRAIN = tl.constexpr(1 << _GRAIN_BITS.value)  # rows start and end at multiples of this many columns
 
 # Short bands would spend their time on the keys and on their gradients, which every band reads in full.
 LEAST_ROWS = 64 if INTERPRETING else 512
@@ -45,7 +46,7 @@ class Band(NamedTuple):
     @property
     def size(self) -> int:
         """Elements in one buffer."""
-        return self.planes * int(row_start.fn(self.end, self.origin))
+        return self.planes * int(row_start.fn(tl.constexpr(self.end), tl.constexpr(self.origin)))
 
     @property
     def arguments(self) -> dict[str, int]:
@@ -94,17 +95,16 @@ def plan_bands(batch: int, heads: int, queries: int, keys: int, context: int, el
 
 
 @triton.jit
-def row_start(row: tl.tensor, origin: tl.tensor) -> tl.tensor:
-    """In a plane. The room for a row grows by one grain every GRAIN rows."""
-    index = row - origin
-    steps = index // GRAIN
-    first_grains = (origin + GRAIN - 1) // GRAIN + 1
-    return (index * (first_grains + steps) - steps * (steps + 1) // 2 * GRAIN) * GRAIN
+def row_end(row: tl.tensor) -> tl.tensor:
+    return ((row >> _GRAIN_BITS) + 1) * GRAIN
 
 
 @triton.jit
-def row_end(row: tl.tensor) -> tl.tensor:
-    return (row // GRAIN + 1) * GRAIN
+def row_start(row: tl.tensor, origin: tl.tensor) -> tl.tensor:
+    """In a plane: the sum of `row_end` from the origin up to the row. Its two terms may wrap around."""
+    steps, origin_steps = row >> _GRAIN_BITS, origin >> _GRAIN_BITS
+    grains = (steps + 1) * (row - steps * (GRAIN // 2))
+    return (grains - (origin_steps + 1) * (origin - origin_steps * (GRAIN // 2))) * GRAIN
 
 
 @triton.jit

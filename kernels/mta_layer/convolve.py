@@ -1,9 +1,9 @@
 """Each head's convolution over (query, key), its transpose, and its weight's gradient, on the tensor cores.
 
-A program is one warp. It owns some columns of one plane, and walks down their rows, loading each once. It cuts
-the row into chunks of 16 columns, each with a margin either side. One row of the weight then acts on all
-chunks in one product, [chunks, window] · [window, 16], with a banded matrix. Every row of the weight adds to
-another row of the result, so those sums wait in registers and move up by one at each step.
+A program is one warp. It owns 256 columns of one plane, and walks down their rows, loading each once. It cuts
+a row into chunks, and widens each to a window with a margin either side. One row of the weight then acts on
+all of them in one product with a banded matrix: [chunk, window] · [window, chunks]. Each row of the weight
+adds to another row of the result, so those sums wait in registers, and move on by one at every step.
 
 The weight's gradient is that of the banded matrices, summed along their diagonals.
 """
@@ -13,37 +13,53 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div, next_power_of_2
+from kcli.kernels.common.launch import INTERPRETING, ceil_div, next_power_of_2
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
 
-_CHUNK = tl.constexpr(16)
+_CHUNK = tl.constexpr(16)  # columns in a chunk, and chunks in a program
+_BLOCK_ROWS = tl.constexpr(61)  # with the five before them that a 6-row weight reads, whole turns of the loops
 
 
 @triton.jit
-def _own_tile(first: tl.tensor, end: tl.tensor, BLOCK_ROWS: tl.constexpr, CHUNKS: tl.constexpr) -> tl.tuple:
-    """The program's first row and the one after its last, less those above the diagonal; and its chunks."""
-    first_col, top = tl.program_id(1) * (CHUNKS * _CHUNK), first + tl.program_id(2) * BLOCK_ROWS
-    chunks = first_col + tl.arange(0, CHUNKS)[:, None] * _CHUNK
-    return tl.maximum(top, first_col), tl.minimum(top + BLOCK_ROWS, end), chunks
+def _own_rows(first: tl.tensor, end: tl.tensor, UP: tl.constexpr) -> tl.tuple:
+    """The program's first row and the one after its last, less those above the diagonal."""
+    bottom = end - (tl.program_id(2) if UP else tl.num_programs(2) - 1 - tl.program_id(2)) * _BLOCK_ROWS
+    return tl.maximum(bottom - _BLOCK_ROWS, tl.maximum(first, tl.program_id(1) * _CHUNK * _CHUNK)), bottom
+
+
+@triton.jit
+def _own_cols(WIDTH: tl.constexpr) -> tl.tensor:
+    """[chunks, WIDTH], centred on each chunk."""
+    chunks = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)[:, None]
+    cols = chunks * _CHUNK + tl.arange(0, WIDTH)[None, :] - (WIDTH - _CHUNK) // 2
+    if WIDTH > _CHUNK:
+        # Copies of 16 bytes would bypass the L1 cache, which serves the windows' overlap.
+        cols = tl.max_contiguous(cols, [1, 4])
+    return cols
+
+
+@triton.jit
+def _in_row(row: tl.tensor, cols: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Whether the columns are stored, and the row is among first … end − 1."""
+    limit = tl.where((row >= first) & (row < end), row_end(row), 0)
+    return cols.to(tl.uint32) < limit.to(tl.uint32)
 
 
 @triton.jit
 def _load_row(
-    plane_ptr: tl.tensor,
-    row: tl.tensor,
-    chunks: tl.tensor,
-    origin: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    WINDOW: tl.constexpr,
+    plane_ptr: tl.tensor, row: tl.tensor, cols: tl.tensor, origin: tl.tensor, first: tl.tensor, end: tl.tensor
 ) -> tl.tensor:
-    """[chunks, WINDOW], with zeros outside the matrix and outside rows first … end − 1."""
-    cols = chunks + tl.arange(0, WINDOW)[None, :] - (WINDOW - _CHUNK) // 2
-    limit = tl.where((row >= first) & (row < end), row_end(row), 0)
-    return tl.load(plane_ptr + row_start(row, origin) + cols, mask=(cols >= 0) & (cols < limit), other=0.0)
+    return tl.load(plane_ptr + row_start(row, origin) + cols, mask=_in_row(row, cols, first, end), other=0.0)
+
+
+@triton.jit
+def _in_registers(tile: tl.tensor) -> tl.tensor:
+    """Equal values. A product's result stays in registers; a loaded tile is fetched from shared memory anew."""
+    identity = tl.arange(0, _CHUNK)[:, None] == tl.arange(0, _CHUNK)[None, :]
+    return dot(identity.to(tile.dtype), tile, None).to(tile.dtype)
 
 
 @triton.jit(do_not_specialize=["source_first", *BAND_ARGUMENTS])
@@ -60,44 +76,48 @@ def convolve_band_kernel(
     KERNEL_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     WINDOW: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    UP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     AREA: tl.constexpr = KERNEL_ROWS * KERNEL_COLS
-    # A target row is complete after this many further source rows.
-    DELAY: tl.constexpr = KERNEL_ROWS - 1 if TRANSPOSED else 0
-    plane = tl.program_id(0)
-    top, bottom, chunks = _own_tile(first, end, BLOCK_ROWS, CHUNKS)
-    source_ptr += plane_start(plane, origin, end)
-    target_ptr += plane_start(plane, origin, end)
-    weight_ptr += plane % HEADS * AREA
+    LATER: tl.constexpr = KERNEL_ROWS - 1 if TRANSPOSED else 0  # the rows after its own that a row reads
+    top, bottom = _own_rows(first, end, UP)
+    source_ptr += plane_start(tl.program_id(0), origin, end)
+    target_ptr += plane_start(tl.program_id(0), origin, end)
+    weight_ptr += tl.program_id(0) % HEADS * AREA
 
     wait_for_previous(EARLY)
     let_next_start(EARLY)
     if top >= bottom:
         return
-    in_chunk = tl.arange(0, _CHUNK)[None, :]
-    taps = tl.arange(0, WINDOW)[:, None] - (WINDOW - _CHUNK) // 2 - in_chunk + KERNEL_COLS // 2
-    zeros = tl.zeros([CHUNKS, _CHUNK], tl.float32)
+    taps = tl.arange(0, WINDOW)[None, :] - tl.arange(0, _CHUNK)[:, None]
+    taps += KERNEL_COLS // 2 - (WINDOW - _CHUNK) // 2
+    zeros = tl.zeros([_CHUNK, _CHUNK], tl.float32)
     matrices: tl.tuple = ()
     sums: tl.tuple = ()
     for kernel_row in tl.static_range(KERNEL_ROWS):
         index = kernel_row * KERNEL_COLS + taps
         pointers = weight_ptr + (AREA - 1 - index if TRANSPOSED else index)
-        matrices = matrices + (tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0),)
-        sums = sums + (zeros,)
+        matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
+        matrices, sums = matrices + (_in_registers(matrix),), sums + (zeros,)
 
-    cols = chunks + in_chunk
-    for row in range(top - (KERNEL_ROWS - 1), bottom):
-        windows = _load_row(source_ptr, row + DELAY, chunks, origin, source_first, end, WINDOW)
-        moved: tl.tuple = ()
-        for kernel_row in tl.static_range(KERNEL_ROWS):
-            moved = moved + (dot(windows, matrices[kernel_row], sums[kernel_row - 1] if kernel_row else zeros),)
-        sums = moved
-        result = tl.where(cols <= row, sums[KERNEL_ROWS - 1], 0.0)
-        limit = tl.where(row >= top, row_end(row), 0)
-        tl.store(target_ptr + row_start(row, origin) + cols, result, mask=cols < limit)
+    cols, window_cols = _own_cols(_CHUNK), _own_cols(WINDOW)
+    for first_row in range(top - (KERNEL_ROWS - 1), bottom, UNROLL):
+        for step in tl.static_range(UNROLL):
+            row = first_row + step
+            windows = tl.trans(_load_row(source_ptr, row + LATER, window_cols, origin, source_first, end))
+            sums = _add_products(matrices, windows, (zeros,) + sums[:-1])
+            result = tl.where(cols <= row, tl.trans(sums[KERNEL_ROWS - 1]), 0.0)
+            tl.store(target_ptr + row_start(row, origin) + cols, result, mask=_in_row(row, cols, top, bottom))
+
+
+@triton.jit
+def _add_products(factors: tl.tuple, windows: tl.tensor, sums: tl.tuple) -> tl.tuple:
+    added: tl.tuple = ()
+    for kernel_row in tl.static_range(len(factors)):
+        added = added + (dot(factors[kernel_row], windows, sums[kernel_row]),)
+    return added
 
 
 @triton.jit(do_not_specialize=BAND_ARGUMENTS)
@@ -112,99 +132,92 @@ def conv_weight_grad_kernel(
     KERNEL_ROWS: tl.constexpr,
     KERNEL_COLS: tl.constexpr,
     WINDOW: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    UP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = grad_ptr.dtype.element_ty
-    plane = tl.program_id(0)
-    top, bottom, chunks = _own_tile(first, end, BLOCK_ROWS, CHUNKS)
-    source_ptr += plane_start(plane, origin, end)
-    grad_ptr += plane_start(plane, origin, end)
+    top, bottom = _own_rows(first, end, UP)
+    source_ptr += plane_start(tl.program_id(0), origin, end)
+    grad_ptr += plane_start(tl.program_id(0), origin, end)
 
     wait_for_previous(EARLY)
     let_next_start(EARLY)
     if top >= bottom:
         return
-    no_grad = tl.zeros([_CHUNK, CHUNKS], DTYPE)
     grads: tl.tuple = ()  # of the rows that read the source's current one, the latest first
     sums: tl.tuple = ()
     for _ in tl.static_range(KERNEL_ROWS):
-        grads, sums = grads + (no_grad,), sums + (tl.zeros([_CHUNK, WINDOW], tl.float32),)
-    identity = (tl.arange(0, _CHUNK)[:, None] == tl.arange(0, _CHUNK)[None, :]).to(DTYPE)
-    for row in range(top, bottom + KERNEL_ROWS - 1):
-        windows = _load_row(source_ptr, row - (KERNEL_ROWS - 1), chunks, origin, origin, end, WINDOW)
-        grad = _load_row(grad_ptr, row, chunks, origin, top, bottom, _CHUNK)
-        # Neither the identity nor the `where` changes a value. After a product, a row stays in the tensor
-        # cores' layout; and Triton prefetches nothing in a loop that hands a value on untouched.
-        moved = (dot(identity, tl.trans(grad), None).to(DTYPE),)
-        for kernel_row in tl.static_range(KERNEL_ROWS - 1):
-            moved = moved + (tl.where(row > top, grads[kernel_row], no_grad),)
-        added: tl.tuple = ()
-        for kernel_row in tl.static_range(KERNEL_ROWS):
-            added = added + (dot(moved[kernel_row], windows, sums[kernel_row]),)
-        grads, sums = moved, added
+        grads = grads + (tl.zeros([_CHUNK, _CHUNK], grad_ptr.dtype.element_ty),)
+        sums = sums + (tl.zeros([_CHUNK, WINDOW], tl.float32),)
+    cols, window_cols = _own_cols(_CHUNK), _own_cols(WINDOW)
+    for first_row in range(top, bottom + KERNEL_ROWS - 1, UNROLL):
+        for step in tl.static_range(UNROLL):
+            row = first_row + step
+            windows = _load_row(source_ptr, row - (KERNEL_ROWS - 1), window_cols, origin, origin, end)
+            grad = _load_row(grad_ptr, row, cols, origin, top, bottom)
+            grads = (_in_registers(tl.trans(grad)),) + grads[:-1]
+            sums = _add_products(grads, windows, sums)
 
     taps = tl.arange(0, WINDOW)
     diagonals = tl.arange(0, _CHUNK)[:, None] + taps[None, :] + (WINDOW - _CHUNK) // 2 - KERNEL_COLS // 2
     tile = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-    terms_ptr += (tile.to(tl.int64) * tl.num_programs(0) + plane) * (KERNEL_ROWS * KERNEL_COLS) + taps
+    terms_ptr += (tile.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * (KERNEL_ROWS * KERNEL_COLS)
     for kernel_row in tl.static_range(KERNEL_ROWS):
         term = tl.sum(tl.gather(sums[kernel_row], diagonals % WINDOW, axis=1), axis=0)
-        pointers = terms_ptr + kernel_row * KERNEL_COLS
+        pointers = terms_ptr + kernel_row * KERNEL_COLS + taps
         tl.store(pointers, tl.load(pointers, mask=taps < KERNEL_COLS) + term, mask=taps < KERNEL_COLS)
 
 
 def convolve(source: Tensor, weight: Tensor, target: Tensor, band: Band) -> None:
     """Fills the band's rows. The source holds the earlier ones that they read, too."""
-    _prepare(band, weight.shape, False, weight.device)(source, weight, target)
+    _prepare(band, weight.shape, False, weight.itemsize, weight.device)(source, weight, target)
 
 
 def convolve_backward(
     source: Tensor, grad: Tensor, weight: Tensor, source_grad: Tensor, terms: Tensor | None, band: Band
 ) -> None:
-    """Fills `source_grad` in every row that the band read, and adds to `terms`, from `empty_conv_terms`."""
+    """Fills `source_grad` in every row that the band read, and adds to `terms`, from `conv_terms`."""
     if terms is not None:
-        _prepare_weight_grad(band, weight.shape, weight.device)(source, grad, terms)
-    _prepare(band, weight.shape, True, weight.device)(grad, weight, source_grad)
+        _prepare_weight_grad(band, weight.shape, weight.itemsize, weight.device)(source, grad, terms)
+    _prepare(band, weight.shape, True, weight.itemsize, weight.device)(grad, weight, source_grad)
 
 
 def conv_terms(weight: Tensor, largest: Band) -> Tensor:
-    """Zeros for each program to add to. Without atomics, reruns give equal bits."""
-    rows, chunks, _, _ = TUNE.get("wgrad", _GRAD_TILE)
-    _, spans, row_tiles = _grid(largest, rows, chunks)
-    return weight.new_zeros((largest.sequences * spans * row_tiles, *weight.shape), dtype=torch.float32)
+    """Zeros for each program to add its share of the gradient to. Without atomics, reruns give equal bits."""
+    _, col_tiles, row_tiles = _grid(largest)
+    return weight.new_zeros((largest.sequences * col_tiles * row_tiles, *weight.shape), dtype=torch.float32)
+
+
+def _grid(band: Band) -> tuple[int, int, int]:
+    return band.planes, ceil_div(band.end, _CHUNK.value**2), ceil_div(band.rows, _BLOCK_ROWS.value)
 
 
 TUNE = {}
-_TILE = 64, 16, 6, None
-_GRAD_TILE = 64, 16, 6, None
-
-
-def _grid(band: Band, rows: int, chunks: int) -> tuple[int, int, int]:
-    return band.planes, ceil_div(band.end, chunks * _CHUNK.value), ceil_div(band.rows, rows)
-
-
-def _sizes(weight_shape: torch.Size) -> dict[str, int]:
+def _constants(weight_shape: torch.Size, itemsize: int, unroll: int) -> dict[str, int]:
     _, _, rows, cols = weight_shape
-    return {"KERNEL_ROWS": rows, "KERNEL_COLS": cols, "WINDOW": next_power_of_2(_CHUNK.value + cols - 1)}
+    window = next_power_of_2(_CHUNK.value + cols - 1)
+    # What outgrows the registers gains nothing from unrolling, and is slow to compile.
+    fits = itemsize == 2 and rows * window <= 256 and not INTERPRETING
+    return {
+        "KERNEL_ROWS": rows, "KERNEL_COLS": cols, "WINDOW": window, "UNROLL": unroll if fits else 1,
+        "num_warps": 1, "num_stages": 3,
+    }  # fmt: skip
 
 
 @remember
-def _prepare(band: Band, weight_shape: torch.Size, transposed: bool, device: torch.device) -> Launch:
-    rows, chunks, stages, regs = TUNE.get("conv", _TILE)
+def _prepare(
+    band: Band, weight_shape: torch.Size, transposed: bool, itemsize: int, device: torch.device
+) -> Launch:
     target = band.with_earlier(weight_shape[2] - 1) if transposed else band
     return Launch(
-        convolve_band_kernel, _grid(target, rows, chunks), source_first=band.first if transposed else band.origin,
-        **target.arguments, **_sizes(weight_shape), TRANSPOSED=transposed, BLOCK_ROWS=rows, CHUNKS=chunks,
-        maxnreg=regs, num_warps=1, num_stages=stages, **early_launch(device),
+        convolve_band_kernel, _grid(target), source_first=band.first if transposed else band.origin,
+        **target.arguments, **_constants(weight_shape, itemsize, unroll=3), TRANSPOSED=transposed, UP=TUNE.get("up", (1,1,1))[transposed],
+        **early_launch(device),
     )  # fmt: skip
 
 
 @remember
-def _prepare_weight_grad(band: Band, weight_shape: torch.Size, device: torch.device) -> Launch:
-    rows, chunks, stages, regs = TUNE.get("wgrad", _GRAD_TILE)
-    return Launch(
-        conv_weight_grad_kernel, _grid(band, rows, chunks), **band.arguments, **_sizes(weight_shape),
-        maxnreg=regs, BLOCK_ROWS=rows, CHUNKS=chunks, num_warps=1, num_stages=stages, **early_launch(device),
-    )  # fmt: skip
+def _prepare_weight_grad(band: Band, weight_shape: torch.Size, itemsize: int, device: torch.device) -> Launch:
+    # Triton prefetches nothing in a loop that hands a value on untouched, so each turn renews all of `grads`.
+    constants = _constants(weight_shape, itemsize, unroll=weight_shape[2])
+    return Launch(conv_weight_grad_kernel, _grid(band), **band.arguments, **constants, UP=TUNE.get("up", (1,1,1))[2], **early_launch(device))

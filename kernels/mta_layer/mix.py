@@ -102,6 +102,7 @@ def mix_kernel(
     HEADS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
+    STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -110,7 +111,7 @@ def mix_kernel(
     let_next_start(EARLY)
     weight = load_mix(weight_ptr, HEADS, BLOCK_HEADS)
     weight_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
-    for col in range(0, row_end(row.index), BLOCK_COLS):
+    for col in tl.range(0, row_end(row.index), BLOCK_COLS, num_stages=STAGES):
         cols = col + tl.arange(0, BLOCK_COLS)[None, :]
         tile = load_tile(buffer_ptr, row, cols)
         if grad_ptr is not None:
@@ -125,26 +126,28 @@ def mix_kernel(
 
 def mix(buffer: Tensor, weight: Tensor, grad: Tensor | None, terms: Tensor | None, band: Band) -> None:
     """Also turns `grad`, the result's gradient, into the input's, and adds to `terms`, from `mix_terms`."""
-    _prepare(band, grad is not None, weight.itemsize, weight.device)(buffer, weight, grad, terms)
+    _prepare(band, weight.itemsize, weight.device)(buffer, weight, grad, terms)
 
 
 def mix_terms(weight: Tensor, largest: Band) -> Tensor:
-    """Zeros for each program to add to. Without atomics, reruns give equal bits."""
+    """Zeros for each program to add its share of the gradient to. Without atomics, reruns give equal bits."""
     return weight.new_zeros((largest.sequences * largest.rows, *weight.shape), dtype=torch.float32)
 
 
-TUNE = {}
-
-
-def row_tile(name, heads: int, itemsize: int) -> dict[str, int]:
+def choose_row_tile(heads: int, itemsize: int, *, narrow: bool = False) -> tuple[dict[str, int], int]:
+    """A row kernel's constants, as measured on an H100, and the SPLITS of a mix's gradient."""
     block_heads = max(16, next_power_of_2(heads))
-    cols, warps, stages = TUNE.get(name, (256, 4, 3))
-    return {"BLOCK_HEADS": block_heads, "BLOCK_COLS": cols, "num_warps": warps, "num_stages": stages}
+    warps = 8 if block_heads > 64 else 2 if narrow and block_heads == 16 else 4
+    cols = max(16, 2048 * min(warps, 4) // (itemsize * block_heads))
+    stages = 4 if itemsize == 2 and block_heads <= 64 else 2
+    constants = {"BLOCK_HEADS": block_heads, "BLOCK_COLS": cols, "STAGES": stages, "num_warps": warps}
+    return constants, warps if block_heads <= 32 else 1
 
 
 @remember
-def _prepare(band: Band, backward: bool, itemsize: int, device: torch.device) -> Launch:
-    tile = row_tile("mixb" if backward else "mix", band.heads, itemsize)
+def _prepare(band: Band, itemsize: int, device: torch.device) -> Launch:
+    constants, splits = choose_row_tile(band.heads, itemsize)
     return Launch(
-        mix_kernel, (band.sequences * band.rows,), **band.arguments, **tile, SPLITS=tile["num_warps"], **early_launch(device)
+        mix_kernel, (band.sequences * band.rows,), **band.arguments, **constants, SPLITS=splits,
+        **early_launch(device),
     )  # fmt: skip

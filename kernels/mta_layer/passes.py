@@ -96,6 +96,8 @@ def backward(
         chosen = [weight for weight, need in zip(weights, needed, strict=True) if need and weight is not None]
         return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, *chosen)]
     weights = weights.contiguous()
+    if grad_out.stride(3) != 1:  # as after a sum; it would be read element by element, many times over
+        grad_out = grad_out.contiguous()
     count = 2 + (weights.pre_conv is not None) + 2 * (weights.post_conv is not None)
     plan, buffers = _workspace(q, k, weights, count)
     terms = Weights(*(

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import ceil_div, next_power_of_2
+from kcli.kernels.common.launch import ceil_div, next_power_of_2, processor_count
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
@@ -192,6 +192,13 @@ def sum_over_queries(source: Tensor, queries: Tensor, out: Tensor, band: Band, s
 
 
 TUNE = {}
+def _side(itemsize: int) -> int:
+    """Of a tile of the band. This and the other sizes below were measured on an H100."""
+    return 128 // itemsize
+
+
+def _block_dim(head_dim: int, itemsize: int) -> int:
+    return min(256 // itemsize, max(16, next_power_of_2(head_dim)))
 
 
 @remember
@@ -205,13 +212,13 @@ def _prepare_into_band(
     itemsize: int,
     device: torch.device,
 ) -> Launch:
-    rows, cols, span, warps, stages = TUNE.get("into", (128, 64, 512, 4, 3) if itemsize == 2 else (32, 32, 512, 4, 1))
+    side, span = _side(itemsize), 1024
     return Launch(
-        into_band_kernel, (band.planes, ceil_div(band.end, span), ceil_div(band.rows, rows)),
+        into_band_kernel, (band.planes, ceil_div(band.end, span), ceil_div(band.rows, side)),
         query_strides=query_strides, key_strides=key_strides, scale=scale, **band.arguments,
-        GROUP=band.heads // kv_heads, HEAD_DIM=head_dim, BLOCK_ROWS=rows, BLOCK_COLS=cols,
-        BLOCK_DIM=32 if head_dim % 64 else 64, SPAN=span, num_warps=warps, num_stages=stages,
-        **early_launch(device),
+        GROUP=band.heads // kv_heads, HEAD_DIM=head_dim, BLOCK_ROWS=side, BLOCK_COLS=side,
+        BLOCK_DIM=32 if head_dim % 64 else 64, SPAN=span,
+        num_stages=3 if head_dim * itemsize <= 256 else 2, **early_launch(device),
     )  # fmt: skip
 
 
@@ -227,13 +234,14 @@ def _prepare_over_keys(
     itemsize: int,
     device: torch.device,
 ) -> Launch:
-    rows, cols, dims, warps, stages = TUNE.get("keys", (128, 64, 128, 4, 4) if itemsize == 2 else (32, 32, 64, 4, 2))
-    dims = min(dims, max(16, next_power_of_2(head_dim)))
+    rows, cols, dims = _side(itemsize), _side(itemsize), _block_dim(head_dim, itemsize)
+    if itemsize == 2 and band.rows <= 16 and band.planes < processor_count(device):
+        rows, cols, dims = TUNE.get("dec", (16, 256, 32))  # decoding: more programs, and fewer steps for each
     return Launch(
         over_keys_kernel, (band.planes, ceil_div(head_dim, dims), ceil_div(band.rows, rows)),
         key_strides=key_strides, out_strides=out_strides, scale=scale, **band.arguments,
         GROUP=band.heads // kv_heads, HEAD_DIM=head_dim, ADD=add, BLOCK_ROWS=rows, BLOCK_COLS=cols,
-        BLOCK_DIM=dims, num_warps=warps, num_stages=stages, **early_launch(device),
+        BLOCK_DIM=dims, num_stages=4, **early_launch(device),
     )  # fmt: skip
 
 
@@ -248,11 +256,10 @@ def _prepare_over_queries(
     itemsize: int,
     device: torch.device,
 ) -> Launch:
-    rows, cols, dims, warps, stages = TUNE.get("queries", (64, 128, 128, 4, 4) if itemsize == 2 else (32, 32, 64, 4, 2))
-    dims = min(dims, max(16, next_power_of_2(head_dim)))
+    side, dims = _side(itemsize), _block_dim(head_dim, itemsize)
     return Launch(
-        over_queries_kernel, (band.planes, ceil_div(head_dim, dims), ceil_div(band.end, cols)),
+        over_queries_kernel, (band.planes, ceil_div(head_dim, dims), ceil_div(band.end, side)),
         query_strides=query_strides, out_strides=out_strides, scale=scale, **band.arguments,
-        HEAD_DIM=head_dim, ADD=add, BLOCK_ROWS=rows, BLOCK_COLS=cols, BLOCK_DIM=dims,
-        num_warps=warps, num_stages=stages, **early_launch(device),
+        HEAD_DIM=head_dim, ADD=add, BLOCK_ROWS=side, BLOCK_COLS=side, BLOCK_DIM=dims,
+        num_stages=4, **early_launch(device),
     )  # fmt: skip

@@ -1,7 +1,8 @@
 """The causal softmax, with the head mixes before and after it, in place; and its backward pass.
 
 A program owns one row of every head of a sequence, as in mix.py. It walks along the row twice: for the
-normaliser or, backward, the mean gradient; and then for the result. The second walk finds the row in the cache.
+normaliser or, backward, the mean gradient; and then for the result. The second walk goes back, to find
+most of the row still in the cache.
 """
 
 import torch
@@ -21,7 +22,7 @@ from kcli.kernels.mta_layer.mix import (
     load_tile,
     mixed,
     own_row,
-    row_tile,
+    choose_row_tile,
     store_mix_grad,
     store_tile,
 )
@@ -40,10 +41,10 @@ def _probs(scores: tl.tensor, pre_mix: tl.tensor, stats: tl.tuple, row: Row, col
 
 @triton.jit
 def _stats_pointers(
-    stats_ptr: tl.tensor, queries: tl.tensor, row: Row, first: tl.tensor, HEADS: tl.constexpr
+    stats_ptr: tl.tensor, stats_stride: tl.tensor, row: Row, first: tl.tensor, HEADS: tl.constexpr
 ) -> tl.tensor:
     """To each head's maximum; its normaliser lies HEADS further on."""
-    stats_ptr += (row.sequence.to(tl.int64) * queries + row.index - first) * (2 * HEADS)
+    stats_ptr += row.sequence.to(tl.int64) * stats_stride + (row.index - first) * (2 * HEADS)
     return stats_ptr + tl.arange(0, row.ends.shape[0])[:, None]
 
 
@@ -53,14 +54,14 @@ def _load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> tl.tuple:
     return tl.load(pointers, mask=is_head, other=0.0), tl.load(pointers + HEADS, mask=is_head, other=0.0)
 
 
-@triton.jit(do_not_specialize=["queries", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
 def softmax_kernel(
     scores_ptr: tl.tensor,
     probs_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     pre_mix_ptr: tl.tensor,  # or None
     post_mix_ptr: tl.tensor,  # or None
-    queries: tl.tensor,
+    stats_stride: tl.tensor,
     origin: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
@@ -68,10 +69,12 @@ def softmax_kernel(
     HAS_STATS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
+    STAGES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
-    stats_ptrs = _stats_pointers(stats_ptr, queries, row, first, HEADS)
+    tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
+    stats_ptrs = _stats_pointers(stats_ptr, stats_stride, row, first, HEADS)
     wait_for_previous(EARLY)
     let_next_start(EARLY)
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
@@ -82,21 +85,21 @@ def softmax_kernel(
     else:
         row_max = tl.full([BLOCK_HEADS], float("-inf"), tl.float32)
         row_sum = tl.zeros([BLOCK_HEADS], tl.float32)
-        for col in range(0, row.index + 1, BLOCK_COLS):
-            cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+        for tile in tl.range(tiles, num_stages=STAGES):
+            cols = tile * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
             logits = _logits(load_tile(scores_ptr, row, cols), pre_mix, row, cols)
             _, _, row_max, row_sum = softmax_step(logits, row_max, row_sum)
         stats = row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None]
         tl.store(stats_ptrs, stats[0], mask=row.ends > 0)
         tl.store(stats_ptrs + HEADS, stats[1], mask=row.ends > 0)
 
-    for col in range(0, row_end(row.index), BLOCK_COLS):
-        cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+    for tile in tl.range(tiles, num_stages=STAGES):
+        cols = (tiles - 1 - tile) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
         probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
         store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
 
 
-@triton.jit(do_not_specialize=["queries", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
 def softmax_backward_kernel(
     scores_ptr: tl.tensor,
     grad_ptr: tl.tensor,
@@ -105,7 +108,7 @@ def softmax_backward_kernel(
     post_mix_ptr: tl.tensor,
     pre_terms_ptr: tl.tensor,
     post_terms_ptr: tl.tensor,
-    queries: tl.tensor,
+    stats_stride: tl.tensor,
     origin: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
@@ -113,21 +116,23 @@ def softmax_backward_kernel(
     STORE_PROBS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
+    STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = scores_ptr.dtype.element_ty
     row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
+    tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
     wait_for_previous(EARLY)
     let_next_start(EARLY)
-    stats = _load_stats(_stats_pointers(stats_ptr, queries, row, first, HEADS), row, HEADS)
+    stats = _load_stats(_stats_pointers(stats_ptr, stats_stride, row, first, HEADS), row, HEADS)
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
     post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
 
     mean = tl.zeros([BLOCK_HEADS, 1], tl.float32)
     post_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
-    for col in range(0, row.index + 1, BLOCK_COLS):
-        cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+    for tile in tl.range(tiles, num_stages=STAGES):
+        cols = tile * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
         probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
         grad = load_tile(grad_ptr, row, cols)
         mean += tl.sum(probs * _probs_grad(grad, post_mix), axis=1, keep_dims=True)
@@ -137,8 +142,8 @@ def softmax_backward_kernel(
         store_mix_grad(post_terms_ptr, post_mix_grad, HEADS)
 
     pre_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
-    for col in range(0, row_end(row.index), BLOCK_COLS):
-        cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+    for tile in tl.range(tiles, num_stages=STAGES):
+        cols = (tiles - 1 - tile) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
         scores = load_tile(scores_ptr, row, cols)
         probs = _probs(scores, pre_mix, stats, row, cols)
         grad = (probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)).to(DTYPE)
@@ -166,7 +171,7 @@ def softmax(
     has_stats: bool,
 ) -> None:
     """`probs` may be `scores`. `stats` is the band's rows of `empty_stats`, and is filled unless it has been."""
-    _prepare(band, _queries(stats), has_stats, scores.itemsize, scores.device)(scores, probs, stats, *mixes)
+    _prepare(band, stats.stride(0), has_stats, scores.itemsize, scores.device)(scores, probs, stats, *mixes)
 
 
 def softmax_backward(
@@ -180,7 +185,7 @@ def softmax_backward(
     store_probs: bool,
 ) -> None:
     """Turns `grad` into the scores' gradient and, with `store_probs`, the scores into the forward's result."""
-    launch = _prepare_backward(band, _queries(stats), store_probs, scores.itemsize, scores.device)
+    launch = _prepare_backward(band, stats.stride(0), store_probs, mixes[1] is not None, scores.itemsize, scores.device)
     launch(scores, grad, stats, *mixes, *terms)
 
 
@@ -190,22 +195,21 @@ def empty_stats(q: Tensor) -> Tensor:
     return q.new_empty((batch, queries, 2, heads), dtype=torch.float32)
 
 
-def _queries(stats: Tensor) -> int:
-    return stats.stride(0) // stats.stride(1)
-
-
 @remember
-def _prepare(band: Band, queries: int, has_stats: bool, itemsize: int, device: torch.device) -> Launch:
+def _prepare(band: Band, stats_stride: int, has_stats: bool, itemsize: int, device: torch.device) -> Launch:
+    constants, _ = choose_row_tile(band.heads, itemsize)
     return Launch(
-        softmax_kernel, (band.sequences * band.rows,), queries=queries, **band.arguments, HAS_STATS=has_stats,
-        **row_tile("soft", band.heads, itemsize), **early_launch(device),
+        softmax_kernel, (band.sequences * band.rows,), stats_stride=stats_stride, **band.arguments,
+        HAS_STATS=has_stats, **constants, **early_launch(device),
     )  # fmt: skip
 
 
 @remember
-def _prepare_backward(band: Band, queries: int, store_probs: bool, itemsize: int, device: torch.device) -> Launch:
-    tile = row_tile("softb", band.heads, itemsize)
+def _prepare_backward(
+    band: Band, stats_stride: int, store_probs: bool, has_post_mix: bool, itemsize: int, device: torch.device
+) -> Launch:
+    constants, splits = choose_row_tile(band.heads, itemsize, narrow=has_post_mix)
     return Launch(
-        softmax_backward_kernel, (band.sequences * band.rows,), queries=queries, **band.arguments,
-        STORE_PROBS=store_probs, **tile, SPLITS=tile["num_warps"], **early_launch(device),
+        softmax_backward_kernel, (band.sequences * band.rows,), stats_stride=stats_stride, **band.arguments,
+        STORE_PROBS=store_probs, **constants, SPLITS=splits, **early_launch(device),
     )  # fmt: skip

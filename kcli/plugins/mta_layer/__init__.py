@@ -1,0 +1,47 @@
+"""The `mta-attention` plugin."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from kcli import references
+from kcli.api import Doubling, Plugin, Provider
+from kcli.kernels import mta_attention
+from kcli.plugins.mta_layer import case, inputs, mutants
+
+
+def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
+    # With a short q, `is_causal` would hide all but the first keys.
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] == k.shape[2], enable_gqa=True)
+
+
+plugin = Plugin(
+    summary="the whole multi-token attention from q, k and v: convolutions and head mixes",
+    case=case.Case,
+    inputs=inputs.inputs,
+    gradients=("q", "k", "v", *case.WEIGHTS),
+    reference=references.mta_attention,
+    providers={
+        "kcli": Provider(mta_attention, triton=True),
+        "eager": references.mta_attention,
+        "torch.compile": Provider(references.mta_attention, compile=True),
+        "sdpa": Provider(_ordinary_attention, floor=True, note="ordinary attention: no convolution or mix"),
+    },
+    part=inputs.part,
+    mutants=mutants.MUTANTS,
+    bytes_moved=case.bytes_moved,
+    backward_bytes_moved=case.backward_bytes_moved,
+    flops=case.flops,
+    backward_flops=lambda shape: 2 * case.flops(shape),
+    verify_cases=case.VERIFY_CASES,
+    full_cases=case.FULL_CASES,
+    bench_cases=case.BENCH_CASES,
+    cpu_bench_cases=case.CPU_BENCH_CASES,
+    length_axis="seq_len",
+    batch_axis="batch",
+    quadratic=True,  # for the peers
+    for_model=case.for_model,
+    sweep={"seq_len": Doubling(512, 4096)},
+    cpu_sweep={"batch": [1], "seq_len": Doubling(32, 128)},
+)

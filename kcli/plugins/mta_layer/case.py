@@ -1,0 +1,115 @@
+"""A case of the whole multi-token attention, and the lists of them that are checked and timed."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from kcli.api import DType, Model, in_each_dtype, itemsize, require_at_least
+
+WEIGHTS = "pre_conv", "pre_mix", "post_conv", "post_mix"
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: Annotated[int, "Sequences."] = 4
+    seq_len: Annotated[int, "L: the keys in a sequence."] = 2048
+    heads: Annotated[int, "Query heads."] = 16
+    kv_heads: Annotated[int | None, "As many as query heads if left out."] = None
+    head_dim: Annotated[int, "Size of a head."] = 96
+    queries: Annotated[int | None, "Only the last so many, as in decoding; all if left out."] = None
+    conv_size: Annotated[int | tuple[int, int], "Of both convolutions: one size, or queries x keys."] = (6, 11)
+    pre_conv: Annotated[bool, "Convolve the scores."] = True
+    pre_mix: Annotated[bool, "Mix the heads' scores."] = True
+    post_conv: Annotated[bool, "Convolve the probabilities."] = True
+    post_mix: Annotated[bool, "Mix the heads' probabilities."] = True
+    dtype: Annotated[DType, "Of all tensors."] = "bf16"
+    pattern: Annotated[
+        Literal["flat", "peaked", "planted"], "planted: dominant keys at the ends of tiles and of the sequence."
+    ] = "flat"
+    layout: Annotated[
+        Literal["plain", "projected", "sliced"], "projected: tokens before heads, as a linear layer leaves them."
+    ] = "plain"
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "batch", "seq_len", "heads", "kv_heads", "head_dim", "queries", "conv_size")
+        if self.heads % self.key_heads:
+            raise ValueError(f"--kv-heads is {self.kv_heads}, which does not divide the {self.heads} heads")
+        if self.rows > self.seq_len:
+            raise ValueError(f"--queries is {self.queries}, but must be at most --seq-len {self.seq_len}")
+        if self.kernel[1] % 2 == 0:
+            raise ValueError(f"--conv-size is {self.kernel[1]} keys wide, but that must be odd")
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def rows(self) -> int:
+        return self.queries or self.seq_len
+
+    @property
+    def kernel(self) -> tuple[int, int]:
+        return (self.conv_size, self.conv_size) if isinstance(self.conv_size, int) else self.conv_size
+
+
+def for_model(model: Model) -> dict[str, Any]:
+    return {"heads": model.heads, "kv_heads": model.kv_heads, "head_dim": model.head_dim, "dtype": model.dtype}
+
+
+def bytes_moved(case: Case) -> int:
+    """q, k, v and the result."""
+    vectors = 2 * (case.heads * case.rows + case.key_heads * case.seq_len)
+    return case.batch * vectors * case.head_dim * itemsize(case.dtype)
+
+
+def backward_bytes_moved(case: Case) -> int:
+    """q, k, v and the incoming gradient, and the first three's gradients."""
+    vectors = 3 * case.heads * case.rows + 4 * case.key_heads * case.seq_len
+    return case.batch * vectors * case.head_dim * itemsize(case.dtype)
+
+
+def flops(case: Case) -> int:
+    scores = case.batch * case.heads * case.rows * (2 * case.seq_len - case.rows + 1) // 2
+    convolutions = (case.pre_conv + case.post_conv) * case.kernel[0] * case.kernel[1]
+    return 2 * scores * (2 * case.head_dim + convolutions + (case.pre_mix + case.post_mix) * case.heads)
+
+
+MIXES_ALONE = Case(pre_conv=False, post_conv=False)
+DECODING = Case(queries=11)
+
+VERIFY_CASES = [
+    *in_each_dtype(
+        Case(1, 9, 4, 2, 8, conv_size=(2, 3), pattern="planted", layout="projected"),
+        replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queries=5, layout="sliced"),
+    ),
+    Case(1, 4, 1, None, 16, pre_mix=False, post_mix=False, dtype="fp16", pattern="peaked"),
+    Case(2, 1000, pattern="planted"),
+    replace(MIXES_ALONE, batch=2, seq_len=1024, kv_heads=4, dtype="fp16", pattern="peaked"),
+    DECODING,
+]
+
+FULL_CASES = [
+    Case(1, 1, 2, None, 8, dtype="fp16"),
+    Case(1, 20, 2, 1, 40, conv_size=(3, 19), post_conv=False, dtype="fp32"),
+    Case(1, 270, 2, None, 16, 14, pre_conv=False, dtype="fp16", pattern="planted"),
+    Case(),
+    MIXES_ALONE,
+    Case(1, 4100, 7, None, 64, pattern="planted"),  # several bands
+    Case(3, 2048, 10, 2, 128, 700, dtype="fp16", pattern="peaked", layout="projected"),
+    Case(1, 1500, 16, 4, 64, dtype="fp32", pattern="planted"),
+    Case(1, 777, 32, 8, 128, conv_size=(8, 13), layout="sliced"),
+    Case(1, 512, 64, 8, 256, conv_size=(2, 9)),
+    Case(2, 1024, pre_conv=False, pre_mix=False, post_conv=False, post_mix=False, pattern="peaked"),
+    replace(DECODING, batch=1, seq_len=32768, pattern="planted"),
+    Case(1, 32768),
+]
+
+BENCH_CASES = [
+    Case(),
+    MIXES_ALONE,
+    Case(16, 512),
+    Case(1, 8192),
+    Case(1, 32768),
+    DECODING,
+    replace(DECODING, batch=1, seq_len=32768),
+]
+CPU_BENCH_CASES = [Case(1, 128, 4)]

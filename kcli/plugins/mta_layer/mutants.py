@@ -1,0 +1,51 @@
+"""Mistakes that kernels for the whole multi-token attention make, for `verify --audit`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcli.api import with_changed_input
+from kcli.references import mta_attention
+
+
+def _with_changed_weight(name: str, change: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return with_changed_input(mta_attention, name, lambda weight: None if weight is None else change(weight))
+
+
+def _without_first_tap(weight: Tensor) -> Tensor:
+    return weight * (torch.arange(weight[0].numel(), device=weight.device) > 0).view_as(weight[0])
+
+
+def _interleaved_kv_heads(q: Tensor, k: Tensor, v: Tensor, **weights: Any) -> Tensor:
+    k, v = (tensor.repeat(1, q.shape[1] // k.shape[1], 1, 1) for tensor in (k, v))
+    return mta_attention(q, k, v, **weights)
+
+
+def _short_q_at_the_first_keys(q: Tensor, k: Tensor, v: Tensor, **weights: Any) -> Tensor:
+    return mta_attention(q, k[:, :, : q.shape[2]], v[:, :, : q.shape[2]], **weights)
+
+
+def _last_row_without_context(q: Tensor, **inputs: Any) -> Tensor:
+    """As if a band began there, and did not compute the rows before it."""
+    return torch.cat([mta_attention(q, **inputs)[:, :, :-1], mta_attention(q[:, :, -1:], **inputs)], dim=2)
+
+
+_CONV_FAULTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mirrored along keys": lambda weight: weight.flip(3),
+    "mirrored along queries": lambda weight: weight.flip(2),
+    "without its first tap": _without_first_tap,
+}
+
+MUTANTS = {
+    **{
+        f"{name} {fault}": _with_changed_weight(name, change)
+        for name in ("pre_conv", "post_conv")
+        for fault, change in _CONV_FAULTS.items()
+    },
+    **{f"{name} transposed": _with_changed_weight(name, torch.t) for name in ("pre_mix", "post_mix")},
+    "interleaved KV heads": _interleaved_kv_heads,
+    "short q at the first keys": _short_q_at_the_first_keys,
+    "band without its context": _last_row_without_context,
+}
