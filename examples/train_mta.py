@@ -72,7 +72,7 @@ def train(attention: type[MTAAttention], steps: int, batch: int, pairs: int) -> 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--pairs", type=int, default=24, help=f"keys in a sequence, up to {KEYS}")
     options = parser.parse_args(arguments)

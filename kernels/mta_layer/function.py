@@ -7,8 +7,10 @@ from kcli.kernels.common.arguments import FLOAT_DTYPES, autocast, check_number, 
 from kcli.kernels.mta_layer.operation import attend
 from kcli.kernels.mta_layer.passes import Weights
 
-MAX_HEADS = 128  # a program holds a row of every head, and their mixes
+MAX_HEADS = 128  # a program holds a row of every head, and their mixes; half as many in fp32
 MAX_HEAD_DIM = 256
+MAX_KEYS = 2_000_000  # a grid's last axis ends at 65,535 tiles of 32
+MAX_CONV_SIZE = 16, 49  # a warp holds a matrix for each row of the weight, over a window of 64 keys
 
 
 def mta_attention(
@@ -44,12 +46,16 @@ def mta_attention(
         weights = Weights(*(autocast(weight, dtype) for weight in weights))
     batch, heads, queries, head_dim = q.shape
     check_sizes(heads, head_dim)
+    if q.dtype == torch.float32 and heads > MAX_HEADS // 2:
+        raise ValueError(f"there are {heads} heads, but fp32 allows {MAX_HEADS // 2}: use fp16 or bf16")
     like_q = (q.dtype,), q.device
     check_tensor("k", k, (batch, "KV heads", "L", head_dim), *like_q)
     check_tensor("v", v, k.shape, *like_q)
     _, kv_heads, keys, _ = k.shape
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"k has {kv_heads} heads, which does not divide q's {heads}")
+    if keys > MAX_KEYS:
+        raise ValueError(f"k has {keys:,} positions, but must have at most {MAX_KEYS:,}")
     if queries > keys:
         raise ValueError(f"q has {queries} positions, but must have at most k's {keys}")
     for name, conv in (("pre_conv", weights.pre_conv), ("post_conv", weights.post_conv)):
@@ -74,3 +80,6 @@ def check_conv_size(name: str, queries: int, keys: int) -> None:
         raise ValueError(f"{name} is {keys} keys wide, but that must be odd, to centre on a key")
     if queries == 0:
         raise ValueError(f"{name} spans 0 queries, but must span at least 1")
+    most_queries, most_keys = MAX_CONV_SIZE
+    if queries > most_queries or keys > most_keys:
+        raise ValueError(f"{name} is {queries} × {keys}, but must be at most {most_queries} × {most_keys}")

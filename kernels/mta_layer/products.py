@@ -218,7 +218,7 @@ def _prepare_into_band(
         query_strides=query_strides, key_strides=key_strides, scale=scale, **band.arguments,
         GROUP=band.heads // kv_heads, HEAD_DIM=head_dim, BLOCK_ROWS=side, BLOCK_COLS=side,
         BLOCK_DIM=32 if head_dim % 64 else 64, SPAN=span,
-        num_stages=3 if head_dim * itemsize <= 256 else 2, **early_launch(device),
+        num_stages=min(3, 1024 // (head_dim * itemsize)), **early_launch(device),
     )  # fmt: skip
 
 

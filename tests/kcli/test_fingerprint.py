@@ -44,11 +44,12 @@ def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, mo
     ("edited", "changed"),
     [
         ("mta/tiles.py", {"mta"}),
+        ("mta_layer/bands.py", {"mta-attention"}),
         ("sparse/attend.py", {"sparse"}),
         ("decode/attend.py", {"decode", "shared-prefix"}),
         (
             "common/numerics.py",
-            {"decode", "merge", "merge-states", "mta", "reblock", "shared-prefix", "sparse"},
+            {"decode", "merge", "merge-states", "mta", "mta-attention", "reblock", "shared-prefix", "sparse"},
         ),
     ],
 )

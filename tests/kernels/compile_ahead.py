@@ -66,6 +66,11 @@ def mta(dtype, length, channels, kernel_size, **options):
     out.backward(out.detach())
 
 
+def mta_layer(dtype, heads, head_dim, **options):
+    q = torch.empty(1, heads, 64, head_dim, dtype=dtype, requires_grad=True)
+    kernels.MTAAttention(heads, head_dim, gated_norm=False, dtype=dtype, **options)(q, q, q).backward(q.detach())
+
+
 def video(dtype, grid, head_dim, moment):
     q = torch.empty(1, 20_000, 1, head_dim, dtype=dtype)
     kernels.sparse_attention(q, q, q, kernels.reblock(q, q, grid, moment=moment))
@@ -100,6 +105,8 @@ if __name__ == "__main__":
     mta(torch.float16, 1, 1, 1)
     mta(torch.float32, 32, 3, 11)
     mta(torch.bfloat16, 32, 16, 3, stride=2, dilation=2, sparse=True)
+    mta_layer(torch.bfloat16, 64, 256)
+    mta_layer(torch.float32, 32, 256, pre_conv=False, post_conv=False)
     video(torch.bfloat16, (11, 33, 45), 128, "raw")
     video(torch.float32, (2, 8, 8), 128, "unit")
     ceiling.read_kernel[(1,)](torch.empty(4096), torch.empty(1), BLOCK=4096)

@@ -33,5 +33,11 @@ def test_every_kernel_compiles(capability):
         "convolve_kernel",
         "weight_grad_kernel",
         "sparse_kernel",
+        "into_band_kernel",
+        "over_keys_kernel",
+        "over_queries_kernel",
+        "convolve_band_kernel",
+        "conv_weight_grad_kernel",
+        "mix_kernel",
     }
     assert all(kernel["mma"] for kernel in compiled if kernel["name"] in products)

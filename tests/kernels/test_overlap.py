@@ -34,6 +34,12 @@ def convolve(x, lse, cache):
     return kernels.multi_token_attention(scores, weight, padding=2)
 
 
+def attend(x, lse, cache):
+    q, weights = x[None], x.view(-1)
+    conv, mix = weights[:24].view(4, 1, 2, 3), weights[:16].view(4, 4)
+    return kernels.mta_attention(q, q, q, pre_conv=conv, pre_mix=mix, post_conv=conv, post_mix=mix)
+
+
 def append(x, lse, cache):
     kernels.append_kv(x[:, :2], x[:, 2:], **cache)
     return cache["k_cache"].clone()
@@ -43,6 +49,7 @@ CALLS = {
     "append_kv": append,
     "merge_attn_states": merge_pair,
     "merge_states": lambda x, lse, cache: kernels.merge_states(x[None], lse[None])[0],
+    "mta_attention": attend,
     "multi_token_attention": convolve,
     "paged_decode": lambda x, lse, cache: kernels.paged_decode(x, **cache),
     "shared_prefix_decode": lambda x, lse, cache: kernels.shared_prefix_decode(x, **cache, prefix_len=256),

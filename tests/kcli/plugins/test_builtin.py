@@ -7,11 +7,11 @@ import torch
 
 from kcli.contenders import contenders
 from kcli.correctness.trial import Trial
-from kcli.plugins import decode, merge, mta
+from kcli.plugins import decode, merge, mta, mta_layer
 from kcli.plugins.decode import shared_prefix
 from tests.support import DEVICE, run_python
 
-KERNELS = ["decode", "merge", "merge-states", "mta", "reblock", "shared-prefix", "sparse"]
+KERNELS = ["decode", "merge", "merge-states", "mta", "mta-attention", "reblock", "shared-prefix", "sparse"]
 
 
 def test_verify_needs_no_setting_up():
@@ -57,6 +57,8 @@ def test_the_audit_passes(kcli, kernel):
         "mta --seq-len 16 --padding 4 --provider eager",
         "mta --seq-len 16 --no-causal-conv --provider eager",
         "mta --seq-len 16 --stride 2 --dilation 2 --sparse --provider eager",
+        "mta-attention --batch 1 --seq-len 32 --heads 2 --kv-heads 1 --provider kcli,eager,sdpa",
+        "mta-attention --batch 1 --seq-len 32 --heads 2 --queries 3 --no-pre-conv --provider eager,sdpa",
     ],
 )
 def test_bench(kcli, line):
@@ -107,6 +109,8 @@ def test_installed_peers_are_called_rightly(kcli, module, line):
         (mta, mta.case.Case(1, 20, dtype="fp32")),
         (mta, mta.case.Case(1, 430, 1, stride=3, dilation=2, dtype="fp32", sparse=True)),
         (mta, mta.case.Case(1, 301, 1, stride=2, padding=5, dtype="fp32", causal_conv=False)),
+        (mta_layer, mta_layer.case.Case(2, 50, 4, 2, 8, dtype="fp32")),
+        (mta_layer, mta_layer.case.Case(2, 50, 2, None, 8, 20, post_conv=False, dtype="fp32")),
     ],
 )  # fmt: skip
 def test_the_truth_of_a_part_is_that_part_of_the_truth(monkeypatch, package, case):
@@ -158,6 +162,9 @@ def test_the_full_merge_check_holds_vllms_grid():
         ("decode --interface colossalai-chunked --head-dim 20", "needs a multiple of 8"),
         ("merge --fp8 --in-place", "cannot go with --in-place"),
         ("merge --prefix-tokens -1", "--prefix-tokens is -1"),
+        ("mta-attention --conv-size 6x10", "must be odd"),
+        ("mta-attention --kv-heads 3", "--kv-heads is 3"),
+        ("mta-attention --queries 4096", "--queries is 4096"),
         ("reblock --grid 1x7x9", "--grid has 63 tokens"),
         ("reblock --grid 8x0x8", "--grid is 8x0x8"),
         ("reblock --head-dim 96", "--head-dim"),
