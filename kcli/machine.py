@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
@@ -28,6 +29,8 @@ def select_device(text: str | None) -> torch.device:
     device = find_device(text)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # PyTorch says so, and mends it, when its backward thread's first operation is a matrix product.
+        warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
     return device
 
 

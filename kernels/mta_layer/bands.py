@@ -4,8 +4,8 @@ A row of the result depends on only a few earlier queries. So the matrices betwe
 exist for one band at a time, in buffers that the next band uses again.
 
 A buffer holds a plane for each sequence and head. A plane holds the band's rows one after another, each only
-as far as `row_end`: just past the diagonal, with zeros beyond it. So every row is aligned for wide loads at any
-L, and a whole matrix takes half of L × L. Rows are numbered by their queries' positions among the keys.
+as far as `row_end`: just past the diagonal, with zeros beyond it. So every row is aligned for wide loads at
+any L, and a whole matrix takes half of L × L. Rows are numbered by their queries' positions among the keys.
 """
 
 from typing import NamedTuple

@@ -20,13 +20,15 @@ from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
 
 _CHUNK = tl.constexpr(16)  # columns in a chunk, and chunks in a program
-_BLOCK_ROWS = tl.constexpr(61)  # with the five before them that a 6-row weight reads, whole turns of the loops
+_BLOCK_ROWS = tl.constexpr(
+    61
+)  # with the five before them that a 6-row weight reads, whole turns of the loops
 
 
 @triton.jit
-def _own_rows(first: tl.tensor, end: tl.tensor, UP: tl.constexpr) -> tl.tuple:
+def _own_rows(first: tl.tensor, end: tl.tensor) -> tl.tuple:
     """The program's first row and the one after its last, less those above the diagonal."""
-    bottom = end - (tl.program_id(2) if UP else tl.num_programs(2) - 1 - tl.program_id(2)) * _BLOCK_ROWS
+    bottom = end - (tl.num_programs(2) - 1 - tl.program_id(2)) * _BLOCK_ROWS
     return tl.maximum(bottom - _BLOCK_ROWS, tl.maximum(first, tl.program_id(1) * _CHUNK * _CHUNK)), bottom
 
 
@@ -57,7 +59,7 @@ def _load_row(
 
 @triton.jit
 def _in_registers(tile: tl.tensor) -> tl.tensor:
-    """Equal values. A product's result stays in registers; a loaded tile is fetched from shared memory anew."""
+    """Equal values. A product's result stays in registers; a loaded tile is reread from shared memory."""
     identity = tl.arange(0, _CHUNK)[:, None] == tl.arange(0, _CHUNK)[None, :]
     return dot(identity.to(tile.dtype), tile, None).to(tile.dtype)
 
@@ -77,12 +79,11 @@ def convolve_band_kernel(
     TRANSPOSED: tl.constexpr,
     WINDOW: tl.constexpr,
     UNROLL: tl.constexpr,
-    UP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     AREA: tl.constexpr = KERNEL_ROWS * KERNEL_COLS
     LATER: tl.constexpr = KERNEL_ROWS - 1 if TRANSPOSED else 0  # the rows after its own that a row reads
-    top, bottom = _own_rows(first, end, UP)
+    top, bottom = _own_rows(first, end)
     source_ptr += plane_start(tl.program_id(0), origin, end)
     target_ptr += plane_start(tl.program_id(0), origin, end)
     weight_ptr += tl.program_id(0) % HEADS * AREA
@@ -133,10 +134,9 @@ def conv_weight_grad_kernel(
     KERNEL_COLS: tl.constexpr,
     WINDOW: tl.constexpr,
     UNROLL: tl.constexpr,
-    UP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    top, bottom = _own_rows(first, end, UP)
+    top, bottom = _own_rows(first, end)
     source_ptr += plane_start(tl.program_id(0), origin, end)
     grad_ptr += plane_start(tl.program_id(0), origin, end)
 
@@ -192,7 +192,6 @@ def _grid(band: Band) -> tuple[int, int, int]:
     return band.planes, ceil_div(band.end, _CHUNK.value**2), ceil_div(band.rows, _BLOCK_ROWS.value)
 
 
-TUNE = {}
 def _constants(weight_shape: torch.Size, itemsize: int, unroll: int) -> dict[str, int]:
     _, _, rows, cols = weight_shape
     window = next_power_of_2(_CHUNK.value + cols - 1)
@@ -211,7 +210,7 @@ def _prepare(
     target = band.with_earlier(weight_shape[2] - 1) if transposed else band
     return Launch(
         convolve_band_kernel, _grid(target), source_first=band.first if transposed else band.origin,
-        **target.arguments, **_constants(weight_shape, itemsize, unroll=3), TRANSPOSED=transposed, UP=TUNE.get("up", (1,1,1))[transposed],
+        **target.arguments, **_constants(weight_shape, itemsize, unroll=3), TRANSPOSED=transposed,
         **early_launch(device),
     )  # fmt: skip
 
@@ -220,4 +219,4 @@ def _prepare(
 def _prepare_weight_grad(band: Band, weight_shape: torch.Size, itemsize: int, device: torch.device) -> Launch:
     # Triton prefetches nothing in a loop that hands a value on untouched, so each turn renews all of `grads`.
     constants = _constants(weight_shape, itemsize, unroll=weight_shape[2])
-    return Launch(conv_weight_grad_kernel, _grid(band), **band.arguments, **constants, UP=TUNE.get("up", (1,1,1))[2], **early_launch(device))
+    return Launch(conv_weight_grad_kernel, _grid(band), **band.arguments, **constants, **early_launch(device))

@@ -1,7 +1,7 @@
 """Mixing heads: a product [heads, heads] · [heads, columns] on the tensor cores, in place.
 
-A program owns one row of every head of a sequence, and walks along it. softmax.py does the same, and fuses the
-mixes that adjoin the softmax. The kernel here is for a mix that a convolution parts from it.
+A program owns one row of every head of a sequence, and walks along it. softmax.py does the same, and fuses
+the mixes that adjoin the softmax. The kernel here is for a mix that a convolution parts from it.
 """
 
 from typing import NamedTuple
@@ -32,7 +32,10 @@ def own_row(
     origin: tl.tensor, first: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr
 ) -> Row:
     sequences = tl.num_programs(0) // (end - first)
-    sequence, index = tl.program_id(0) % sequences, end - 1 - tl.program_id(0) // sequences  # the longest first
+    sequence, index = (
+        tl.program_id(0) % sequences,
+        end - 1 - tl.program_id(0) // sequences,
+    )  # the longest first
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     starts = plane_start(sequence * HEADS + heads, origin, end) + row_start(index, origin)
     return Row(sequence, index, starts, tl.where(heads < HEADS, row_end(index), 0))
@@ -67,8 +70,10 @@ def mixed(weight: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def empty_mix_grad(BLOCK_HEADS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
-    """With few heads there is too little of it to share out, so each warp adds up some columns of all of it."""
-    return tl.zeros([SPLITS, BLOCK_HEADS, BLOCK_HEADS] if SPLITS > 1 else [BLOCK_HEADS, BLOCK_HEADS], tl.float32)
+    """With few heads it is too small to share out, so each warp adds up some columns of all of it."""
+    return tl.zeros(
+        [SPLITS, BLOCK_HEADS, BLOCK_HEADS] if SPLITS > 1 else [BLOCK_HEADS, BLOCK_HEADS], tl.float32
+    )
 
 
 @triton.jit
@@ -77,7 +82,9 @@ def add_mix_grad(total: tl.tensor, grad: tl.tensor, tile: tl.tensor) -> tl.tenso
         total = dot(grad, tl.trans(tile), total)
     else:
         SHAPE: tl.constexpr = (grad.shape[0], total.shape[0], grad.shape[1] // total.shape[0])
-        total = dot(tl.permute(tl.reshape(grad, SHAPE), 1, 0, 2), tl.permute(tl.reshape(tile, SHAPE), 1, 2, 0), total)
+        total = dot(
+            tl.permute(tl.reshape(grad, SHAPE), 1, 0, 2), tl.permute(tl.reshape(tile, SHAPE), 1, 2, 0), total
+        )
     return total
 
 

@@ -48,7 +48,7 @@ class MTAAttention(nn.Module):
 
     @property
     def context(self) -> int:
-        """How many earlier queries a row depends on. A decoding step passes them too, and drops their rows."""
+        """How many earlier queries a row depends on. Pass them to a decoding step, and drop their rows."""
         return reach(self.pre_conv) + reach(self.post_conv)
 
     @torch.no_grad()

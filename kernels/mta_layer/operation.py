@@ -50,7 +50,9 @@ def _backward(
     return passes.backward(grad_out, q, k, v, stats, Weights(*weights), scale, needed)
 
 
-def _gradients(backward: Callable[..., list[Tensor]], ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(
+    backward: Callable[..., list[Tensor]], ctx: Any, grad_out: Tensor
+) -> tuple[Tensor | None, ...]:
     stats, q, k, v, *weights = ctx.saved_tensors
     needed = ctx.needs_input_grad[3:7]
     grads = iter(backward(grad_out, stats, q, k, v, weights, ctx.scale, needed))

@@ -72,7 +72,14 @@ def _forward_band(
     if weights.pre_conv is not None:
         convolve(current, weights.pre_conv, spare, probs_band)
         current, spare = spare, current
-    softmax(current, current, stats[:, probs_band.first - keys :], weights.softmax_mixes, probs_band, has_stats=False)
+    softmax(
+        current,
+        current,
+        stats[:, probs_band.first - keys :],
+        weights.softmax_mixes,
+        probs_band,
+        has_stats=False,
+    )
     if weights.post_conv is not None:
         convolve(current, weights.post_conv, spare, band)
         current = spare
@@ -157,7 +164,9 @@ def _backward_band(
         sum_over_queries(result, grad_out, v_grad, band, 1.0, add)
         convolve_backward(probs, grad, weights.post_conv, result, terms.post_conv, band)
         grad, mix_grads = result, (terms.pre_mix, None)
-        softmax_backward(convolved, grad, stats, weights.softmax_mixes, mix_grads, probs_band, store_probs=False)
+        softmax_backward(
+            convolved, grad, stats, weights.softmax_mixes, mix_grads, probs_band, store_probs=False
+        )
 
     if weights.pre_conv is not None:
         convolve_backward(scores, grad, weights.pre_conv, convolved, terms.pre_conv, probs_band)

@@ -37,7 +37,9 @@ def _locate(
 
 
 @triton.jit
-def _load(head: tl.tuple, rows: tl.tensor, end: tl.tensor, dims: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+def _load(
+    head: tl.tuple, rows: tl.tensor, end: tl.tensor, dims: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
     pointers, mask = _locate(head, rows, end, dims, HEAD_DIM)
     return tl.load(pointers, mask=mask, other=0.0)
 
@@ -166,7 +168,9 @@ def over_queries_kernel(
     for row in range(tl.maximum(first, first_col), end, BLOCK_ROWS):
         rows = row + tl.arange(0, BLOCK_ROWS)
         ends = tl.where(rows < end, row_end(rows), 0)
-        tile = tl.load(band_ptr + row_start(rows, origin)[:, None], mask=cols[None, :] < ends[:, None], other=0.0)
+        tile = tl.load(
+            band_ptr + row_start(rows, origin)[:, None], mask=cols[None, :] < ends[:, None], other=0.0
+        )
         total = dot(tl.trans(tile), _load(query_head, rows - first, end - first, dims, HEAD_DIM), total)
     out_head = _open_head(out_ptr, out_strides, plane, HEADS)
     _put(_locate(out_head, cols, end, dims, HEAD_DIM), total * scale, ADD)
@@ -180,18 +184,27 @@ def multiply_into_band(queries: Tensor, keys: Tensor, target: Tensor, band: Band
 
 def sum_over_keys(source: Tensor, keys: Tensor, out: Tensor, band: Band, scale: float, add: bool) -> None:
     _prepare_over_keys(
-        band, keys.shape[1], keys.shape[3], keys.stride(), out.stride(), scale, add, keys.itemsize, keys.device
+        band,
+        keys.shape[1],
+        keys.shape[3],
+        keys.stride(),
+        out.stride(),
+        scale,
+        add,
+        keys.itemsize,
+        keys.device,
     )(source, keys, out)
 
 
-def sum_over_queries(source: Tensor, queries: Tensor, out: Tensor, band: Band, scale: float, add: bool) -> None:
+def sum_over_queries(
+    source: Tensor, queries: Tensor, out: Tensor, band: Band, scale: float, add: bool
+) -> None:
     """`out` has a head for each of the queries'."""
     _prepare_over_queries(
         band, out.shape[3], queries.stride(), out.stride(), scale, add, queries.itemsize, queries.device
     )(source, queries, out)
 
 
-TUNE = {}
 def _side(itemsize: int) -> int:
     """Of a tile of the band. This and the other sizes below were measured on an H100."""
     return 128 // itemsize
@@ -236,7 +249,7 @@ def _prepare_over_keys(
 ) -> Launch:
     rows, cols, dims = _side(itemsize), _side(itemsize), _block_dim(head_dim, itemsize)
     if itemsize == 2 and band.rows <= 16 and band.planes < processor_count(device):
-        rows, cols, dims = TUNE.get("dec", (16, 256, 32))  # decoding: more programs, and fewer steps for each
+        rows, cols, dims = 16, 256, 32  # decoding: more programs, and fewer steps for each
     return Launch(
         over_keys_kernel, (band.planes, ceil_div(head_dim, dims), ceil_div(band.rows, rows)),
         key_strides=key_strides, out_strides=out_strides, scale=scale, **band.arguments,

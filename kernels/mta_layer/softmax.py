@@ -17,12 +17,12 @@ from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, row_end
 from kcli.kernels.mta_layer.mix import (
     Row,
     add_mix_grad,
+    choose_row_tile,
     empty_mix_grad,
     load_mix,
     load_tile,
     mixed,
     own_row,
-    choose_row_tile,
     store_mix_grad,
     store_tile,
 )
@@ -170,7 +170,7 @@ def softmax(
     *,
     has_stats: bool,
 ) -> None:
-    """`probs` may be `scores`. `stats` is the band's rows of `empty_stats`, and is filled unless it has been."""
+    """`probs` may be `scores`. `stats`, the band's rows of `empty_stats`, is filled unless `has_stats`."""
     _prepare(band, stats.stride(0), has_stats, scores.itemsize, scores.device)(scores, probs, stats, *mixes)
 
 
@@ -184,13 +184,15 @@ def softmax_backward(
     *,
     store_probs: bool,
 ) -> None:
-    """Turns `grad` into the scores' gradient and, with `store_probs`, the scores into the forward's result."""
-    launch = _prepare_backward(band, stats.stride(0), store_probs, mixes[1] is not None, scores.itemsize, scores.device)
+    """Turns `grad` into the scores' gradient and, with `store_probs`, the scores into `softmax`'s result."""
+    launch = _prepare_backward(
+        band, stats.stride(0), store_probs, mixes[1] is not None, scores.itemsize, scores.device
+    )
     launch(scores, grad, stats, *mixes, *terms)
 
 
 def empty_stats(q: Tensor) -> Tensor:
-    """Each row's maximum and normaliser. They stay apart, since a log-sum-exp's rounding grows with the scores."""
+    """Each row's maximum and normaliser. They stay apart: a log-sum-exp's rounding grows with the scores."""
     batch, heads, queries, _ = q.shape
     return q.new_empty((batch, queries, 2, heads), dtype=torch.float32)
 

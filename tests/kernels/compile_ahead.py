@@ -68,7 +68,8 @@ def mta(dtype, length, channels, kernel_size, **options):
 
 def mta_layer(dtype, heads, head_dim, **options):
     q = torch.empty(1, heads, 64, head_dim, dtype=dtype, requires_grad=True)
-    kernels.MTAAttention(heads, head_dim, gated_norm=False, dtype=dtype, **options)(q, q, q).backward(q.detach())
+    layer = kernels.MTAAttention(heads, head_dim, gated_norm=False, dtype=dtype, **options)
+    layer(q, q, q).backward(q.detach())
 
 
 def video(dtype, grid, head_dim, moment):

@@ -49,20 +49,26 @@ def test_random_shapes_strides_and_bands(workspace, seed):
     random, large = Random(seed), DEVICE.type == "cuda"
     length, kv_heads = random.randint(1, 900 if large else 8), random.randint(1, 5 if large else 2)
     workspace(random.choice([0, 1 << 22]), random.randint(30, 300) if large else random.randint(3, 6))
+    heads = kv_heads * random.randint(1, 4 if large else 2)
+    # One head's mix is a single number, whose 16-bit error the reference may miss by luck.
+    dtypes = ["fp32"] if heads == 1 else ["fp16", "fp32", "bf16"][: 2 + large]
     tensors = make(
-        length, kv_heads * random.randint(1, 4 if large else 2), kv_heads=kv_heads,
+        length, heads, kv_heads=kv_heads,
         batch=random.randint(1, 3 if large else 1), head_dim=random.randint(1, 130),
         queries=random.choice([length, random.randint(1, length)]),
         on=[name for name in WEIGHTS if random.random() < 0.8],
         conv_size=(random.randint(1, 7 if large else 3), 2 * random.randint(0, 10) + 1),
-        dtype=random.choice(["fp16", "fp32", "bf16"][: 2 + large]),
+        dtype=random.choice(dtypes),
     )  # fmt: skip
     incoming = scrambled(torch.randn_like(tensors["q"]), random)
-    check({name: scrambled(x, random) for name, x in tensors.items()}, incoming, scale=random.uniform(-0.3, 0.3))
+    check(
+        {name: scrambled(x, random) for name, x in tensors.items()}, incoming, scale=random.uniform(-0.3, 0.3)
+    )
 
 
 @pytest.mark.parametrize(
-    ("length", "queries", "least_rows"), [(5, 5, 2), (259, 6, 3), on_a_gpu(1000, 1000, 100), on_a_gpu(700, 300, 7)]
+    ("length", "queries", "least_rows"),
+    [(5, 5, 2), (259, 6, 3), on_a_gpu(1000, 1000, 100), on_a_gpu(700, 300, 7)],
 )
 def test_bands_add_up_to_the_whole(workspace, length, queries, least_rows):
     workspace(0, least_rows)

@@ -82,7 +82,9 @@ def test_autocast_casts_every_tensor_and_gradients_keep_their_dtype():
         out, *grads = forward_and_backward(mta_attention, tensors, tensors["q"])
     halves = {name: tensor.half() for name, tensor in tensors.items()}
     wanted, *wanted_grads = forward_and_backward(mta_attention, halves, tensors["q"])
-    torch.testing.assert_close([out, *grads], [wanted, *(grad.float() for grad in wanted_grads)], rtol=0, atol=0)
+    torch.testing.assert_close(
+        [out, *grads], [wanted, *(grad.float() for grad in wanted_grads)], rtol=0, atol=0
+    )
 
 
 def test_one_whole_graph_serves_changing_lengths():
@@ -134,7 +136,8 @@ def test_a_captured_graph_replays_on_new_values():
 
 
 @pytest.mark.parametrize(
-    ("line", "last_loss"), [("--steps 2 --batch 1 --pairs 1", 5), pytest.param("", 0.05, marks=pytest.mark.gpu)]
+    ("line", "last_loss"),
+    [("--steps 2 --batch 1 --pairs 1", 5), pytest.param("", 0.05, marks=pytest.mark.gpu)],
 )
 def test_the_examples_loss_follows_the_references(capsys, line, last_loss):
     runpy.run_path(str(EXAMPLE))["main"](line.split())

@@ -28,7 +28,10 @@ def by_definition(q, k, v, pre_conv, pre_mix, post_conv, post_mix):
     group = heads // len(k)
     scores = {(h, i, j): q[h, i] @ k[h // group, j] / head_dim**0.5 for h, i, j in causal}
     logits = mixed(convolved(scores, pre_conv), pre_mix)
-    probs = {(h, i, j): 1 / sum((logits[h, i, n] - logits[h, i, j]).exp() for n in range(i + 1)) for h, i, j in causal}
+    probs = {
+        (h, i, j): 1 / sum((logits[h, i, n] - logits[h, i, j]).exp() for n in range(i + 1))
+        for h, i, j in causal
+    }
     out = torch.zeros_like(q)
     for (h, i, j), weight in mixed(convolved(probs, post_conv), post_mix).items():
         out[h, i] += weight * v[h // group, j]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from kcli.api import DType, Model, in_each_dtype, itemsize, require_at_least
+from kcli.api import DType, Model, itemsize, require_at_least
 
 WEIGHTS = "pre_conv", "pre_mix", "post_conv", "post_mix"
 
@@ -16,17 +16,22 @@ class Case:
     kv_heads: Annotated[int | None, "As many as query heads if left out."] = None
     head_dim: Annotated[int, "Size of a head."] = 96
     queries: Annotated[int | None, "Only the last so many, as in decoding; all if left out."] = None
-    conv_size: Annotated[int | tuple[int, int], "Of both convolutions: one size, or queries x keys."] = (6, 11)
+    conv_size: Annotated[int | tuple[int, int], "Of both convolutions: one size, or queries x keys."] = (
+        6,
+        11,
+    )
     pre_conv: Annotated[bool, "Convolve the scores."] = True
     pre_mix: Annotated[bool, "Mix the heads' scores."] = True
     post_conv: Annotated[bool, "Convolve the probabilities."] = True
     post_mix: Annotated[bool, "Mix the heads' probabilities."] = True
     dtype: Annotated[DType, "Of all tensors."] = "bf16"
     pattern: Annotated[
-        Literal["flat", "peaked", "planted"], "planted: dominant keys at the ends of tiles and of the sequence."
+        Literal["flat", "peaked", "planted"],
+        "planted: dominant keys at the ends of tiles and of the sequence.",
     ] = "flat"
     layout: Annotated[
-        Literal["plain", "projected", "sliced"], "projected: tokens before heads, as a linear layer leaves them."
+        Literal["plain", "projected", "sliced"],
+        "projected: tokens before heads, as a linear layer leaves them.",
     ] = "plain"
 
     def __post_init__(self) -> None:
@@ -52,7 +57,12 @@ class Case:
 
 
 def for_model(model: Model) -> dict[str, Any]:
-    return {"heads": model.heads, "kv_heads": model.kv_heads, "head_dim": model.head_dim, "dtype": model.dtype}
+    return {
+        "heads": model.heads,
+        "kv_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "dtype": model.dtype,
+    }
 
 
 def bytes_moved(case: Case) -> int:
@@ -76,12 +86,15 @@ def flops(case: Case) -> int:
 MIXES_ALONE = Case(pre_conv=False, post_conv=False)
 DECODING = Case(queries=11)
 
+_INTERPRETED_DTYPES: tuple[DType, ...] = "fp16", "fp32"
+_TINY = Case(1, 5, 4, 2, 8, conv_size=(2, 3), pattern="planted", layout="projected")
+_SHORT_Q = replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queries=5, layout="sliced")
+
 VERIFY_CASES = [
-    *in_each_dtype(
-        Case(1, 9, 4, 2, 8, conv_size=(2, 3), pattern="planted", layout="projected"),
-        replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queries=5, layout="sliced"),
-    ),
-    Case(1, 4, 1, None, 16, pre_mix=False, post_mix=False, dtype="fp16", pattern="peaked"),
+    *(replace(case, dtype=dtype) for case in (_TINY, _SHORT_Q) for dtype in _INTERPRETED_DTYPES),
+    # In bf16 a mix's gradient needs more entries, or the reference's own rounding moves its scale by 1%.
+    replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5)),
+    replace(_SHORT_Q, heads=16),
     Case(2, 1000, pattern="planted"),
     replace(MIXES_ALONE, batch=2, seq_len=1024, kv_heads=4, dtype="fp16", pattern="peaked"),
     DECODING,
@@ -89,6 +102,7 @@ VERIFY_CASES = [
 
 FULL_CASES = [
     Case(1, 1, 2, None, 8, dtype="fp16"),
+    Case(1, 4, 1, None, 16, pre_mix=False, post_mix=False, dtype="fp16", pattern="peaked"),
     Case(1, 20, 2, 1, 40, conv_size=(3, 19), post_conv=False, dtype="fp32"),
     Case(1, 270, 2, None, 16, 14, pre_conv=False, dtype="fp16", pattern="planted"),
     Case(),

@@ -1,5 +1,6 @@
 """Drawing a case's tensors, and cutting a large case down to what is checked."""
 
+import math
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def _weight(name: str, case: Case) -> Tensor:
     else:
         weight = torch.zeros(case.heads, 1, *case.kernel)
         weight[:, 0, -1, case.kernel[1] // 2] = 1
-    return weight + torch.randn_like(weight) * 0.5 * weight[0].numel() ** -0.5
+    return weight + torch.randn_like(weight) * 0.5 / math.sqrt(weight[0].numel())
 
 
 def part(case: Case, given: Inputs) -> Part | None:

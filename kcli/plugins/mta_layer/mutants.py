@@ -38,7 +38,7 @@ _CONV_FAULTS: dict[str, Callable[[Tensor], Tensor]] = {
     "without its first tap": _without_first_tap,
 }
 
-MUTANTS = {
+MUTANTS: dict[str, Callable[..., Tensor]] = {
     **{
         f"{name} {fault}": _with_changed_weight(name, change)
         for name in ("pre_conv", "post_conv")
