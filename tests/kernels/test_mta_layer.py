@@ -9,6 +9,7 @@ import torch
 from kcli import references
 from kcli.kernels import mta_attention
 from kcli.kernels.mta_layer import bands, passes
+from kcli.kernels.mta_layer.function import MAX_CONV_SIZE
 from kcli.plugins.mta_layer.case import WEIGHTS
 from tests.kernels.mta_layer_support import check, forward_and_backward, make
 from tests.support import DEVICE, scrambled
@@ -50,7 +51,7 @@ def test_random_shapes_strides_and_bands(workspace, seed):
     length, kv_heads = random.randint(1, 900 if large else 8), random.randint(1, 5 if large else 2)
     workspace(random.choice([0, 1 << 22]), random.randint(30, 300) if large else random.randint(3, 6))
     heads = kv_heads * random.randint(1, 4 if large else 2)
-    # One head's mix is a single number, whose 16-bit error the reference may miss by luck.
+    # One head's mix is a single number, where the 16-bit reference's error is no yardstick: it may be near 0.
     dtypes = ["fp32"] if heads == 1 else ["fp16", "fp32", "bf16"][: 2 + large]
     tensors = make(
         length, heads, kv_heads=kv_heads,
@@ -92,6 +93,11 @@ def test_the_most_heads_and_the_largest(heads, head_dim, dtype):
     if torch.cuda.get_device_properties(DEVICE).shared_memory_per_block_optin < 200 << 10:
         pytest.skip("the mixes of so many heads need more shared memory")
     check(make(150, heads, head_dim=head_dim, dtype=dtype))
+
+
+@pytest.mark.gpu
+def test_the_largest_convolution():
+    check(make(300, 8, conv_size=MAX_CONV_SIZE))
 
 
 @pytest.mark.parametrize("frozen", [WEIGHTS, ("k", "pre_conv", "post_mix")])

@@ -78,9 +78,9 @@ def backward_bytes_moved(case: Case) -> int:
 
 
 def flops(case: Case) -> int:
+    """Of the two matrix products, which every provider computes. The floor has no convolution or mix."""
     scores = case.batch * case.heads * case.rows * (2 * case.seq_len - case.rows + 1) // 2
-    convolutions = (case.pre_conv + case.post_conv) * case.kernel[0] * case.kernel[1]
-    return 2 * scores * (2 * case.head_dim + convolutions + (case.pre_mix + case.post_mix) * case.heads)
+    return 4 * scores * case.head_dim
 
 
 MIXES_ALONE = Case(pre_conv=False, post_conv=False)
