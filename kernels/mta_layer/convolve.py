@@ -20,9 +20,8 @@ from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
 
 _CHUNK = tl.constexpr(16)  # columns in a chunk, and chunks in a program
-_BLOCK_ROWS = tl.constexpr(
-    61
-)  # with the five before them that a 6-row weight reads, whole turns of the loops
+# With the five rows before them that a 6-row weight reads, these make whole turns of the unrolled loops.
+_BLOCK_ROWS = tl.constexpr(61)
 
 
 @triton.jit

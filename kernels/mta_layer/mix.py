@@ -32,10 +32,8 @@ def own_row(
     origin: tl.tensor, first: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr
 ) -> Row:
     sequences = tl.num_programs(0) // (end - first)
-    sequence, index = (
-        tl.program_id(0) % sequences,
-        end - 1 - tl.program_id(0) // sequences,
-    )  # the longest first
+    # The longest rows go first.
+    sequence, index = tl.program_id(0) % sequences, end - 1 - tl.program_id(0) // sequences
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     starts = plane_start(sequence * HEADS + heads, origin, end) + row_start(index, origin)
     return Row(sequence, index, starts, tl.where(heads < HEADS, row_end(index), 0))
