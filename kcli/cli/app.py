@@ -12,6 +12,7 @@ from kcli.cli.bench import bench
 from kcli.cli.compare import compare
 from kcli.cli.kernel_command import KernelCommand
 from kcli.cli.listing import list_kernels
+from kcli.cli.new import new
 from kcli.cli.output import notice
 from kcli.cli.plot import FIELDS_AS_OPTIONS, plot
 from kcli.cli.report import report
@@ -33,6 +34,7 @@ app.command(cls=KernelCommand)(sweep)
 app.command(context_settings=FIELDS_AS_OPTIONS)(plot)
 app.command()(compare)
 app.command()(report)
+app.command()(new)
 app.add_typer(results.app, name="results")
 
 

@@ -41,7 +41,7 @@ def load_kernels(name: str | None) -> tuple[list["Kernel"], bool]:
 
     with contextlib.redirect_stdout(sys.stderr):
         kernels, broken = registry.load_all() if name is None else ([registry.load(name)], {})
-    for message in broken.values():
+    for message in (*broken.values(), *(why for kernel in kernels for why in kernel.left_out.values())):
         notice(message)
     return kernels, bool(broken)
 
@@ -62,10 +62,11 @@ class KernelCommand(TyperCommand):
         if name is None:
             return super().parse_args(ctx, args)
 
-        from kcli import cases, machine
+        from kcli import cases, machine, registry
 
         machine.find_device(device)
-        (kernel,), _ = load_kernels(name)
+        with contextlib.redirect_stdout(sys.stderr):
+            kernel = registry.load(name)
         fields = cases.case_fields(kernel.plugin.case)
         given_up = {"grid": not kernel.plugin.grids, "model": not kernel.plugin.for_model}
         for field in fields:

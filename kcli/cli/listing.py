@@ -31,7 +31,8 @@ def list_kernels(
             except Failure as failure:
                 status, note = "unavailable", failure.reason
             found.setdefault((kernel.name, contender.name), (status, note))
-    found |= {(name, ""): ("broken", message) for name, message in broken.items()}
+        found |= {(kernel.name, f"+{name}"): ("broken", why) for name, why in kernel.left_out.items()}
+    found |= {(name, ""): ("broken", why) for name, why in (broken | registry.stray_providers()).items()}
 
     columns = ("kernel", "provider", "status", "note")
     rows = [(*names, *state) for names, state in found.items()]
