@@ -2,9 +2,21 @@
 
 import contextlib
 import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from kcli.cli import options
 from kcli.cli.output import Section, emit
+from kcli.cli.wording import grouped
+
+_MARKED = {"available": "{}", "interpreter": "{}*", "unavailable": "({})", "broken": "({})"}
+
+
+class _Entry(NamedTuple):
+    kernel: str
+    provider: str
+    status: str
+    note: str
 
 
 def list_kernels(
@@ -20,9 +32,9 @@ def list_kernels(
     with contextlib.redirect_stdout(sys.stderr):
         kernels, broken = registry.load_all()
 
-    found: dict[tuple[str, str], tuple[str, str]] = {}
+    entries = []
     for kernel in kernels:
-        for contender in kernel.entrants():
+        for contender, *_ in grouped(kernel.entrants(), lambda contender: contender.name):
             status, note = "available", contender.provider.note
             try:
                 contender.require_available(device)
@@ -30,12 +42,23 @@ def list_kernels(
                     status, note = "interpreter", "checked here, but timed only on a GPU"
             except Failure as failure:
                 status, note = "unavailable", failure.reason
-            found.setdefault((kernel.name, contender.name), (status, note))
-        found |= {(kernel.name, f"+{name}"): ("broken", why) for name, why in kernel.left_out.items()}
-    found |= {(name, ""): ("broken", why) for name, why in (broken | registry.stray_providers()).items()}
+            entries.append(_Entry(kernel.name, contender.name, status, note))
+        entries += [_Entry(kernel.name, name, "broken", why) for name, why in kernel.left_out.items()]
+    entries += [_Entry(name, "", "broken", why) for name, why in (broken | registry.stray_providers()).items()]
 
-    columns = ("kernel", "provider", "status", "note")
-    rows = [(*names, *state) for names, state in found.items()]
-    summaries = [f"{kernel.name}: {kernel.plugin.summary}" for kernel in kernels if kernel.plugin.summary]
-    section = Section(f"Kernels on {device}", columns, list(rows), text_columns=4, notes=summaries)
-    emit(output_format, [dict(zip(columns, row, strict=True)) for row in rows], [section])
+    summaries = {kernel.name: kernel.plugin.summary for kernel in kernels}
+    section = _section(f"Kernels on {device}", summaries, entries)
+    emit(output_format, [entry._asdict() for entry in entries], [section])
+
+
+def _section(title: str, summaries: Mapping[str, str], entries: Sequence[_Entry]) -> Section:
+    section = Section(title, ("kernel", "what it is", "providers"), [], text_columns=3)
+    for own in grouped(entries, lambda entry: entry.kernel):
+        providers = ", ".join(_MARKED[e.status].format(e.provider) for e in own if e.provider)
+        section.rows.append((own[0].kernel, summaries.get(own[0].kernel, "broken"), providers))
+    if notes := [entry.note for entry in entries if entry.status == "interpreter"]:
+        section.notes.append(f"* {notes[0]}")
+    for alike in grouped((e for e in entries if e.status == "unavailable"), lambda entry: entry.note):
+        section.notes.append(f"({', '.join(dict.fromkeys(e.provider for e in alike))}): {alike[0].note}")
+    section.notes += [entry.note for entry in entries if entry.status == "broken"]
+    return section

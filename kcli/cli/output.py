@@ -124,7 +124,8 @@ def _print_table(section: Section) -> None:
     console.print(Text(printable(section.title), style="bold"))
     if section.subtitle:
         console.print(Text(printable(section.subtitle)))
-    console.print(table)
+    if rows:
+        console.print(table)
     if hidden := len(section.rows) - len(rows):
         print(f"And {hidden:,} more lines, which the other formats show.")
     for note in section.notes:

@@ -41,7 +41,8 @@ def check_sections(checks: Sequence["Check"]) -> list[Section]:
         counts = tally(check.status for check in group)
         title = f"{words(first.kernel, first.stage)}, provider {first.provider}: {counts}"
         section = Section(title, ("status", "margin", "case"), [], text_columns=3)
-        for check in group:
+        left = [c for c in group if c.status != "ok" and not is_failure(c.status, "kernel")]
+        for check in (check for check in group if check not in left):
             remark = words(check.checked_part and f"checked {check.checked_part}", _figures(check.figures))
             section.rows.append(
                 (check.status, _percent(check.margin), words(check.case, remark and f"({remark})"))
@@ -49,8 +50,8 @@ def check_sections(checks: Sequence["Check"]) -> list[Section]:
             if is_failure(check.status, "kernel"):
                 section.notes.append(f"{check.status} at {check.case}: {check.reason}")
                 section.commands.append(check.repeat)
-        left = [f"({c.reason})" for c in group if c.status != "ok" and not is_failure(c.status, "kernel")]
-        section.notes += [f"{count} not run {reason}" for reason, count in collections.Counter(left).items()]
+        reasons = collections.Counter(check.reason for check in left)
+        section.notes += [f"{count} not run ({reason})" for reason, count in reasons.items()]
         sections.append(section)
     return sections
 

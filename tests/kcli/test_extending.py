@@ -57,10 +57,7 @@ def test_the_page_starts_a_kernel(tmp_path, monkeypatch):
 
 def test_the_page_adds_a_decoder(tmp_path, monkeypatch):
     user = follow("Race your decoder against ours", tmp_path, monkeypatch)
-    (check,) = [line for line in user.printed if "verify" in line]
-    assert {(r["provider"], r["status"]) for r in json.loads(user.run(f"{check} --format json"))} == {
-        ("mine", "ok")
-    }
+    assert re.search(r"provider mine: \d+ ok", user.printed["kcli verify decode --provider mine"])
     rows = {row["provider"]: row for row in json.loads(user.run("kcli results show --format json"))}
     assert rows["mine"]["role"] == "peer"
     assert rows["mine"]["status"] == ("ok" if DEVICE.type == "cuda" else "skipped")
@@ -72,8 +69,9 @@ def test_a_new_package_is_clean_code_under_any_name(name, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     assert kcli("new", name).code == 0
     assert (tmp_path / name / "src" / name.lower() / "kernel.py").is_file()
+    monkeypatch.chdir(name)
     for command in (["check", "--select", "E,F,I,B"], ["format", "--check"]):
-        result = run_python("-m", "ruff", *command, "--no-cache", name)
+        result = run_python("-m", "ruff", *command, "--no-cache")
         assert result.returncode == 0, result.stdout
 
 
@@ -140,7 +138,9 @@ def test_an_added_provider_is_checked_before_it_is_timed(factor, status, add, be
 
 def test_a_provider_can_join_one_stage(add, install):
     whole = toy.plugin()
-    piece = Stage(inputs=whole.inputs, reference=whole.reference, providers={"own": Provider(whole.reference)})
+    piece = Stage(
+        inputs=whole.inputs, reference=whole.reference, providers={"own": Provider(whole.reference)}
+    )
     install(toy=toy.plugin(stages={"piece": piece}))
     add("toy.piece.rival", "provider = toy.plugin().reference")
     stages = registry.load("toy").stages
