@@ -56,12 +56,6 @@ def case_fields(case_type: type[Any]) -> list[CaseField]:
     return fields
 
 
-def parse_settings(case_type: type[Any], typed: Mapping[str, str]) -> dict[str, Any]:
-    return {
-        field.name: field.parse(typed[field.name]) for field in case_fields(case_type) if field.name in typed
-    }
-
-
 def make_case(case_type: type[Any], settings: Mapping[str, Any]) -> Any:
     try:
         return case_type(**settings)

@@ -44,7 +44,9 @@ def list_kernels(
                 status, note = "unavailable", failure.reason
             entries.append(_Entry(kernel.name, contender.name, status, note))
         entries += [_Entry(kernel.name, name, "broken", why) for name, why in kernel.left_out.items()]
-    entries += [_Entry(name, "", "broken", why) for name, why in (broken | registry.stray_providers()).items()]
+    entries += [
+        _Entry(name, "", "broken", why) for name, why in (broken | registry.stray_providers()).items()
+    ]
 
     summaries = {kernel.name: kernel.plugin.summary for kernel in kernels}
     section = _section(f"Kernels on {device}", summaries, entries)

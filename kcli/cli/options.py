@@ -23,6 +23,12 @@ def _known_sweep_mode(text: str | None) -> str | None:
     return None if text is None else match_name("sweep mode", text, SWEEP_MODES)
 
 
+def _usable_seed(seed: int) -> int:
+    if not 0 <= seed <= 2**62:
+        raise InputError(f"--seed is {seed}, but must be from 0 to 2^62")
+    return seed
+
+
 def _storable_tag(text: str | None) -> str | None:
     if text and text.encode(errors="replace").decode() != text:
         raise InputError(f"--tag is {text!r}, which is not valid UTF-8")
@@ -33,7 +39,7 @@ Format = Annotated[
     str, typer.Option("--format", metavar="|".join(FORMATS), callback=_known_format, help="How to print.")
 ]
 Device = Annotated[str, typer.Option("--device", metavar="auto|cpu|cuda:N", help="Where to run.")]
-Seed = Annotated[int, typer.Option("--seed", metavar="N", min=0, max=2**62, help="Seeds the inputs.")]
+Seed = Annotated[int, typer.Option("--seed", metavar="N", callback=_usable_seed, help="Seeds the inputs.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks.")]
 KernelName = Annotated[
     str | None, typer.Argument(metavar="KERNEL", help="One that `kcli list` shows.", show_default=False)
@@ -84,6 +90,14 @@ def choose(kind: str, typed: Sequence[str] | None, names: Iterable[str]) -> list
     """The names in an option that may be repeated, or hold a list."""
     known = list(dict.fromkeys(names))
     return [match_name(kind, piece, known) for text in typed or () for piece in split_list(text)]
+
+
+def choose_metrics(typed: Sequence[str]) -> list[str]:
+    """With "all" left in, since it asks only for those that the rows have."""
+    from kcli.plot.metrics import METRICS
+
+    respelt = [text.lower().replace("speedup", "speed-up") for text in typed]
+    return list(dict.fromkeys(choose("metric", respelt, [*METRICS, "all"])))
 
 
 def choose_providers(typed: Sequence[str] | None, kernels: Sequence["Kernel"]) -> list[str]:

@@ -145,7 +145,7 @@ def _markdown_table(section: Section) -> str:
     blocks = [
         f"### {markdown(section.title)}",
         markdown(section.subtitle),
-        "\n".join(table),
+        "\n".join(table) if section.rows else "",
         "\n".join(f"- {markdown(note)}" for note in section.notes),
         "\n".join(["```", *section.commands, "```"]) if section.commands else "",
     ]

@@ -10,7 +10,6 @@ import typer
 from kcli.cli import options
 from kcli.cli.output import notice
 from kcli.errors import InputError, match_name
-from kcli.spelling import split_list
 
 FIELDS_AS_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
 _IMAGE_FORMATS = ("png", "svg")
@@ -62,12 +61,7 @@ def plot(
     from kcli.results import selection
 
     kernel, fields = _kernel_and_fields(words or [])
-    typed = [
-        name.lower().replace("speedup", "speed-up")
-        for text in metric or ["speed"]
-        for name in split_list(text)
-    ]
-    metrics = list(dict.fromkeys(options.choose("metric", typed, [*METRICS, "all"])))
+    metrics = options.choose_metrics(metric or ["speed"])
     wanted = Wanted(
         list(METRICS) if "all" in metrics else metrics, x, sweep_mode, bool(mode), bool(tag or run),
         match_name("format", file_format.lstrip("."), _IMAGE_FORMATS),

@@ -18,13 +18,19 @@ def report(
         typer.Option("--output", "-o", metavar="FILE", help="Else report.md in the results folder."),
     ] = None,
     debug: options.Debug = False,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="To draw: speed, memory, bandwidth or speed-up. Else all."),
+    ] = None,
 ) -> None:
     """Write one Markdown page with every kernel's tables and pictures."""
     import polars as pl
 
     from kcli.cli.page import write_page
+    from kcli.plot.metrics import METRICS
     from kcli.results import selection
 
+    metrics = options.choose_metrics(metric or ["all"])
     folder = options.path(results)
     path = folder / "report.md" if output is None else options.path(output, "--output")
     if path.suffix.lower() != ".md":
@@ -35,5 +41,5 @@ def report(
     rows = selection.narrow_all(rows, kernel=kernel, tag=[tag] if tag else None, device=device)
     if rows.is_empty():
         raise InputError("every stored row has a tag, so give one")
-    write_page(rows, path)
+    write_page(rows, path, list(METRICS) if "all" in metrics else metrics)
     print(path)

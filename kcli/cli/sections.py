@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kcli.cli.output import Section
-from kcli.cli.wording import grouped, number, tally, words
+from kcli.cli.wording import grouped, mebibytes, number, percent, tally, words
 from kcli.results.schema import Row
 from kcli.spelling import describe
 from kcli.statuses import is_failure
@@ -26,10 +26,6 @@ _FLAGS = {
 }
 
 
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
-
-
 def _figures(figures: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
 
@@ -45,7 +41,7 @@ def check_sections(checks: Sequence["Check"]) -> list[Section]:
         for check in (check for check in group if check not in left):
             remark = words(check.checked_part and f"checked {check.checked_part}", _figures(check.figures))
             section.rows.append(
-                (check.status, _percent(check.margin), words(check.case, remark and f"({remark})"))
+                (check.status, percent(check.margin), words(check.case, remark and f"({remark})"))
             )
             if is_failure(check.status, "kernel"):
                 section.notes.append(f"{check.status} at {check.case}: {check.reason}")
@@ -53,6 +49,8 @@ def check_sections(checks: Sequence["Check"]) -> list[Section]:
         reasons = collections.Counter(check.reason for check in left)
         section.notes += [f"{count} not run ({reason})" for reason, count in reasons.items()]
         sections.append(section)
+    if any(check.margin is not None for check in checks):
+        sections[-1].notes.append("The margin is the share of the allowed error that was not used.")
     return sections
 
 
@@ -105,10 +103,17 @@ def _against_floors(rows: Sequence[Row]) -> list[str]:
 def _bench_cells(row: Row) -> Sequence[str]:
     if row.status != "ok":
         return (row.provider, row.status, *[""] * (len(_BENCH_COLUMNS) - 2))
-    memory = None if row.peak_memory_bytes is None else row.peak_memory_bytes / 2**20
-    numbers = (row.median_us, row.p20_us, row.p80_us, row.host_us, memory, row.gb_per_s, row.tflop_per_s)
+    times = map(number, (row.median_us, row.p20_us, row.p80_us, row.host_us))
+    rates = map(number, (row.gb_per_s, row.tflop_per_s))
     speedup = "floor" if row.role == "floor" else number(row.speedup) + ("×" if row.speedup else "")
-    return (row.provider, *map(number, numbers), _percent(row.ceiling_share), speedup)
+    return (
+        row.provider,
+        *times,
+        mebibytes(row.peak_memory_bytes),
+        *rates,
+        percent(row.ceiling_share),
+        speedup,
+    )
 
 
 def _remarks(row: Row) -> str:

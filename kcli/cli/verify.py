@@ -22,7 +22,7 @@ Suites = Sequence[tuple["Kernel", Sequence[Any]]]
 def verify(
     context: typer.Context,
     kernel_name: Annotated[
-        str | None, typer.Argument(metavar="[KERNEL]", help="All of them if left out.", show_default=False)
+        str | None, typer.Argument(metavar="KERNEL", help="All of them if left out.", show_default=False)
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Add the kernel's long list of cases.")] = False,
     audit: Annotated[

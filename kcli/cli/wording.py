@@ -24,5 +24,13 @@ def number(value: float | None) -> str:
     return f"{value:.0f}" if value >= 999.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
 
 
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def mebibytes(size: int | None) -> str:
+    return number(None if size is None else size / 2**20)
+
+
 def tally(statuses: Iterable[str]) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in collections.Counter(statuses).items())

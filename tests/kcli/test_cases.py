@@ -22,6 +22,10 @@ class Case:
     path: str = "it's $here"
 
 
+def parse(name, text):
+    return next(field for field in cases.case_fields(Case) if field.name == name).parse(text)
+
+
 @pytest.mark.parametrize(
     ("field", "spellings", "value"),
     [
@@ -41,9 +45,7 @@ class Case:
     ],
 )
 def test_spellings_of_one_value(field, spellings, value):
-    assert [cases.parse_settings(Case, {field: text})[field] for text in spellings] == [value] * len(
-        spellings
-    )
+    assert [parse(field, text) for text in spellings] == [value] * len(spellings)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_spellings_of_one_value(field, spellings, value):
 )
 def test_bad_values_name_the_cause(field, text, message):
     with pytest.raises(InputError, match=message):
-        cases.parse_settings(Case, {field: text})
+        parse(field, text)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,7 @@ def test_bad_values_name_the_cause(field, text, message):
 )
 def test_a_case_survives_being_written_as_options(case):
     typed = dict(option.removeprefix("--").split("=", 1) for option in shlex.split(cases.as_options(case)))
-    assert Case(**cases.parse_settings(Case, typed)) == case
+    assert Case(**{name: parse(name, text) for name, text in typed.items()}) == case
 
 
 def test_settings_apply_to_every_case_once():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kcli.plot import files
+from tests.kcli import toy
 from tests.kcli.stored import row, store
 from tests.support import run_python
 
@@ -213,8 +214,36 @@ def test_the_report_holds_every_kernels_table_and_pictures(kcli, tmp_path):
     pictures = re.findall(r"!\[.*\]\((\S+)\)", page.read_text())
     assert len(pictures) == 8
     assert all((tmp_path / picture.replace("%20", " ")).is_file() for picture in pictures)
-    assert page.read_text().count("| 64 | 64.0 | 255.9 | 4.00× |") == 2
-    assert "| 16 |" not in page.read_text()
+    assert page.read_text().count("| --dtype bf16 --length 64 | 64.0 | 255.9 | 4.00× |") == 2
+    assert "--length 16 " not in page.read_text()
+    assert "In none of these cases." in page.read_text()
+
+
+def test_the_report_sums_up_each_peer_and_lists_every_case_that_one_wins(kcli):
+    times = {(1, "kcli"): 10, (1, "rival"): 80, (2, "kcli"): 10, (2, "rival"): 5, (4, "kcli"): 10}
+    extra = {"defaults": {"length": 1, "dtype": "bf16"}}
+    rows = [row(time, *case, noise=0, extra=extra) for case, time in times.items()]
+    rows += [row(1, 2, "copy", role="floor"), row(length=4, provider="rival", status="wrong", reason="no")]
+    store(rows)
+    page = Path(kcli("report --metric Speed").out.strip()).read_text()
+    summary = [line for line in page.split("\n## ")[1].splitlines() if line.startswith("| uninstalled")]
+    assert summary == [
+        "| uninstalled | forward | rival | 2 | 1 | 0.50× | 2.00× | 8.00× |",
+        "| uninstalled | forward | --length 2 | rival | 10.0 | 5.00 | 0.500× |",
+    ]
+    assert page.count("![") == 1
+
+
+def test_the_reports_commands_repeat_its_cases(kcli, install):
+    install(toy=toy.plugin())
+    (first,) = kcli("bench toy --rows 3 --dtype fp16 --seed 5 --format json").records
+    page = Path(kcli("report --metric speed").out.strip()).read_text()
+    command, typed = (
+        re.search(r"^kcli (.*) OPTIONS$", page, re.M)[1],
+        re.search(r"^\| (--.*?) \|", page, re.M)[1],
+    )
+    (again,) = kcli(f"{command} {typed} --format json").records
+    assert (again["params"], again["seed"]) == (first["params"], 5)
 
 
 @pytest.mark.parametrize("line", ["plot uninstalled", "compare a a", "results show", "report"])
