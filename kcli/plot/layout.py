@@ -129,14 +129,8 @@ def arrange(rows: pl.DataFrame, axis: Axis, keep_tags: bool, notice: Notice) -> 
     rows = one_source(rows, rows.sort("swept", maintain_order=True), keep_tags, notice)
     rows = newest(rows.with_columns(pl.col("swept").any().over("family")))
 
-    families = rows.group_by("family").agg(
-        pl.col("swept").any(), points=pl.col("x").n_unique(), last=pl.col("timestamp").max()
-    )
-    # Cases that were only benchmarked on their own do not get a panel beside a sweep's.
-    for preferred in (pl.col("swept"), pl.col("points") > 1):
-        if len(better := families.filter(preferred)):
-            families = better
-    chosen = families.sort("last", "family", descending=True)["family"][:MAX_PANELS].to_list()
+    families = _families_to_show(rows)
+    chosen = families[:MAX_PANELS]
     rows = rows.filter(pl.col("family").is_in(chosen))
     settings = {family: dict(placed.families[family]) for family in chosen}
     names = sorted({name for setting in settings.values() for name in setting})
@@ -149,27 +143,53 @@ def arrange(rows: pl.DataFrame, axis: Axis, keep_tags: bool, notice: Notice) -> 
     if rows.select(pl.col("code").n_unique().over("tag").max()).item() > 1:
         notice("These rows come from several versions of the kernel's source. --run picks one.")
 
-    present = rows["x"].unique(maintain_order=True).to_list()
-    if all(type(placed.values[x]) in (int, float) for x in present):
-        present.sort(key=lambda x: placed.values[x])
-    elif len(present) > (most := MAX_NAMED_CASES if axis.names_cases else MAX_BARS):
-        notice(f"Showing the newest {most} of {len(present):,} values of {axis.name}.")
-        present = present[-most:]
+    present = _points_to_show(rows, axis, placed.values, notice)
     positions = pl.DataFrame({"x": present}).with_row_index("position")
     rows = rows.join(positions, on="x", maintain_order="left")
 
     titles = {family: describe({name: settings[family].get(name) for name in differing}) for family in chosen}
     in_order = sorted(chosen, key=lambda family: [sort_key(settings[family].get(name)) for name in differing])
-    cases = [json.loads(case) for case in distinct(rows, "case")[:1000]]
-    fixed = {name: value for name, value in cases[0].items() if all(c.get(name) == value for c in cases)}
-    if len(models := rows[MODEL].unique()) == 1 and models[0] and axis.name != MODEL:
-        fixed = {MODEL: models[0]} | fixed
     return Layout(
         axis,
         [placed.values[x] for x in present],
         [Panel(titles[family], rows.filter(family=family)) for family in in_order],
-        {name: value for name, value in fixed.items() if name not in (*differing, *axis.fields)},
+        {
+            name: value
+            for name, value in _shared_fields(rows, axis).items()
+            if name not in (*differing, *axis.fields)
+        },
     )
+
+
+def _families_to_show(rows: pl.DataFrame) -> list[int]:
+    """Newest first. A family is the cases that differ only along the axis."""
+    families = rows.group_by("family").agg(
+        pl.col("swept").any(), points=pl.col("x").n_unique(), last=pl.col("timestamp").max()
+    )
+    # Cases that were only benchmarked on their own do not get a panel beside a sweep's.
+    for preferred in (pl.col("swept"), pl.col("points") > 1):
+        if len(better := families.filter(preferred)):
+            families = better
+    return families.sort("last", "family", descending=True)["family"].to_list()
+
+
+def _points_to_show(rows: pl.DataFrame, axis: Axis, values: Sequence[Any], notice: Notice) -> list[int]:
+    """Indices into `values`, from left to right."""
+    present = rows["x"].unique(maintain_order=True).to_list()
+    if all(type(values[x]) in (int, float) for x in present):
+        present.sort(key=lambda x: values[x])
+    elif len(present) > (most := MAX_NAMED_CASES if axis.names_cases else MAX_BARS):
+        notice(f"Showing the newest {most} of {len(present):,} values of {axis.name}.")
+        present = present[-most:]
+    return present
+
+
+def _shared_fields(rows: pl.DataFrame, axis: Axis) -> dict[str, Any]:
+    cases = [json.loads(case) for case in distinct(rows, "case")[:1000]]
+    fixed = {name: value for name, value in cases[0].items() if all(c.get(name) == value for c in cases)}
+    if len(models := rows[MODEL].unique()) == 1 and models[0] and axis.name != MODEL:
+        fixed = {MODEL: models[0]} | fixed
+    return fixed
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Checks on callers' tensors. An error names the argument, what it got and what it needs."""
 
 import math
+import operator
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+Size = int | tuple[int, int]
 
 
 def check_tensor(
@@ -60,6 +63,17 @@ def check_number(name: str, value: object) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{name} is {value}, but must be finite")
     return float(value)
+
+
+def as_pair(name: str, size: Size, *, least: int) -> tuple[int, int]:
+    """(query axis, key axis) from one integer or two."""
+    rows, cols = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
+    if not (hasattr(rows, "__index__") and hasattr(cols, "__index__")):
+        raise TypeError(f"{name} is {size!r}, but must be an integer or a pair of integers")
+    rows, cols = operator.index(rows), operator.index(cols)
+    if rows < least or cols < least:
+        raise ValueError(f"{name} is {size}, but must be at least {least}")
+    return rows, cols
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:

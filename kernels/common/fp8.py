@@ -25,9 +25,9 @@ def to_fp8(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def from_fp8(code: tl.tensor, FORMAT: tl.constexpr, HAS_CAST: tl.constexpr) -> tl.tensor:
+def from_fp8(code: tl.tensor, FORMAT: tl.constexpr, HAS_FP8_CAST: tl.constexpr) -> tl.tensor:
     """Bytes as fp16, which holds every fp8 value."""
-    if HAS_CAST:
+    if HAS_FP8_CAST:
         return code.to(tl.float8e4nv if FORMAT == "e4m3" else tl.float8e5, bitcast=True).to(tl.float16)
     elif FORMAT == "e5m2":
         return (code.to(tl.uint16) << 8).to(tl.float16, bitcast=True)

@@ -74,9 +74,8 @@ class Launch:
             )  # fmt: skip
         elif all(self._grid):
             tensors = tuple(t if t is None or t.itemsize > 1 else t.view(torch.uint8) for t in tensors)
-            if compiled := self._kernel[self._grid](
-                *tensors, **self._arguments
-            ):  # the interpreter gives None
+            # The interpreter gives None.
+            if compiled := self._kernel[self._grid](*tensors, **self._arguments):
                 driver = triton.runtime.driver.active
                 stream = functools.partial(driver.get_current_stream, driver.get_current_device())
                 self._variants[key] = compiled, stream

@@ -30,8 +30,8 @@ def find_pages(table: tl.tuple, first_key: tl.tensor, end_key: tl.tensor, SIZES:
 
 
 @triton.jit
-def widen(stored: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr, HAS_CAST: tl.constexpr) -> tl.tensor:
+def widen(stored: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr, HAS_FP8_CAST: tl.constexpr) -> tl.tensor:
     """Of pairs of fp8 channels, this takes the first."""
     if FP8 is not None:
-        stored = from_fp8(stored.to(tl.uint8), FP8, HAS_CAST).to(dtype)
+        stored = from_fp8(stored.to(tl.uint8), FP8, HAS_FP8_CAST).to(dtype)
     return stored

@@ -7,9 +7,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, autocast, check_tensor
+from kcli.kernels.common.arguments import FLOAT_DTYPES, Size, as_pair, autocast, check_tensor
 from kcli.kernels.mta.operation import attend
-from kcli.kernels.mta.options import Convolution, Size, as_pair, check_channels
+from kcli.kernels.mta.options import Convolution, check_channels
 
 
 def multi_token_attention(
@@ -73,7 +73,7 @@ def multi_token_attention(
         _warn_once_of_lookahead()
     top = reach_rows if causal_conv else pad_rows
     conv = Convolution(top, pad_cols, *strides, *dilations, operator.index(groups), out_rows)
-    return attend(scores, weight, bias, conv, bool(sparse))
+    return attend(scores, weight, bias, list(conv), bool(sparse))
 
 
 @functools.cache

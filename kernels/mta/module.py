@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from kcli.kernels.common.arguments import Size, as_pair
 from kcli.kernels.mta.function import multi_token_attention
-from kcli.kernels.mta.options import Size, as_pair, check_channels
+from kcli.kernels.mta.options import check_channels
 
 
 class MultiTokenAttention(nn.Module):

@@ -1,29 +1,17 @@
-"""The forward and backward passes, tied to autograd twice.
+"""The forward and backward passes, as one differentiable operation."""
 
-`torch.compile` needs registered operations. Eager calls skip their dispatch, which costs more than a launch.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from kcli.kernels.common.differentiable import Backward, Gradients, differentiable
 from kcli.kernels.common.launch import launch_guard
 from kcli.kernels.mta.band import band_matrix, plan_band
 from kcli.kernels.mta.convolve import convolve_probs, scores_grad
 from kcli.kernels.mta.options import Convolution
 from kcli.kernels.mta.row_stats import empty_stats, row_stats
 from kcli.kernels.mta.weight_grad import weight_grads_and_means
-
-
-def attend(scores: Tensor, weight: Tensor, bias: Tensor | None, conv: Convolution, sparse: bool) -> Tensor:
-    out: Tensor
-    if torch.compiler.is_compiling():
-        out, _ = forward_op(scores, weight, bias, list(conv), sparse)
-    else:
-        out = _Eager.apply(scores, weight, bias, conv, sparse)
-    return out
 
 
 def _forward(
@@ -57,9 +45,12 @@ def _backward(
         return grads if means is None else [scores_grad(grad_out, scores, stats, means, matrix, band), *grads]
 
 
-def _gradients(
-    backward: Callable[..., list[Tensor]], ctx: Any, grad_out: Tensor
-) -> tuple[Tensor | None, ...]:
+def _save(ctx: Any, inputs: tuple[Any, ...], stats: Tensor) -> None:
+    scores, weight, _, ctx.conv, _ = inputs
+    ctx.save_for_backward(scores, stats, weight)
+
+
+def _gradients(backward: Backward, ctx: Any, grad_out: Tensor) -> Gradients:
     scores, weight, bias = ctx.needs_input_grad[:3]
     grads = backward(grad_out, *ctx.saved_tensors, ctx.conv, scores, weight or bias)
     return (
@@ -71,27 +62,6 @@ def _gradients(
     )
 
 
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, scores: Tensor, weight: Tensor, bias: Tensor | None, conv: Convolution, sparse: bool
-    ) -> Tensor:
-        out, stats = _forward(scores, weight, bias, conv, sparse)
-        ctx.save_for_backward(scores, stats, weight)
-        ctx.conv = conv
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(_backward, ctx, grad_out)
-
-
-forward_op = torch.library.custom_op("kcli::multi_token_attention", _forward, mutates_args=())
-backward_op = torch.library.custom_op("kcli::multi_token_attention_backward", _backward, mutates_args=())
-
-
-@forward_op.register_fake
 def _forward_shapes(
     scores: Tensor, weight: Tensor, bias: Tensor | None, conv: Sequence[int], sparse: bool
 ) -> tuple[Tensor, Tensor]:
@@ -99,7 +69,6 @@ def _forward_shapes(
     return weight.new_empty((scores.shape[0], weight.shape[0], side, side)), empty_stats(scores, sparse)
 
 
-@backward_op.register_fake
 def _backward_shapes(
     grad_out: Tensor,
     scores: Tensor,
@@ -115,12 +84,7 @@ def _backward_shapes(
     return grads
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    scores, weight, _, ctx.conv, _ = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(scores, output[1], weight)
-
-
-forward_op.register_autograd(
-    lambda ctx, grad_out, _: _gradients(backward_op, ctx, grad_out), setup_context=_save
-)
+attend = differentiable(
+    "multi_token_attention", _forward, _backward,
+    forward_shapes=_forward_shapes, backward_shapes=_backward_shapes, save=_save, gradients=_gradients,
+)  # fmt: skip

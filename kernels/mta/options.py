@@ -1,10 +1,6 @@
 """The convolution options that the function and the module share."""
 
-import operator
-from collections.abc import Sequence
 from typing import NamedTuple
-
-Size = int | tuple[int, int]
 
 
 class Convolution(NamedTuple):
@@ -18,17 +14,6 @@ class Convolution(NamedTuple):
     col_dilation: int
     groups: int
     out_length: int
-
-
-def as_pair(name: str, size: Size, *, least: int) -> tuple[int, int]:
-    """(query axis, key axis) from one integer or two."""
-    rows, cols = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
-    if not (hasattr(rows, "__index__") and hasattr(cols, "__index__")):
-        raise TypeError(f"{name} is {size!r}, but must be an integer or a pair of integers")
-    rows, cols = operator.index(rows), operator.index(cols)
-    if rows < least or cols < least:
-        raise ValueError(f"{name} is {size}, but must be at least {least}")
-    return rows, cols
 
 
 def check_channels(in_channels: int, out_channels: int, groups: int) -> None:

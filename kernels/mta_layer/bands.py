@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.launch import INTERPRETING
+from kcli.kernels.common.launch import INTERPRETING, ceil_div
 from kcli.kernels.common.prepared import remember
 
 _GRAIN_BITS = tl.constexpr(6)
@@ -72,7 +72,7 @@ def plan_bands(batch: int, heads: int, queries: int, keys: int, context: int, el
     whole = Band(1, heads, first_query, first_query, keys)
     if whole.size <= room or queries <= LEAST_ROWS:
         most = max(1, room // whole.size)
-        step = -(-batch // -(-batch // most))  # even groups
+        step = ceil_div(batch, ceil_div(batch, most))  # even groups
         groups = [
             (slice(start, start + step), [whole._replace(sequences=min(step, batch - start))])
             for start in range(0, batch, step)

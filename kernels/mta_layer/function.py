@@ -38,7 +38,7 @@ def mta_attention(
     Returns q's shape. Gradients go to every tensor, and memory grows linearly in L. Under autocast all
     tensors take its dtype.
     """
-    check_tensor("q", q, ("batch", "heads", "queries", "head size"), FLOAT_DTYPES)
+    check_tensor("q", q, ("batch", "heads", "queries", "head_dim"), FLOAT_DTYPES)
     weights = Weights(pre_conv, pre_mix, post_conv, post_mix)
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         dtype = torch.get_autocast_dtype(q.device.type)
@@ -49,7 +49,7 @@ def mta_attention(
     if q.dtype == torch.float32 and heads > MAX_HEADS // 2:
         raise ValueError(f"there are {heads} heads, but fp32 allows {MAX_HEADS // 2}: use fp16 or bf16")
     like_q = (q.dtype,), q.device
-    check_tensor("k", k, (batch, "KV heads", "L", head_dim), *like_q)
+    check_tensor("k", k, (batch, "kv_heads", "keys", head_dim), *like_q)
     check_tensor("v", v, k.shape, *like_q)
     _, kv_heads, keys, _ = k.shape
     if kv_heads == 0 or heads % kv_heads:
@@ -65,7 +65,7 @@ def mta_attention(
     for name, mix in (("pre_mix", weights.pre_mix), ("post_mix", weights.post_mix)):
         if mix is not None:
             check_tensor(name, mix, (heads, heads), *like_q)
-    return attend(q, k, v, weights, head_dim**-0.5 if scale is None else check_number("scale", scale))
+    return attend(q, k, v, *weights, head_dim**-0.5 if scale is None else check_number("scale", scale))
 
 
 def check_sizes(heads: int, head_dim: int) -> None:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, check_tensor
-from kcli.kernels.mta.options import Size, as_pair
+from kcli.kernels.common.arguments import FLOAT_DTYPES, Size, as_pair, check_tensor
 from kcli.kernels.mta_layer.function import check_conv_size, check_sizes, mta_attention
 from kcli.kernels.mta_layer.passes import reach
 

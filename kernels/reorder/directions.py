@@ -63,7 +63,7 @@ def directions_kernel(
     cells: tl.tensor,
     first_row: tl.tensor,
     cuts: tl.tensor,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     head, node = own_head(heads_in_all)
@@ -71,17 +71,17 @@ def directions_kernel(
     index, weight = tl.arange(0, LANDMARKS), blocks * (BLOCK // LANDMARKS)
     ids = tl.load(order_ptr + head * cells + first * BLOCK + index * weight + weight // 2)
     if tl.load(scale_ptr + head) == 0:
-        images = tl.load(rows_at(x_ptr, strides, heads, head, ids, D)).to(tl.float32)
+        images = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM)).to(tl.float32)
     else:
-        images = tl.zeros([LANDMARKS, D], tl.float32)
-        for dim in range(0, D, CHUNK):  # in chunks, so that many programs fit on a processor
+        images = tl.zeros([LANDMARKS, HEAD_DIM], tl.float32)
+        for dim in range(0, HEAD_DIM, CHUNK):  # in chunks, so that many programs fit on a processor
             chunk = tl.load(
                 rows_at(x_ptr + tl.cast(dim, tl.int64) * strides[3], strides, heads, head, ids, CHUNK)
             )
-            high_ptr, low_ptr = pieces_at(pieces_ptr, head, dim + tl.arange(0, CHUNK), D)
+            high_ptr, low_ptr = pieces_at(pieces_ptr, head, dim + tl.arange(0, CHUNK), HEAD_DIM)
             images = times_pieces(chunk, tl.load(high_ptr), tl.load(low_ptr), images)
 
-    landmarks = tl.load(rows_at(x_ptr, strides, heads, head, ids, D)).to(tl.float32)
+    landmarks = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM)).to(tl.float32)
     products = dot(images, tl.trans(landmarks), tl.zeros([LANDMARKS, LANDMARKS], tl.float32))
     products = (products + tl.trans(products)) * 0.5  # rounding must not break a tie between equal pairs
     squares = tl.sum(tl.where(index[:, None] == index[None, :], products, 0.0), 1)
@@ -98,10 +98,11 @@ def directions_kernel(
         inherited = tl.where(slot == 2 * cut, left[None, :], inherited)
         inherited = tl.where(slot == 2 * cut + 1, (weights - left)[None, :], inherited)
 
-    directions = dot(mixtures, images, tl.zeros([CUT_SLOTS, D], tl.float32))
+    directions = dot(mixtures, images, tl.zeros([CUT_SLOTS, HEAD_DIM], tl.float32))
     # Only a direction's sense matters, and at this size fp16 holds it.
     directions /= tl.maximum(tl.max(tl.abs(directions), 1), 1e-30)[:, None]
-    directions_ptr += (tl.program_id(0).to(tl.int64) * cuts + slot - 1) * D + tl.arange(0, D)[None, :]
+    dims = tl.arange(0, HEAD_DIM)
+    directions_ptr += (tl.program_id(0).to(tl.int64) * cuts + slot - 1) * HEAD_DIM + dims[None, :]
     tl.store(directions_ptr, directions, slot <= cuts)
 
 
@@ -112,6 +113,6 @@ def find_directions(x: Tensor, metric: Metric, order: Tensor, table: Tensor, rou
     directions = x.new_empty((round_.nodes.rows, batch * heads, cuts, head_dim), dtype=torch.float32)
     directions_kernel[(round_.nodes.rows * batch * heads,)](
         x, *metric, order, table, directions, x.stride(), heads, batch * heads, cells, round_.nodes.first_row,
-        cuts, D=head_dim, CHUNK=32, num_warps=2, num_stages=2, **COMPILER_OPTIONS,
+        cuts, HEAD_DIM=head_dim, CHUNK=32, num_warps=2, num_stages=2, **COMPILER_OPTIONS,
     )  # fmt: skip
     return directions

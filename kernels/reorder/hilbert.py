@@ -41,7 +41,7 @@ def cached_sample(grid: tuple[int, ...], count: int) -> Tensor:
 
 def _sample(grid: tuple[int, ...], count: int) -> np.ndarray:
     midpoints = (2 * np.arange(count) + 1) * math.prod(grid) // (2 * max(count, 1))
-    return _curve_ranks(grid).argsort()[midpoints]
+    return np.take(_curve_ranks(grid).argsort(), midpoints)
 
 
 def _curve_ranks(grid: tuple[int, ...]) -> np.ndarray:

@@ -43,11 +43,15 @@ def own_head(heads_in_all: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def rows_at(
-    x_ptr: tl.tensor, strides: tl.tuple, heads: tl.tensor, head: tl.tensor, ids: tl.tensor, D: tl.constexpr
+    x_ptr: tl.tensor,
+    strides: tl.tuple,
+    heads: tl.tensor,
+    head: tl.tensor,
+    ids: tl.tensor,
+    HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     """Pointers [ids, D] into a tensor [batch, tokens, heads, D]."""
     stride_batch, stride_token, stride_head, stride_dim = strides
     x_ptr += head // heads * stride_batch + head % heads * stride_head
-    return (
-        x_ptr + ids.to(tl.int64)[:, None] * stride_token + tl.arange(0, D).to(tl.int64)[None, :] * stride_dim
-    )
+    dims = tl.arange(0, HEAD_DIM).to(tl.int64)
+    return x_ptr + ids.to(tl.int64)[:, None] * stride_token + dims[None, :] * stride_dim

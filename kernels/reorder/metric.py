@@ -49,9 +49,10 @@ def times_pieces(rows: tl.tensor, high: tl.tensor, low: tl.tensor, acc: tl.tenso
 
 
 @triton.jit
-def pieces_at(pieces_ptr: tl.tensor, head: tl.tensor, rows: tl.tensor, D: tl.constexpr) -> tl.tuple:
-    high_ptr = pieces_ptr + head * (2 * D * D) + rows[:, None] * D + tl.arange(0, D)[None, :]
-    return high_ptr, high_ptr + D * D
+def pieces_at(pieces_ptr: tl.tensor, head: tl.tensor, rows: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tuple:
+    dims = tl.arange(0, HEAD_DIM)
+    high_ptr = pieces_ptr + head * (2 * HEAD_DIM * HEAD_DIM) + rows[:, None] * HEAD_DIM + dims[None, :]
+    return high_ptr, high_ptr + HEAD_DIM * HEAD_DIM
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "samples"])
@@ -66,26 +67,26 @@ def moment_kernel(
     samples: tl.tensor,
     ridge: tl.tensor,
     UNIT: tl.constexpr,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     head = tl.program_id(0).to(tl.int64)
-    moment = tl.zeros([D, D], tl.float32)
+    moment = tl.zeros([HEAD_DIM, HEAD_DIM], tl.float32)
     for first in range(0, samples, TILE):
         places = first + tl.arange(0, TILE)
         ids = tl.load(sample_ptr + places, places < samples, 0)
         ids = tl.where(ids < 0, ids + tokens, ids)
         # An index outside the tensor must show, and the host cannot check it without waiting for the GPU.
         readable = (places < samples) & (ids >= 0) & (ids < tokens)
-        rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, D), readable[:, None], 0.0)
+        rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM), readable[:, None], 0.0)
         rows = tl.where((readable | (places >= samples))[:, None], rows, float("nan"))
         if UNIT:
             rows = rows.to(tl.float32)
             rows /= tl.maximum(tl.sqrt(tl.sum(rows * rows, 1)), SHORTEST)[:, None]
         moment = tl.dot(tl.trans(rows), rows, moment, input_precision="ieee")
 
-    diagonal = tl.arange(0, D)[:, None] == tl.arange(0, D)[None, :]
-    mean_diagonal = tl.sum(tl.where(diagonal, moment, 0.0)) / D
+    diagonal = tl.arange(0, HEAD_DIM)[:, None] == tl.arange(0, HEAD_DIM)[None, :]
+    mean_diagonal = tl.sum(tl.where(diagonal, moment, 0.0)) / HEAD_DIM
     divisor = tl.where(mean_diagonal == 0, 1.0, mean_diagonal)
     if pieces_ptr.dtype.element_ty == tl.float32:  # divide exactly: a factorisation magnifies each rounding
         unit = power_of_2_below(divisor)
@@ -95,7 +96,7 @@ def moment_kernel(
         moment = (moment / divisor + tl.where(diagonal, ridge, 0.0)) / (1 + ridge)
         scale = mean_diagonal / samples * (1 + ridge)
     high, low = in_two(moment, pieces_ptr.dtype.element_ty)
-    high_ptr, low_ptr = pieces_at(pieces_ptr, head, tl.arange(0, D), D)
+    high_ptr, low_ptr = pieces_at(pieces_ptr, head, tl.arange(0, HEAD_DIM), HEAD_DIM)
     tl.store(high_ptr, high)
     tl.store(low_ptr, low)
     tl.store(scale_ptr + head, scale)
@@ -115,8 +116,8 @@ def sampled_metric(x: Tensor, sample: Tensor, moment: str, ridge: float, dtype: 
     on_tensor_cores = moment == "raw" and x.dtype != torch.float32
     moment_kernel[(batch * heads,)](
         x, sample, pieces, scale, x.stride(), heads, tokens, len(sample), float(ridge),
-        UNIT=moment == "unit", D=head_dim, TILE=128 if on_tensor_cores else 16, num_warps=8, num_stages=1,
-        **COMPILER_OPTIONS,
+        UNIT=moment == "unit", HEAD_DIM=head_dim, TILE=128 if on_tensor_cores else 16, num_warps=8,
+        num_stages=1, **COMPILER_OPTIONS,
     )  # fmt: skip
     return Metric(pieces, scale)
 
@@ -131,7 +132,7 @@ def norms_kernel(
     heads: tl.tensor,
     heads_in_all: tl.tensor,
     cells: tl.tensor,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     head, share = own_head(heads_in_all)
@@ -141,14 +142,14 @@ def norms_kernel(
     if scale == 0:
         for first in range(start, end, TILE):
             ids = first + tl.arange(0, TILE)
-            rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, D), (ids < end)[:, None], 0.0)
+            rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM), (ids < end)[:, None], 0.0)
             tl.store(norms_ptr + ids, tl.sqrt(tl.sum(rows.to(tl.float32) * rows, 1)), ids < end)
     else:
-        high_ptr, low_ptr = pieces_at(pieces_ptr, head, tl.arange(0, D), D)
+        high_ptr, low_ptr = pieces_at(pieces_ptr, head, tl.arange(0, HEAD_DIM), HEAD_DIM)
         high, low = tl.load(high_ptr), tl.load(low_ptr)
         for first in range(start, end, TILE):
             ids = first + tl.arange(0, TILE)
-            rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, D), (ids < end)[:, None], 0.0)
+            rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM), (ids < end)[:, None], 0.0)
             squares = tl.sum(times_pieces(rows, high, low) * rows, 1)
             tl.store(norms_ptr + ids, tl.sqrt(tl.abs(squares)) * tl.sqrt(scale), ids < end)
 
@@ -159,7 +160,7 @@ def feature_norms(x: Tensor, cells: int, metric: Metric) -> Tensor:
     norms = x.new_empty((batch, heads, cells), dtype=torch.float32)
     tile, warps, stages = (16, 8, 1) if x.dtype == torch.float32 else (64, 4, 3)
     norms_kernel[(batch * heads * ceil_div(cells, _SHARE.value),)](
-        x, *metric, norms, x.stride(), heads, batch * heads, cells, D=head_dim, TILE=tile, num_warps=warps,
-        num_stages=stages, **COMPILER_OPTIONS,
+        x, *metric, norms, x.stride(), heads, batch * heads, cells, HEAD_DIM=head_dim, TILE=tile,
+        num_warps=warps, num_stages=stages, **COMPILER_OPTIONS,
     )  # fmt: skip
     return norms

@@ -30,7 +30,7 @@ def score_kernel(
     first_row: tl.tensor,
     most_blocks: tl.tensor,
     cuts: tl.tensor,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
     head, program = own_head(heads_in_all)
     node, block = program // most_blocks, program % most_blocks
@@ -39,10 +39,11 @@ def score_kernel(
         return
     places = (first + block) * BLOCK + tl.arange(0, BLOCK)
     ids = tl.load(order_ptr + head * cells + places)
-    rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, D))
+    rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM))
     norms = tl.maximum(tl.load(norms_ptr + head * cells + ids), SHORTEST)
     slot = tl.arange(0, CUT_SLOTS)[None, :]
-    directions_ptr += ((node * heads_in_all + head) * cuts + slot) * D + tl.arange(0, D)[:, None]
+    dims = tl.arange(0, HEAD_DIM)
+    directions_ptr += ((node * heads_in_all + head) * cuts + slot) * HEAD_DIM + dims[:, None]
     high, low = in_two(tl.load(directions_ptr, slot < cuts, 0.0), rows.dtype)
     scores_ptr += (head * cuts + slot) * (cells // BLOCK * BLOCK) + places[:, None]
     tl.store(scores_ptr, as_key(times_pieces(rows, high, low) / norms[:, None]), slot < cuts)
@@ -57,6 +58,6 @@ def score_tokens(
     scores = x.new_empty((batch, heads, cuts, cells // BLOCK_TOKENS * BLOCK_TOKENS), dtype=torch.int32)
     score_kernel[(nodes.rows * nodes.most_blocks * batch * heads,)](
         x, norms, order, table, directions, scores, x.stride(), heads, batch * heads, cells, nodes.first_row,
-        nodes.most_blocks, cuts, D=head_dim, **COMPILER_OPTIONS,
+        nodes.most_blocks, cuts, HEAD_DIM=head_dim, **COMPILER_OPTIONS,
     )  # fmt: skip
     return scores

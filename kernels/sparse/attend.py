@@ -68,7 +68,7 @@ def sparse_kernel(
     tokens: tl.tensor,
     length: tl.tensor,
     scale_2: tl.tensor,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     blocks, token_blocks = cells // BLOCK, tl.cdiv(tokens, BLOCK)
@@ -79,9 +79,9 @@ def sparse_kernel(
     head = head.to(tl.int64)
     is_routed, route_row = block < blocks, head * blocks + block
     ids, exists = block_ids(perm_ptr, head, block, cells, tokens)
-    q = _in_registers(tl.load(rows_at(q_ptr, q_strides, heads, head, ids, D), exists, 0.0))
+    q = _in_registers(tl.load(rows_at(q_ptr, q_strides, heads, head, ids, HEAD_DIM), exists, 0.0))
 
-    acc = tl.zeros([BLOCK, D], tl.float32)
+    acc = tl.zeros([BLOCK, HEAD_DIM], tl.float32)
     row_max = tl.full([BLOCK], float("-inf"), tl.float32)
     row_sum = tl.zeros([BLOCK], tl.float32)
     visits_ptr += route_row * length
@@ -103,7 +103,7 @@ def sparse_kernel(
         acc, row_max, row_sum = _fold(q, keys, values, row, scale_2, gains, acc, row_max, row_sum)
 
     normaliser, _ = softmax_finish(row_max, row_sum, BASE_2=True)
-    tl.store(rows_at(out_ptr, out_strides, heads, head, ids, D), acc * normaliser[:, None], exists)
+    tl.store(rows_at(out_ptr, out_strides, heads, head, ids, HEAD_DIM), acc * normaliser[:, None], exists)
 
 
 def sparse_attention(
@@ -149,7 +149,7 @@ def sparse_attention(
         tile, stages = (16, 1) if q.dtype == torch.float32 else (BLOCK_TOKENS, 3)
         sparse_kernel[(batch * heads * ceil_div(tokens, BLOCK_TOKENS),)](
             q, out, q_perm, _in_tiles(packed.keys, tile), _in_tiles(packed.values, tile), *visits, q.stride(),
-            out.stride(), heads, cells, tokens, route.shape[3], abs(scale_2), D=head_dim, TILE=tile,
+            out.stride(), heads, cells, tokens, route.shape[3], abs(scale_2), HEAD_DIM=head_dim, TILE=tile,
             num_stages=stages, **COMPILER_OPTIONS,
         )  # fmt: skip
     return out

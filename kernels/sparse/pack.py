@@ -52,26 +52,26 @@ def pack_kernel(
     tokens: tl.tensor,
     rows: tl.tensor,
     scale_2: tl.tensor,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
     head, block = own_head(heads_in_all)
     ids, exists = block_ids(perm_ptr, head, block, cells, tokens)
-    k = tl.load(rows_at(k_ptr, k_strides, heads, head, ids, D), exists, 0.0)
-    v = tl.load(rows_at(v_ptr, v_strides, heads, head, ids, D), exists, 0.0)
+    k = tl.load(rows_at(k_ptr, k_strides, heads, head, ids, HEAD_DIM), exists, 0.0)
+    v = tl.load(rows_at(v_ptr, v_strides, heads, head, ids, HEAD_DIM), exists, 0.0)
     k, scale_2 = tl.where(scale_2 < 0, -k, k), tl.abs(scale_2)  # the online softmax takes no negative scale
-    dims = tl.arange(0, D)
-    packed = (head * rows + block * BLOCK + tl.arange(0, BLOCK))[:, None] * D + dims[None, :]
+    dims = tl.arange(0, HEAD_DIM)
+    packed = (head * rows + block * BLOCK + tl.arange(0, BLOCK))[:, None] * HEAD_DIM + dims[None, :]
     tl.store(keys_ptr + packed, k)
     tl.store(values_ptr + packed, v)
 
     blocks = cells // BLOCK
     if block < blocks:
-        logits = tl.sum(k * tl.load(mean_query_ptr + head * D + dims)[None, :], 1) * scale_2
+        logits = tl.sum(k * tl.load(mean_query_ptr + head * HEAD_DIM + dims)[None, :], 1) * scale_2
         logits -= tl.max(logits)
         weights = tl.exp2(logits)
         total = tl.sum(weights)
         weights /= total
-        summary = (head * rows + tl.cdiv(tokens, BLOCK) * BLOCK + block) * D + dims
+        summary = (head * rows + tl.cdiv(tokens, BLOCK) * BLOCK + block) * HEAD_DIM + dims
         tl.store(keys_ptr + summary, tl.sum(weights[:, None] * k, 0))
         tl.store(values_ptr + summary, tl.sum(weights[:, None] * v, 0))
         tl.store(entropies_ptr + head * blocks + block, tl.log2(total) - tl.sum(weights * logits))
@@ -121,7 +121,7 @@ def pack(k: Tensor, v: Tensor, perm: Tensor, mean_query: Tensor, scale_2: float)
     packed = Packed(both[0], both[1], k.new_empty((batch, heads, blocks), dtype=torch.float32))
     pack_kernel[(batch * heads * token_blocks,)](
         k, v, perm, mean_query, *packed, k.stride(), v.stride(), heads, batch * heads, cells, tokens, rows,
-        scale_2, D=head_dim, **COMPILER_OPTIONS,
+        scale_2, HEAD_DIM=head_dim, **COMPILER_OPTIONS,
     )  # fmt: skip
     return packed
 

@@ -36,12 +36,12 @@ def means_kernel(
     heads: tl.tensor,
     heads_in_all: tl.tensor,
     cells: tl.tensor,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
     head, block = own_head(heads_in_all)
     ids, exists = block_ids(perm_ptr, head, block, cells, cells)
-    rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, D), exists, 0.0)
-    means_ptr += (head * (cells // BLOCK) + block) * D + tl.arange(0, D)
+    rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM), exists, 0.0)
+    means_ptr += (head * (cells // BLOCK) + block) * HEAD_DIM + tl.arange(0, HEAD_DIM)
     tl.store(means_ptr, tl.sum(rows.to(tl.float32), 0) / BLOCK)
 
 
@@ -52,7 +52,7 @@ def affinity_kernel(
     keys_ptr: tl.tensor,
     heads_in_all: tl.tensor,
     blocks: tl.tensor,
-    D: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     head, tile = own_head(heads_in_all)
@@ -60,10 +60,12 @@ def affinity_kernel(
     rows = (tile // tiles * TILE + tl.arange(0, TILE))[:, None]
     columns = (tile % tiles * TILE + tl.arange(0, TILE))[None, :]
     products = tl.zeros([TILE, TILE], tl.float32)
-    for first in range(0, D, 32):
+    for first in range(0, HEAD_DIM, 32):
         dims = first + tl.arange(0, 32)
-        q_means = tl.load(q_means_ptr + (head * blocks + rows) * D + dims[None, :], rows < blocks, 0.0)
-        k_means = tl.load(k_means_ptr + (head * blocks + columns) * D + dims[:, None], columns < blocks, 0.0)
+        q_means = tl.load(q_means_ptr + (head * blocks + rows) * HEAD_DIM + dims[None, :], rows < blocks, 0.0)
+        k_means = tl.load(
+            k_means_ptr + (head * blocks + columns) * HEAD_DIM + dims[:, None], columns < blocks, 0.0
+        )
         products = dot(q_means, k_means, products)
     keys = tl.where(columns < blocks, as_key(-products), NO_KEY)
     tl.store(keys_ptr + (head * blocks + rows) * (tiles * TILE) + columns, keys, rows < blocks)
@@ -121,8 +123,9 @@ def block_means(x: Tensor, perm: Tensor) -> Tensor:
     blocks, head_dim = cells // BLOCK_TOKENS, x.shape[3]
     means = x.new_empty((batch, heads, blocks, head_dim), dtype=torch.float32)
     means_kernel[(batch * heads * blocks,)](
-        x, perm, means, x.stride(), heads, batch * heads, cells, D=head_dim, num_warps=2, **COMPILER_OPTIONS
-    )
+        x, perm, means, x.stride(), heads, batch * heads, cells, HEAD_DIM=head_dim, num_warps=2,
+        **COMPILER_OPTIONS,
+    )  # fmt: skip
     return means
 
 
@@ -132,7 +135,7 @@ def best_blocks(q_means: Tensor, k_means: Tensor, density: float) -> Tensor:
     tiles = ceil_div(blocks, tile)
     keys = q_means.new_empty((batch, heads, blocks, tiles * tile), dtype=torch.int32)
     affinity_kernel[(batch * heads * tiles * tiles,)](
-        q_means, k_means, keys, batch * heads, blocks, D=head_dim, TILE=tile, **COMPILER_OPTIONS
+        q_means, k_means, keys, batch * heads, blocks, HEAD_DIM=head_dim, TILE=tile, **COMPILER_OPTIONS
     )
     route = keys.new_empty((batch, heads, blocks, length))
     route_kernel[(batch * heads * blocks,)](

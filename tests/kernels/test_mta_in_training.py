@@ -6,7 +6,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from kcli import references
 from kcli.kernels import MultiTokenAttention, multi_token_attention
-from kcli.kernels.mta import operation
 from kcli.kernels.mta.options import Convolution
 from tests.kernels.mta_support import forward_and_backward, make
 from tests.support import DEVICE, assert_right, upcast
@@ -67,9 +66,12 @@ def test_the_operations_pass_opcheck(sparse):
     conv = list(Convolution(2, 1, 1, 1, 1, 1, groups=1, out_length=6))
     forward = scores, weight, None if sparse else bias, conv, sparse
     with torch.no_grad():
-        out, stats = operation.forward_op(*forward)
+        out, stats = torch.ops.kcli.multi_token_attention(*forward)
     backward = out, scores.detach(), stats, weight.detach(), conv, True, not sparse
-    for op, arguments in ((operation.forward_op, forward), (operation.backward_op, backward)):
+    for op, arguments in (
+        (torch.ops.kcli.multi_token_attention, forward),
+        (torch.ops.kcli.multi_token_attention_backward, backward),
+    ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 

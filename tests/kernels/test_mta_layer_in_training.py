@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from kcli import references
 from kcli.kernels import MTAAttention, mta_attention
-from kcli.kernels.mta_layer import operation
 from tests.kernels.mta_layer_support import forward_and_backward, make
 from tests.support import DEVICE
 
@@ -110,11 +109,11 @@ def test_a_compiled_module_under_autocast():
 def test_the_operations_pass_opcheck():
     q, k, v, mix = make(2, 1, on=("post_mix",)).values()
     weights, needed = [None, None, None, mix], [False, False, False, True]
-    out, stats = operation.forward_op(q, k, v, *weights, 0.5)
+    out, stats = torch.ops.kcli.mta_attention(q, k, v, *weights, 0.5)
     leaves = [x if x is None else x.clone().requires_grad_() for x in (q, k, v, *weights)]
     for op, arguments in (
-        (operation.forward_op, (*leaves, 0.5)),
-        (operation.backward_op, (out, stats, q, k, v, weights, 0.5, needed)),
+        (torch.ops.kcli.mta_attention, (*leaves, 0.5)),
+        (torch.ops.kcli.mta_attention_backward, (out, stats, q, k, v, weights, 0.5, needed)),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 

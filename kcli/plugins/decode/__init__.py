@@ -1,6 +1,7 @@
 """The `decode` plugin."""
 
 from kcli.api import Doubling, Plugin
+from kcli.plugins.common import attention_sizes
 from kcli.plugins.decode import calls, case, flashinfer_paths, inputs, mutants, peers, suites
 
 plugin = Plugin(
@@ -26,7 +27,7 @@ plugin = Plugin(
     cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="kv_len",
     batch_axis="batch",
-    for_model=case.for_model,
+    for_model=attention_sizes,
     sweep={"kv_len": Doubling(256, 8192)},
     cpu_sweep={"batch": [4], "kv_len": Doubling(256, 2048)},
 )

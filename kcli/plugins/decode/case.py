@@ -1,12 +1,12 @@
 """A decoding case, and the work that it is."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
-from kcli.api import DType, Model, itemsize, option_name, require_at_least
+from kcli.api import DType, itemsize, option_name, require_at_least
 from kcli.kernels.decode.arguments import CHUNK_BYTES, MAX_HEAD_DIM
 
 Lengths = Annotated[
@@ -54,7 +54,7 @@ class Case:
             1, self, "batch", "kv_len", "heads", "kv_heads", "head_dim", "page_size", "new_tokens"
         )
         require_at_least(0, self, "window_left")
-        if self.heads % self.cache_heads:
+        if self.heads % self.key_heads:
             raise ValueError(f"--kv-heads is {self.kv_heads}, which does not divide --heads {self.heads}")
         if self.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"--head-dim is {self.head_dim}, but must be at most {MAX_HEAD_DIM}")
@@ -72,17 +72,8 @@ class Case:
             raise ValueError(f"--head-dim is {self.head_dim}, but a chunked K needs a multiple of {chunk}")
 
     @property
-    def cache_heads(self) -> int:
+    def key_heads(self) -> int:
         return self.heads if self.kv_heads is None else self.kv_heads
-
-
-def for_model(model: Model) -> dict[str, Any]:
-    return {
-        "heads": model.heads,
-        "kv_heads": model.kv_heads,
-        "head_dim": model.head_dim,
-        "dtype": model.dtype,
-    }
 
 
 def sequence_lengths(case: Case) -> Tensor:
@@ -111,10 +102,8 @@ def _visible_keys(case: Case) -> int:
 
 def bytes_moved(case: Case) -> int:
     cache_bytes, new_bytes = itemsize(case.kv_dtype or case.dtype), itemsize(case.dtype)
-    new_token = case.heads * new_bytes + case.append * case.cache_heads * (new_bytes + cache_bytes)
-    a_channel = (
-        _visible_keys(case) * case.cache_heads * cache_bytes + case.batch * case.new_tokens * new_token
-    )
+    new_token = case.heads * new_bytes + case.append * case.key_heads * (new_bytes + cache_bytes)
+    a_channel = _visible_keys(case) * case.key_heads * cache_bytes + case.batch * case.new_tokens * new_token
     return 2 * a_channel * case.head_dim  # K and V; q and out
 
 

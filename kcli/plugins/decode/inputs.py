@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from kcli.api import Inputs, Part, slice_of_wider, to_torch
+from kcli.api import Inputs, Part, to_torch
+from kcli.plugins.common import GRAIN, all_sliced
 from kcli.plugins.decode.case import Case, sequence_lengths
 
-SPLIT_GRAIN = 16  # every kernel's splits begin at multiples of this
 _SPARE_PAGES = 2
 _FP8_SCALES = {"k": 0.25, "v": 0.5}  # powers of two, so that the truth need not round what is appended
 _WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 28, "cpu": 1 << 23}
@@ -42,7 +42,7 @@ def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str) -> Tenso
     sequence, token = (position >= 0).nonzero().T
     position = position[sequence, token]
     page, slot = tensors["block_tables"][sequence, position // case.page_size], position % case.page_size
-    new = q.new_full((case.batch, case.new_tokens, case.cache_heads, case.head_dim), math.nan)
+    new = q.new_full((case.batch, case.new_tokens, case.key_heads, case.head_dim), math.nan)
     new[sequence, token] = cache[page, :, slot].to(q.dtype) * (_FP8_SCALES[name] if case.kv_dtype else 1)
     cache[page, :, slot] = cache.new_full((), math.nan)
     return new.squeeze(1)
@@ -60,7 +60,7 @@ def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
     block_tables = torch.full_like(in_use, -1, dtype=torch.int32).masked_scatter(in_use, page_ids.int())
 
     q = torch.randn(len(seq_lens), case.new_tokens, case.heads, case.head_dim, dtype=dtype, device=device)
-    cache_shape = (pages, case.cache_heads, page_size, case.head_dim)
+    cache_shape = (pages, case.key_heads, page_size, case.head_dim)
     k_cache, v_cache = (torch.randn(cache_shape, dtype=dtype, device=device) for _ in "kv")
     if case.pattern == "peaked":
         q *= 6
@@ -89,7 +89,7 @@ def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
 
 def _dominant_keys(position: Tensor, seq_lens: Tensor, channels: int) -> Tensor:
     """[B, width, S, channels]: both ends in all channels; boundaries dealt out, so that each weighs much."""
-    on_boundary = ((position + 1) % position.shape[1] <= 1) | ((position + 1) % SPLIT_GRAIN <= 1)
+    on_boundary = ((position + 1) % position.shape[1] <= 1) | ((position + 1) % GRAIN <= 1)
     dealt = one_hot(on_boundary.flatten().cumsum(0).view_as(position) % channels, channels).bool()
     at_end = (position == 0) | (position == seq_lens[:, None, None] - 1)
     return at_end[..., None] | (dealt & on_boundary[..., None])
@@ -102,21 +102,21 @@ def laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
         caches = ("k_cache", "v_cache")
         return tensors | {name: tensors[name].transpose(1, 2).contiguous().transpose(1, 2) for name in caches}
     if layout == "sliced":
-        return {name: slice_of_wider(t, margin) for margin, (name, t) in enumerate(tensors.items(), start=1)}
+        return all_sliced(tensors)
     return tensors
 
 
 def part(case: Case, given: Inputs) -> Part | None:
     """The first, middle and last sequences, in the first and last KV heads."""
     device = given["q"].device
-    padded_elements = case.batch * case.kv_len * case.cache_heads * case.head_dim
+    padded_elements = case.batch * case.kv_len * case.key_heads * case.head_dim
     if padded_elements <= _WHOLE_CHECK_ELEMENTS[device.type]:
         return None
     chosen_sequences = sorted({0, case.batch // 2, case.batch - 1})
-    chosen_kv_heads = sorted({0, case.cache_heads - 1})
+    chosen_kv_heads = sorted({0, case.key_heads - 1})
     sequences = torch.tensor(chosen_sequences, device=device)
     kv_heads = torch.tensor(chosen_kv_heads, device=device)
-    heads = torch.arange(case.heads, device=device).view(case.cache_heads, -1)[kv_heads].flatten()
+    heads = torch.arange(case.heads, device=device).view(case.key_heads, -1)[kv_heads].flatten()
     table = given["block_tables"][sequences]
     piece = {
         "q": given["q"][sequences][..., heads, :],

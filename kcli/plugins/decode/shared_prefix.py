@@ -18,6 +18,7 @@ from kcli.api import (
     with_changed_input,
 )
 from kcli.kernels import paged_decode, shared_prefix_decode
+from kcli.plugins.common import attention_sizes
 from kcli.plugins.decode import case as decode
 from kcli.plugins.decode import flashinfer_paths, inputs, mutants
 
@@ -153,7 +154,7 @@ plugin = Plugin(
     cpu_bench_cases=[Case(4, 256, 32)],
     length_axis="prefix_len",
     batch_axis="batch",
-    for_model=decode.for_model,
+    for_model=attention_sizes,
     sweep={"prefix_len": [64, 512, 2048, 8192, 32768]},
     cpu_sweep={"batch": [4], "prefix_len": [64, 256, 1024], "suffix_len": [32]},
 )

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from kcli.api import Inputs, slice_of_wider, to_torch
+from kcli.api import Inputs, to_torch
+from kcli.plugins.common import all_sliced
 from kcli.plugins.merge.case import Case, State
 
 _FP8_SCALE = 0.005  # the largest few in a hundred values saturate
@@ -37,7 +38,7 @@ def laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
             for position, (name, tensor) in enumerate(tensors.items())
         }
     if layout == "sliced":
-        return {name: slice_of_wider(t, margin) for margin, (name, t) in enumerate(tensors.items(), start=1)}
+        return all_sliced(tensors)
     return tensors
 
 

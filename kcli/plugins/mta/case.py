@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from kcli.api import DType, Model, in_each_dtype, itemsize, require_at_least
+from kcli.plugins.common import as_pair
 
 
 @dataclass(frozen=True)
@@ -49,21 +50,21 @@ class Case:
 
     @property
     def kernel(self) -> tuple[int, int]:
-        return _pair(self.kernel_size)
+        return as_pair(self.kernel_size)
 
     @property
     def strides(self) -> tuple[int, int]:
-        return _pair(self.stride)
+        return as_pair(self.stride)
 
     @property
     def spans(self) -> tuple[int, int]:
         """The rows and columns that the dilated kernel covers."""
-        (rows, cols), (row_step, col_step) = self.kernel, _pair(self.dilation)
+        (rows, cols), (row_step, col_step) = self.kernel, as_pair(self.dilation)
         return (rows - 1) * row_step + 1, (cols - 1) * col_step + 1
 
     @property
     def pads(self) -> tuple[int, int]:
-        return (self.spans[0] // 2, self.spans[1] // 2) if self.padding is None else _pair(self.padding)
+        return (self.spans[0] // 2, self.spans[1] // 2) if self.padding is None else as_pair(self.padding)
 
     @property
     def out_len(self) -> int:
@@ -78,10 +79,6 @@ class Case:
 def for_model(model: Model) -> dict[str, Any]:
     """A channel for each head. The heads that share a KV head mix with each other."""
     return {"channels": model.heads, "groups": model.kv_heads, "dtype": model.dtype}
-
-
-def _pair(size: int | tuple[int, int]) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else size
 
 
 def _triangle(side: int) -> int:

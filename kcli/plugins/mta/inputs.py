@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Part, to_torch
+from kcli.plugins.common import GRAIN
 from kcli.plugins.mta.case import Case
 from kcli.references.mta import future_keys, multi_token_attention, sparsemax_margins
 
-_TILE_GRAIN = 16  # every kernel's tiles begin at multiples of this
 _CHECKED_ROWS = 128
 _TIE = 1e-5
 _SORTED_ELEMENTS = 1 << 24
@@ -23,8 +23,8 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     if case.pattern == "peaked":
         scores *= 4
     elif case.pattern == "planted":
-        scores[..., _TILE_GRAIN - 1 :: _TILE_GRAIN] += 4
-        scores[..., ::_TILE_GRAIN] += 4
+        scores[..., GRAIN - 1 :: GRAIN] += 4
+        scores[..., ::GRAIN] += 4
         scores.diagonal(dim1=2, dim2=3)[..., 1:] += 4
     elif case.pattern == "masked":
         scores.masked_fill_(torch.rand_like(scores) < 0.2, -math.inf)

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from kcli import references
 from kcli.api import Doubling, Plugin, Provider
 from kcli.kernels import mta_attention
+from kcli.plugins.common import attention_sizes
 from kcli.plugins.mta_layer import case, inputs, mutants
 
 
@@ -41,7 +42,7 @@ plugin = Plugin(
     length_axis="seq_len",
     batch_axis="batch",
     quadratic=True,  # for the peers
-    for_model=case.for_model,
+    for_model=attention_sizes,
     sweep={"seq_len": Doubling(512, 4096)},
     cpu_sweep={"batch": [1], "seq_len": Doubling(32, 128)},
 )

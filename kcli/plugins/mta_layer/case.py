@@ -1,9 +1,10 @@
 """A case of the whole multi-token attention, and the lists of them that are checked and timed."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from kcli.api import DType, Model, itemsize, require_at_least
+from kcli.api import DType, itemsize, require_at_least
+from kcli.plugins.common import as_pair
 
 WEIGHTS = "pre_conv", "pre_mix", "post_conv", "post_mix"
 
@@ -53,16 +54,7 @@ class Case:
 
     @property
     def kernel(self) -> tuple[int, int]:
-        return (self.conv_size, self.conv_size) if isinstance(self.conv_size, int) else self.conv_size
-
-
-def for_model(model: Model) -> dict[str, Any]:
-    return {
-        "heads": model.heads,
-        "kv_heads": model.kv_heads,
-        "head_dim": model.head_dim,
-        "dtype": model.dtype,
-    }
+        return as_pair(self.conv_size)
 
 
 def bytes_moved(case: Case) -> int:

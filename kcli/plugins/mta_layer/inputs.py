@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Part, slice_of_wider, to_torch
+from kcli.plugins.common import GRAIN
 from kcli.plugins.mta_layer.case import WEIGHTS, Case
 from kcli.references import mta_attention
 
-_TILE_GRAIN = 16  # every kernel's tiles begin at multiples of this
 _WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 27, "cpu": 1 << 22}
 _LEAST_CHECKED_ROWS = 16
 
@@ -24,7 +24,7 @@ def inputs(case: Case, device: torch.device) -> Inputs:
         q *= 4
     elif case.pattern == "planted":
         q[..., 0] = 2 * case.head_dim**0.25
-        for keys in (slice(0, None, _TILE_GRAIN), slice(_TILE_GRAIN - 1, None, _TILE_GRAIN), -1):
+        for keys in (slice(0, None, GRAIN), slice(GRAIN - 1, None, GRAIN), -1):
             k[:, :, keys, 0] = 2 * case.head_dim**0.25
     tensors = {"q": q, "k": k, "v": v}
     if case.layout == "projected":

@@ -89,7 +89,7 @@ def _prepare_flex(summarise: bool, layout: BlockLayout, route: Tensor, **inputs:
     }  # fmt: skip
 
 
-def _block_mask(lists: tuple[Tensor, Tensor, Tensor, Tensor], mask_mod: Any) -> BlockMask:
+def _block_mask(lists: tuple[Tensor, Tensor, Tensor, Tensor], mask_mod: Any) -> Any:
     return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=BLOCK, mask_mod=mask_mod, compute_q_blocks=False)
 
 
