@@ -2,6 +2,7 @@
 EXTRAS ?= dev
 export TAG =
 VERIFY_JOBS = 3
+MODES = forward,full
 VENV_PYTHON := .venv/bin/python
 # Not `?=`: a PYTHON that happens to be exported should not get this project installed into it.
 PYTHON = $(VENV_PYTHON)
@@ -9,12 +10,13 @@ PYTHON = $(VENV_PYTHON)
 RUN = $(PYTHON) -P -m
 KERNELS = $(PYTHON) -c 'import importlib.metadata as m; print(*sorted(m.entry_points(group="kcli.plugins").names))'
 
-.PHONY: help install test lint bench-all
+.PHONY: help install test lint bench-all figures
 
 help:
 	@echo "make test       run the tests"
 	@echo "make lint       run ruff, mypy and import-linter"
 	@echo "make bench-all  verify, sweep and plot every installed kernel, into results/report.md"
+	@echo "make figures    write docs/performance.md again, from docs/results"
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
 install: .venv/installed-$(EXTRAS)
@@ -49,5 +51,9 @@ lint: install
 bench-all: install
 	failed=0; \
 	$(KERNELS) | TERM=dumb xargs -n 1 -P $(VERIFY_JOBS) $(RUN) kcli verify || failed=1; \
-	$(RUN) kcli sweep --all --tag "$$TAG" || failed=1; \
+	$(RUN) kcli sweep --all --mode $(MODES) --tag "$$TAG" || failed=1; \
 	$(RUN) kcli report --tag "$$TAG" && exit $$failed
+
+figures: install
+	rm -rf docs/performance
+	$(RUN) kcli report --results docs/results --metric speed,memory --output docs/performance.md
