@@ -63,7 +63,7 @@ def check_interpreter() -> None:
     if version("triton").startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         raise InputError(
             f"the interpreter of Triton 3.6 fails under numpy {np.__version__}: "
-            "install 'numpy<2.4' or 'triton>=3.8'"
+            "run pip install 'numpy<2.4', or use Triton 3.7 or newer"
         )
 
 

@@ -39,7 +39,7 @@ def _check_interpreter(name: str, tensor: Tensor) -> None:
     if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         raise RuntimeError(
             f"the interpreter of Triton {triton.__version__} fails under numpy {np.__version__}: "
-            "install 'numpy<2.4' or 'triton>=3.8'"
+            "run pip install 'numpy<2.4', or use Triton 3.7 or newer"
         )
     if tensor.dtype == torch.bfloat16:
         raise RuntimeError(
