@@ -77,7 +77,7 @@ def _verify(
 
     if machine.interpreting():
         machine.check_interpreter()
-        notice("Running the kernels in Triton's interpreter. Large and bf16 cases are left for a GPU.")
+        notice("Running in Triton's interpreter. Large and bf16 cases are left for a GPU.")
     work = [(kernel, case) for kernel, suite in suites for case in suite]
     checks: list[Check] = []
     try:
