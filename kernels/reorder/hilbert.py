@@ -41,7 +41,8 @@ def cached_sample(grid: tuple[int, ...], count: int) -> Tensor:
 
 def _sample(grid: tuple[int, ...], count: int) -> np.ndarray:
     midpoints = (2 * np.arange(count) + 1) * math.prod(grid) // (2 * max(count, 1))
-    return np.take(_curve_ranks(grid).argsort(), midpoints)
+    ids: np.ndarray = _curve_ranks(grid).argsort()[midpoints]
+    return ids
 
 
 def _curve_ranks(grid: tuple[int, ...]) -> np.ndarray:
