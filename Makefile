@@ -16,7 +16,7 @@ help:
 	@echo "make test       run the tests"
 	@echo "make lint       run ruff, mypy and import-linter"
 	@echo "make bench-all  verify, sweep and plot every installed kernel, into results/report.md"
-	@echo "make figures    write docs/performance.md again, from docs/results"
+	@echo "make figures    write docs/performance.md from rows exported to docs/results"
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
 install: .venv/installed-$(EXTRAS)
