@@ -1,6 +1,7 @@
 """Timing one batch of calls from a cold cache, on a GPU or a CPU."""
 
 import collections
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -89,10 +90,14 @@ class CudaClock:
         return median
 
     def peak_memory(self, call: Call) -> int | None:
-        torch.cuda.reset_peak_memory_stats(self.device)
-        before = torch.cuda.memory_allocated(self.device)
-        call()
-        return torch.cuda.max_memory_allocated(self.device) - before
+        gc.disable()  # older garbage that is freed during the call would hide what the call allocates
+        try:
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device)
+            call()
+            return torch.cuda.max_memory_allocated(self.device) - before
+        finally:
+            gc.enable()
 
 
 class CpuClock:

@@ -1,8 +1,10 @@
 """The harness against providers that are wrong, slow, cached, mutating or raising."""
 
+import gc
 import itertools
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -246,6 +248,29 @@ def test_many_allocations_that_each_fit_do_not_exhaust_the_machine(bench):
         return [torch.empty(1 << 28) for _ in range(4096)]
 
     assert bench(toy.plugin({"ours": toy.reference, "hoarder": hoard}))[1]["hoarder"]["status"] == "oom"
+
+
+def test_garbage_from_before_a_call_does_not_hide_its_memory(monkeypatch):
+    allocated = [0]
+
+    class Block:
+        def __init__(self, size):
+            self.size, self.cycle = size, self
+            allocated.append(allocated[-1] + size)
+
+        def __del__(self):
+            allocated.append(allocated[-1] - self.size)
+
+    def call():
+        return [[] for _ in range(2 * gc.get_threshold()[0])], Block(10)  # enough to start the collector
+
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: allocated[-1])
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: max(allocated))
+    gc.collect()
+    Block(100)
+    assert clocks.CudaClock.peak_memory(SimpleNamespace(device=None), call) == 10
+    assert gc.isenabled()
 
 
 @pytest.mark.gpu
