@@ -34,7 +34,8 @@ def case_options(row: Row) -> str:
     changed = {k: v for k, v in row.params.items() if k not in defaults or v != defaults[k]}
     if row.seed:
         changed["seed"] = row.seed
-    return " ".join(f"--{k.replace('_', '-')} {shlex.quote(format_value(v))}" for k, v in changed.items())
+    typed = (f"--{k.replace('_', '-')} {shlex.quote(format_value(v))}" for k, v in changed.items())
+    return " ".join(typed) or "(none)"
 
 
 def time_cell(row: Row | None) -> str:
@@ -119,7 +120,7 @@ def _repeatable_section(rows: Sequence[Row]) -> Section:
     for line in table.lines:
         own = _leader(line)
         costs = (percent(own.ceiling_share), number(own.host_us), mebibytes(own.peak_memory_bytes))
-        cells.append([case_options(own) or "(none)", *table.cells(line), *costs])
+        cells.append([case_options(own), *table.cells(line), *costs])
     columns = ["OPTIONS", *table.columns, "of ceiling", "host µs", "extra MiB"]
     notes = [*table.notes, f"The last three columns are {_leader(table.lines[0]).provider}'s."]
     command = shlex.join(["kcli", "bench", first.kernel, "--mode", first.mode, "OPTIONS"])

@@ -96,6 +96,8 @@ def draw_lines(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: 
         for position, spot in enumerate(spots):  # the swept values, but for those that would overlap
             if spot - spots[ticks[-1]] >= np.ptp(spots) / _MOST_TICKS:
                 ticks.append(position)
+            elif len(_short(values[position])) < len(_short(values[ticks[-1]])):
+                ticks[-1] = position  # 4096, rather than 4095
         axes.set_xticks(values[ticks])
     axes.set_xlabel(layout.axis.label)
 

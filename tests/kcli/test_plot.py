@@ -234,6 +234,32 @@ def test_the_report_sums_up_each_peer_and_lists_every_case_that_one_wins(kcli):
     assert page.count("![") == 1
 
 
+def test_the_report_says_where_a_slower_peer_needs_less_host_time_or_memory(kcli):
+    costs = {
+        (1, "kcli"): (20, 1), (1, "rival"): (8, 1),
+        (2, "kcli"): (20, 4), (2, "rival"): (19, 3),
+        (4, "kcli"): (20, 4), (4, "rival"): (None, 9),
+    }  # fmt: skip
+    extra = {"defaults": {"length": 1, "dtype": "bf16"}}
+    rows = [
+        row(10, *case, noise=0, extra=extra, host_us=host, peak_memory_bytes=mebibytes << 20)
+        for case, (host, mebibytes) in costs.items()
+    ]
+    store(rows)
+    page = Path(kcli("report --metric speed").out.strip()).read_text()
+    table = page.split("### Where a peer costs less")[1].split("\n## ")[0]
+    assert [line for line in table.splitlines() if line.startswith("| uninstalled")] == [
+        "| uninstalled | forward | rival | host µs | (none) | 2 of 2 | 20.0 | 8.00 |",
+        "| uninstalled | forward | rival | extra MiB | --length 2 | 1 of 3 | 4.00 | 3.00 |",
+    ]
+
+
+def test_of_two_values_too_close_to_label_the_rounder_gets_the_tick(drawn):
+    store([row(10, length) for length in (1023, 1024, 2048, 4095, 4096, 4097, 8192)])
+    (figure,) = drawn().figures.values()
+    assert figure.axes[0].get_xticks().tolist() == [1024, 2048, 4096, 8192]
+
+
 def test_the_reports_commands_repeat_its_cases(kcli, install):
     install(toy=toy.plugin())
     (first,) = kcli("bench toy --rows 3 --dtype fp16 --seed 5 --format json").records
