@@ -1,12 +1,45 @@
 """What the README and the manual show."""
 
 import re
+import shutil
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 
+from kcli.cli.app import main
+from kcli.cli.output import emit
+from kcli.cli.sections import bench_sections
+from kcli.cli.timings import case_options
+from kcli.cli.wording import number
+from kcli.plot import files
+from kcli.results import read_results
+from kcli.results.schema import to_rows
+
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+PUBLISHED = ROOT / "docs/results"
+
+PEERS = {"flashinfer": "FlashInfer", "vllm-cuda": "vLLM", "liger": "Liger", "torch.compile": "torch.compile"}
+RAGGED = "--batch 64 --heads 32 --kv-heads 8 --kv-len 65536 --lengths ragged --page-size 16"
+HEADLINES = [
+    ("decode", "forward", RAGGED, "flashinfer"),
+    ("decode", "forward", "--batch 64 --heads 32 --kv-dtype e4m3 --kv-heads 8 --page-size 16", "flashinfer"),
+    ("merge", "forward", "(none)", "flashinfer"),
+    ("merge", "forward", "(none)", "vllm-cuda"),
+    ("mta", "full", "--seq-len 4096", "torch.compile"),
+    ("mta", "full", "--seq-len 4096", "liger"),
+    ("mta-attention", "full", "(none)", "torch.compile"),
+]
+
+
+@pytest.fixture(scope="module")
+def races():
+    """The published rows by kernel, mode and options, and then by provider."""
+    found = {}
+    for row in to_rows(read_results(PUBLISHED)):
+        found.setdefault((row.kernel, row.mode, case_options(row)), {})[row.provider] = row
+    return found
 
 
 def prose(page):
@@ -27,6 +60,46 @@ def test_links_lead_to_a_file_and_its_heading():
     assert links
     assert [path for path, _ in links if not path.exists()] == []
     assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
+
+
+def test_the_page_of_figures_is_what_the_published_rows_give(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_save", lambda figure, path: None)
+    page = tmp_path / "performance.md"
+    assert main(["report", "--results", str(PUBLISHED), "--metric", "speed,memory", "-o", str(page)]) == 0
+    assert (ROOT / "docs/performance.md").read_text() == page.read_text()
+
+
+def test_the_readmes_table_is_what_the_published_rows_give(races):
+    def time(row):
+        return f"{number(row.median_us)} µs" if row.median_us < 1000 else f"{number(row.median_us / 1000)} ms"
+
+    def speedup(race, peer):
+        return race[peer].median_us / race["kcli"].median_us
+
+    decoding = [speedup(race, "flashinfer") for key, race in races.items() if key[0] == "decode"]
+    wanted = [f"| FlashInfer's best path for each | {number(geometric_mean(decoding))}× |"]
+    for *key, peer in HEADLINES:
+        race = races[tuple(key)]
+        wanted.append(
+            f"{time(race['kcli'])} | {PEERS[peer]}, {time(race[peer])} | {number(speedup(race, peer))}× |"
+        )
+    assert re.findall(r"^\| .*? \| (.*× \|)$", README.read_text(), re.MULTILINE) == wanted
+    assert f"geometric mean of {len(decoding)} cases" in README.read_text()
+
+
+def test_the_readmes_sample_output_is_a_published_race(races, capsys):
+    emit("table", [], bench_sections(list(races["decode", "forward", "--kv-len 1024"].values())))
+    printed = [line.rstrip() for line in capsys.readouterr().out.strip().splitlines()]
+    assert re.search(r"```text\n(.*?)```", README.read_text(), re.DOTALL)[1].splitlines() == printed
+
+
+def test_the_manuals_commands_read_the_published_rows(tmp_path, monkeypatch):
+    for copy in ("docs/results", "results"):
+        shutil.copytree(PUBLISHED, tmp_path / copy)
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"^kcli ([^#\n]*docs/results[^#\n]*)", (ROOT / "docs/reading.md").read_text(), re.M)
+    assert [main(command.split()) for command in commands] == [0, 0, 0]
+    assert len(list(tmp_path.glob("figures/decode_*.png"))) == 4
 
 
 @pytest.mark.gpu
