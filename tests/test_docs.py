@@ -11,7 +11,7 @@ from kcli.cli.app import main
 from kcli.cli.output import emit
 from kcli.cli.sections import bench_sections
 from kcli.cli.timings import case_options
-from kcli.cli.wording import number
+from kcli.cli.wording import number, words
 from kcli.plot import files
 from kcli.results import read_results
 from kcli.results.schema import to_rows
@@ -35,10 +35,11 @@ HEADLINES = [
 
 @pytest.fixture(scope="module")
 def races():
-    """The published rows by kernel, mode and options, and then by provider."""
+    """The published rows by kernel and stage, mode and options, and then by provider."""
     found = {}
     for row in to_rows(read_results(PUBLISHED)):
-        found.setdefault((row.kernel, row.mode, case_options(row)), {})[row.provider] = row
+        key = words(row.kernel, row.stage), row.mode, case_options(row)
+        found.setdefault(key, {})[row.provider] = row
     return found
 
 
