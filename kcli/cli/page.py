@@ -54,6 +54,7 @@ def _heading(rows: pl.DataFrame) -> str:
         "Measured": f"{rows['timestamp'][0]:%Y-%m-%d %H:%M} to {last['timestamp']:%Y-%m-%d %H:%M} UTC",
         "Tag": last["tag"],
         "Timing method": last["timing_method"],
+        "GPU UUID": ", ".join(f"{card}…" for card in distinct(rows, "card")),
         "Driver": ", ".join(distinct(rows, "driver")),
         "Versions": ", ".join(versions),
         "Commit": ", ".join(distinct(rows, "git_commit")),
