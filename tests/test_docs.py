@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from importlib.metadata import distribution
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -20,16 +21,19 @@ ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PUBLISHED = ROOT / "docs/results"
 
-PEERS = {"flashinfer": "FlashInfer", "vllm-cuda": "vLLM", "liger": "Liger", "torch.compile": "torch.compile"}
+PEERS = {"flashinfer": "FlashInfer", "vllm-cuda": "vLLM", "liger": "Liger", "cudnn": "dense cuDNN"}
 RAGGED = "--batch 64 --heads 32 --kv-heads 8 --kv-len 65536 --lengths ragged --page-size 16"
 HEADLINES = [
     ("decode", "forward", RAGGED, "flashinfer"),
     ("decode", "forward", "--batch 64 --heads 32 --kv-dtype e4m3 --kv-heads 8 --page-size 16", "flashinfer"),
+    ("shared-prefix", "forward", "(none)", "flashinfer"),
     ("merge", "forward", "(none)", "flashinfer"),
     ("merge", "forward", "(none)", "vllm-cuda"),
     ("mta", "full", "--seq-len 4096", "torch.compile"),
     ("mta", "full", "--seq-len 4096", "liger"),
     ("mta-attention", "full", "(none)", "torch.compile"),
+    ("mta-attention", "forward", "--batch 1 --queries 11 --seq-len 32768", "torch.compile"),
+    ("sparse", "forward", "(none)", "cudnn"),
 ]
 
 
@@ -63,6 +67,13 @@ def test_links_lead_to_a_file_and_its_heading():
     assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
 
 
+def test_every_kernel_is_published_and_each_race_is_from_one_run(races):
+    assert {race["kcli"].kernel for race in races.values()} == {
+        plugin.name for plugin in distribution("kcli-kernels").entry_points.select(group="kcli.plugins")
+    }
+    assert {len({row.run_id for row in race.values()}) for race in races.values()} == {1}
+
+
 def test_the_page_of_figures_is_what_the_published_rows_give(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_save", lambda figure, path: None)
     page = tmp_path / "performance.md"
@@ -80,10 +91,8 @@ def test_the_readmes_table_is_what_the_published_rows_give(races):
     decoding = [speedup(race, "flashinfer") for key, race in races.items() if key[0] == "decode"]
     wanted = [f"| FlashInfer's best path for each | {number(geometric_mean(decoding))}× |"]
     for *key, peer in HEADLINES:
-        race = races[tuple(key)]
-        wanted.append(
-            f"{time(race['kcli'])} | {PEERS[peer]}, {time(race[peer])} | {number(speedup(race, peer))}× |"
-        )
+        race, name = races[tuple(key)], PEERS.get(peer, peer)
+        wanted.append(f"{time(race['kcli'])} | {name}, {time(race[peer])} | {number(speedup(race, peer))}× |")
     assert re.findall(r"^\| .*? \| (.*× \|)$", README.read_text(), re.MULTILINE) == wanted
     assert f"geometric mean of {len(decoding)} cases" in README.read_text()
 
