@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from kcli.references.fp8 import unscaled, usable_scale
+
 
 def paged_decode(
     q: Tensor,
@@ -86,21 +88,22 @@ def _positions(seq_lens: Tensor, tokens: int) -> Tensor:
 def _dequantise(stored: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
     if scale is None:
         return stored.to(dtype)
-    return (stored.to(torch.promote_types(dtype, torch.float32)) * _scalar(scale, stored)).to(dtype)
+    scale = usable_scale(_as_tensor(scale, stored))
+    return (stored.to(torch.promote_types(dtype, torch.float32)) * scale).to(dtype)
 
 
 def _quantise(real: Tensor, scale: float | Tensor | None, dtype: torch.dtype) -> Tensor:
     if scale is not None:
-        real = real.to(torch.promote_types(real.dtype, torch.float32)) / _scalar(scale, real)
+        real = unscaled(real.to(torch.promote_types(real.dtype, torch.float32)), _as_tensor(scale, real))
     if dtype.itemsize == 1:
         real = real.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return real.to(dtype)
 
 
-def _scalar(scale: float | Tensor, like: Tensor) -> Tensor:
+def _as_tensor(scale: float | Tensor, like: Tensor) -> Tensor:
     """On the device, since a GPU divides by a host's number as a product with its reciprocal."""
     if isinstance(scale, Tensor):
-        return scale.reshape(())
+        return scale
     return torch.full((), scale, dtype=torch.float64, device=like.device)
 
 

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from kcli.references.fp8 import unscaled
+
 E4M3_MAX = 448.0
 
 
@@ -25,22 +27,28 @@ def merge_pair(
     suffix_lse: Tensor,
     prefill_tokens_with_context: int | None = None,
     output_scale: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """What `merge_attn_states` writes, but for the last rounding of an fp8 output."""
     no_prefix, no_suffix = prefix_lse.isinf(), suffix_lse.isinf()
-    if prefill_tokens_with_context is not None:
-        no_prefix[:, prefill_tokens_with_context:] = True
-    prefix_lse = prefix_lse.masked_fill(no_prefix, -torch.inf)
-    suffix_lse = suffix_lse.masked_fill(no_suffix, -torch.inf)
+    first, second = (
+        prefix_lse.masked_fill(no_prefix, -torch.inf),
+        suffix_lse.masked_fill(no_suffix, -torch.inf),
+    )
     # w₁ / (w₁ + w₂) is the sigmoid of l₁ − l₂.
-    prefix = _per_row((prefix_lse - suffix_lse).sigmoid()) * prefix_output
-    suffix = _per_row((suffix_lse - prefix_lse).sigmoid()) * suffix_output
+    prefix = _per_row((first - second).sigmoid()) * prefix_output
+    suffix = _per_row((second - first).sigmoid()) * suffix_output
     out = prefix.masked_fill(_per_row(no_prefix), 0) + suffix.masked_fill(_per_row(no_suffix), 0)
+    lse = torch.logaddexp(first, second)
+    if prefill_tokens_with_context is not None:
+        copied = torch.arange(len(out), device=out.device) >= prefill_tokens_with_context
+        out, lse = (
+            torch.where(copied[:, None, None], suffix_output, out),
+            torch.where(copied, suffix_lse, lse),
+        )
     if output_scale is None:
-        out = out.to(prefix_output.dtype)
-    else:
-        out = (out / output_scale.reshape(())).clamp(-E4M3_MAX, E4M3_MAX)
-    return out, torch.logaddexp(prefix_lse, suffix_lse)
+        return out.to(dtype or prefix_output.dtype), lse
+    return unscaled(out, output_scale).clamp(-E4M3_MAX, E4M3_MAX), lse
 
 
 def merge_attn_states(
@@ -55,8 +63,9 @@ def merge_attn_states(
 ) -> None:
     """vLLM's call. Outputs are [T, H, D], and LSEs [H, T]."""
     out, lse = merge_pair(
-        prefix_output, prefix_lse, suffix_output, suffix_lse, prefill_tokens_with_context, output_scale
-    )
+        prefix_output, prefix_lse, suffix_output, suffix_lse, prefill_tokens_with_context, output_scale,
+        output.dtype,
+    )  # fmt: skip
     output.copy_(out)
     if output_lse is not None:
         output_lse.copy_(lse)

@@ -15,12 +15,14 @@ def multi_token_attention(
     groups: int = 1,
     sparse: bool = False,
     *,
-    causal_conv: bool | None = None,
+    causal_conv: bool = True,
 ) -> Tensor:
     """scores [B, C_in, L, L] and weight [C_out, C_in / groups, Kh, Kw] give [B, C_out, L', L'].
 
     With fewer rows than columns, `scores` holds the last rows of the matrix.
     """
+    if not isinstance(causal_conv, bool):
+        raise TypeError(f"causal_conv is {causal_conv!r}, but must be True or False")
     pad_rows, pad_cols = (padding, padding) if isinstance(padding, int) else padding
     row_dilation = dilation if isinstance(dilation, int) else dilation[0]
     above = row_dilation * (weight.shape[2] - 1) if causal_conv else pad_rows
@@ -50,7 +52,7 @@ def sparsemax_margins(scores: Tensor) -> Tensor:
     """s − τ, which is positive on the support."""
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     scores = scores.masked_fill(future_keys(scores), -torch.inf)
-    scores = scores - scores.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
+    scores = scores - scores.detach().amax(-1, keepdim=True).nan_to_num(torch.nan, torch.nan, 0)
     ordered = scores.detach().sort(-1, descending=True).values
     ranks = torch.arange(1, scores.shape[-1] + 1, device=scores.device)
     # Each prefix's own threshold is a lower bound, and the support's is the greatest.

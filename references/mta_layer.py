@@ -19,19 +19,40 @@ def mta_attention(
     scale: float | None = None,
 ) -> Tensor:
     """q [B, H, queries, D] holds the last positions of k and v, [B, Hkv, L, D]. The result has q's shape."""
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    future = future_keys(scores)
+    context = sum(conv.shape[2] - 1 for conv in (pre_conv, post_conv) if conv is not None)
+    if 0 < q.shape[2] < k.shape[2] and q.shape[2] <= context:
+        raise ValueError(
+            f"q is shorter than k, and so must also hold the {context} queries before a row's own"
+        )
+    # As in fused attention, scores stay in fp32: the softmax turns their absolute error into a relative one.
+    precise = torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        logits = logits_of(q.to(precise), k.to(precise), pre_conv, pre_mix, scale)
+    return attend(logits, v, post_conv, post_mix)
+
+
+def logits_of(
+    q: Tensor, k: Tensor, pre_conv: Tensor | None, pre_mix: Tensor | None, scale: float | None = None
+) -> Tensor:
+    """What the softmax takes, in q's dtype."""
+    scores = q @ _for_each_head(k, q.shape[1]).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if pre_conv is not None:
-        scores = convolve(scores.masked_fill(future, 0), pre_conv)
-    if pre_mix is not None:
-        scores = mix(scores, pre_mix)
-    probs = scores.masked_fill(future, -torch.inf).softmax(-1)
+        scores = convolve(scores.masked_fill(future_keys(scores), 0), pre_conv.to(q.dtype))
+    return scores if pre_mix is None else mix(scores, pre_mix.to(q.dtype))
+
+
+def attend(logits: Tensor, v: Tensor, post_conv: Tensor | None, post_mix: Tensor | None) -> Tensor:
+    future = future_keys(logits)
+    probs = logits.masked_fill(future, -torch.inf).softmax(-1).to(v.dtype)
     if post_conv is not None:
         probs = convolve(probs, post_conv).masked_fill(future, 0)
     if post_mix is not None:
         probs = mix(probs, post_mix)
-    return probs @ v
+    return probs @ _for_each_head(v, logits.shape[1])
+
+
+def _for_each_head(vectors: Tensor, heads: int) -> Tensor:
+    return vectors.repeat_interleave(heads // vectors.shape[1], dim=1)
 
 
 def convolve(matrix: Tensor, weight: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Checks on callers' tensors. An error names the argument, what it got and what it needs."""
 
-import math
 import operator
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -11,6 +10,9 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+# Kernels take numbers as fp32. Within these bounds they can multiply and divide by them without overflow.
+LARGEST_NUMBER, SMALLEST_DIVISOR = 1e30, 1e-30
 
 Size = int | tuple[int, int]
 
@@ -60,9 +62,21 @@ def check_count(name: str, value: object) -> int:
 def check_number(name: str, value: object) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a number")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} is {value}, but must be finite")
-    return float(value)
+    if not abs(number := float(value)) <= LARGEST_NUMBER:
+        raise ValueError(f"{name} is {value}, but must be finite, and within ±{LARGEST_NUMBER:g}")
+    return number
+
+
+def check_divisor(name: str, value: float, hint: str = "") -> None:
+    if value < SMALLEST_DIVISOR:
+        least = "" if value <= 0 else f", and at least {SMALLEST_DIVISOR:g}"
+        raise ValueError(f"{name} is {value}, but must be positive{least}{hint}")
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}, but must be True or False")
+    return value
 
 
 def as_pair(name: str, size: Size, *, least: int) -> tuple[int, int]:

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from kcli.kernels.common.gradients import refuse_gradient
 
 Forward = Callable[..., tuple[Tensor, Tensor]]
 """Returns the output, and the statistics that the backward pass needs."""
@@ -39,8 +42,24 @@ def differentiable(
         ctx.mark_non_differentiable(output[1])
         save(ctx, inputs, output[1])
 
+    def first_order(run: Backward, ctx: Any, grad_out: Tensor) -> Gradients:
+        if not torch.is_grad_enabled():
+            return gradients(run, ctx, grad_out)
+        # `create_graph`: the gradients depend on the inputs too, also where `grad_out` is a constant.
+        sources: list[Any] = []
+
+        def recorded(*arguments: Any) -> list[Tensor]:
+            sources.extend(tree_leaves(arguments))
+            with torch.no_grad():
+                return run(*arguments)
+
+        grads = gradients(recorded, ctx, grad_out)
+        reason = f"{name} has no second derivative, as a gradient penalty needs: use kcli.references.{name}"
+        refuse_gradient(reason, sources, grads)
+        return grads
+
     forward_op.register_autograd(
-        lambda ctx, grad_out, _: gradients(backward_op, ctx, grad_out), setup_context=setup_context
+        lambda ctx, grad_out, _: first_order(backward_op, ctx, grad_out), setup_context=setup_context
     )
 
     class Eager(torch.autograd.Function):
@@ -51,9 +70,8 @@ def differentiable(
             return out
 
         @staticmethod
-        @torch.autograd.function.once_differentiable
         def backward(ctx: Any, grad_out: Tensor) -> Gradients:
-            return gradients(backward, ctx, grad_out)
+            return first_order(backward, ctx, grad_out)
 
     def call(*inputs: Any) -> Tensor:
         out: Tensor = forward_op(*inputs)[0] if torch.compiler.is_compiling() else Eager.apply(*inputs)

@@ -4,7 +4,24 @@ import torch
 import triton
 import triton.language as tl
 
+from kcli.kernels.common.arguments import LARGEST_NUMBER, SMALLEST_DIVISOR
+
 FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_LARGEST, _SMALLEST = tl.constexpr(LARGEST_NUMBER), tl.constexpr(SMALLEST_DIVISOR)
+
+
+@triton.jit
+def load_scale(scale_ptr: tl.tensor) -> tl.tensor:
+    """The host cannot refuse a scale tensor that holds NaN, an infinity or nearly 0. Those count as 0."""
+    scale = tl.load(scale_ptr).to(tl.float32)
+    return tl.where((tl.abs(scale) >= _SMALLEST) & (tl.abs(scale) <= _LARGEST), scale, 0.0)
+
+
+@triton.jit
+def load_divisor(scale_ptr: tl.tensor) -> tl.tensor:
+    """What to divide values by. Under a scale of 0 they are stored as zeros."""
+    scale = load_scale(scale_ptr)
+    return tl.where(scale == 0, float("inf"), scale)
 
 
 @triton.jit

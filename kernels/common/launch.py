@@ -30,9 +30,21 @@ def launch_guard(name: str, tensor: Tensor) -> AbstractContextManager[object]:
             f"{name} is on {tensor.device}, but the kernels need a CUDA device: set TRITON_INTERPRET=1 "
             "before importing kcli.kernels to run them slowly on the CPU, or use kcli.references"
         )
-    if _gpu_count() == 1 or tensor.get_device() == torch.cuda.current_device():
+    if problem := _why_unsupported(index := tensor.get_device()):
+        raise RuntimeError(f"{name} is on {problem}: use an NVIDIA GPU from sm_80 on, or kcli.references")
+    if _gpu_count() == 1 or index == torch.cuda.current_device():
         return _ALREADY_CURRENT
     return torch.cuda.device(tensor.device)
+
+
+@functools.cache
+def _why_unsupported(index: int) -> str | None:
+    if torch.version.hip:
+        return "an AMD GPU, and the kernels do not support ROCm"
+    major, minor = torch.cuda.get_device_capability(index)
+    if major < 8:
+        return f"a {torch.cuda.get_device_name(index)}, whose sm_{major}{minor} is too old for the kernels"
+    return None
 
 
 def _check_interpreter(name: str, tensor: Tensor) -> None:

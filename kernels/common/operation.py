@@ -7,12 +7,15 @@ layer, traced after it, that keeps such slices away from the opaque inner one.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd.graph import increment_version
+
+from kcli.kernels.common.gradients import may_need_gradient, no_backward, refuse_gradient
 
 P = ParamSpec("P")
 
@@ -38,23 +41,32 @@ def operation(
 ) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Register `torch.ops.kcli.<name>`, which fills `outputs`, writes parts of `caches`, and has no gradient.
 
-    Eager calls skip its dispatch, which costs more than a launch.
+    Autograd learns of the writes, and a backward pass through them raises. Pass tensors by position.
+    Eager calls skip the operation's dispatch, which costs more than a launch.
     """
 
     def register(function: Callable[P, None]) -> Callable[P, None]:
         inner = torch.library.custom_op(f"kcli::_{name}", function, mutates_args=outputs + caches)
         names = list(inspect.signature(function).parameters)
 
-        @torch.no_grad()
+        output_places, cache_places = ([names.index(n) for n in group] for group in (outputs, caches))
+        written_places = output_places + cache_places
+
+        def refuse(values: Sequence[Any]) -> None:
+            written = ([values[place] for place in group] for group in (output_places, cache_places))
+            refuse_gradient(no_backward(name), values, *written)
+
         def outer(*values: Any) -> None:
             arguments = dict(zip(names, values, strict=False))
             for cache in caches:
                 if _is_traced_slice(arguments[cache]):
                     _fix_offset(cache, arguments[cache])
             copies = {n: torch.empty_like(arguments[n]) for n in outputs if _is_traced_slice(arguments[n])}
-            inner(**arguments | copies)
-            for output, copy in copies.items():
-                arguments[output].copy_(copy)
+            with torch.no_grad():
+                inner(**arguments | copies)
+                for output, copy in copies.items():
+                    arguments[output].copy_(copy)
+            refuse(values)
 
         schema = torch.library.infer_schema(function, mutates_args=outputs + caches)
         torch.library.define(f"kcli::{name}", schema)
@@ -63,7 +75,13 @@ def operation(
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> None:
-            (registered if torch.compiler.is_compiling() else function)(*args, **kwargs)
+            if torch.compiler.is_compiling():
+                registered(*args, **kwargs)
+                return
+            if may_need_gradient(args):
+                refuse(args)  # first, since autograd may refuse the write
+            function(*args, **kwargs)
+            increment_version([args[place] for place in written_places if args[place] is not None])
 
         return call
 

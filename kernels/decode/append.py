@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.arguments import check_tensor, check_writable
-from kcli.kernels.common.fp8 import FP8_FORMATS, to_fp8
+from kcli.kernels.common.fp8 import FP8_FORMATS, load_divisor, to_fp8
 from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2
 from kcli.kernels.common.numerics import as_mask
 from kcli.kernels.common.operation import operation
@@ -34,7 +34,7 @@ def _offsets(
 @triton.jit
 def _quantise(real: tl.tensor, scale: tl.tensor, scale_ptr: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     if scale_ptr is not None:
-        scale = tl.load(scale_ptr).to(tl.float32)
+        scale = load_divisor(scale_ptr)
     return to_fp8(tl.div_rn(real.to(tl.float32), scale), FP8)
 
 

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_number, check_tensor
+from kcli.kernels.common.arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    check_divisor,
+    check_number,
+    check_tensor,
+)
 from kcli.kernels.common.fp8 import FP8_FORMATS
 
 Scale = float | Tensor | None
@@ -87,7 +93,7 @@ def split_scale(name: str, scale: Scale) -> tuple[float | None, Tensor | None]:
 def check_scale(name: str, number: float | None, tensor: Tensor | None, cache: Tensor) -> None:
     if (number is not None or tensor is not None) and cache.dtype not in FP8_FORMATS:
         raise ValueError(f"{name} is for an fp8 cache, but the cache has dtype {cache.dtype}")
-    if number is not None and number <= 0:
-        raise ValueError(f"{name} is {number}, but must be positive")
+    if number is not None:
+        check_divisor(name, number)
     if tensor is not None:
         check_tensor(name, tensor, (1,) * tensor.ndim, FLOAT_DTYPES, cache.device)

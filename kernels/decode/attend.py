@@ -11,6 +11,7 @@ An option that is not used is None, and compiles to nothing.
 import triton
 import triton.language as tl
 
+from kcli.kernels.common.fp8 import load_scale
 from kcli.kernels.common.numerics import LOG2_E, dot, power_of_2_below, softmax_step, tanh
 from kcli.kernels.common.overlap import wait_for_previous
 from kcli.kernels.decode.pages import find_pages, widen
@@ -83,9 +84,9 @@ def decode_kernel(
 
     wait_for_previous(EARLY)
     if k_scale_ptr is not None:
-        scale *= tl.load(k_scale_ptr).to(tl.float32)
+        scale *= load_scale(k_scale_ptr)
     if v_scale_ptr is not None:
-        v_scale *= tl.load(v_scale_ptr).to(tl.float32)
+        v_scale *= load_scale(v_scale_ptr)
     if slopes_ptr is not None:
         slopes = tl.load(slopes_ptr + heads * stride_slopes).to(tl.float32)[:, None] * LOG2_E
     results = out_ptr, out_strides, lse_ptr, sinks_ptr, stride_sinks, v_scale, batch, tokens

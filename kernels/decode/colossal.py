@@ -2,7 +2,13 @@
 
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
+from kcli.kernels.common.arguments import (
+    FLOAT_DTYPES,
+    check_count,
+    check_number,
+    check_tensor,
+    check_writable,
+)
 from kcli.kernels.decode.arguments import check_cache, check_heads
 from kcli.kernels.decode.paged import decode_into
 
@@ -52,8 +58,9 @@ def flash_decoding_attention(
         shape = q.shape if getattr(output, "ndim", None) == 3 else (queries, heads * head_dim)
         check_tensor("output", output, shape, (q.dtype,), q.device)
         check_writable("output", output)
+    scale = None if sm_scale is None else check_number("sm_scale", float(sm_scale))
     decode_into(
         by_sequence, k_cache, v_cache, kv_seq_len, block_tables, output.view(by_sequence.shape), None,
-        alibi_slopes, scale=None if sm_scale is None else float(sm_scale), chunked_keys=chunked_keys,
+        alibi_slopes, scale=scale, chunked_keys=chunked_keys,
     )  # fmt: skip
     return output

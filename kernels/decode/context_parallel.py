@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import ceil_div, launch_guard
 from kcli.kernels.decode.arguments import check_plain_call
 from kcli.kernels.decode.paged import decode_into
@@ -43,13 +44,16 @@ def context_parallel_decode(
     size = ceil_div(batch * heads * (head_dim + 1), _STATE_ALIGNMENT) * _STATE_ALIGNMENT
     own = q.new_empty(size, dtype=torch.float32)
     scale = None if scale is None else float(scale)
-    decode_into(q, k_cache, v_cache, seq_lens, block_tables, *_unpack(own, q), scale=scale, fp32_out=True)
+    tensors = q, k_cache, v_cache, seq_lens, block_tables
+    with torch.no_grad():
+        decode_into(*tensors, *_unpack(own, q), scale=scale, fp32_out=True)
     gathered, out = own.new_empty(ranks * size), q.new_empty(q.shape)
     # Newer versions of torch warn of the older name.
     all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     with launch_guard("q", q):
         all_gather(gathered, own, group=group)
     merge_into(*_unpack(gathered.view(ranks, size), q), out, None)
+    refuse_gradient(no_backward("context_parallel_decode"), tensors, [out])
     return out
 
 

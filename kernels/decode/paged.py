@@ -11,6 +11,7 @@ from torch import Tensor
 from kcli.kernels.common.arguments import (
     FLOAT_DTYPES,
     check_count,
+    check_divisor,
     check_number,
     check_tensor,
     check_writable,
@@ -160,8 +161,10 @@ def _prepare(
     for name, given in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
         if given is not None:
             check_tensor(name, given, (heads,), FLOAT_DTYPES, q.device)
-    if softcap is not None and softcap <= 0:
-        raise ValueError(f"softcap is {softcap}, but must be positive, or None for no cap")
+    if softcap is not None:
+        check_divisor("softcap", softcap, ", or None for no cap")
+    scale = head_dim**-0.5 if scale is None else check_number("scale", scale)
+    scale = check_number("scale · k_scale", scale * (k_factor or 1))
 
     pages, _, page_size, _ = v_cache.shape
     sizes, grid, stages, registers = plan_decode(q, v_cache)
@@ -170,7 +173,7 @@ def _prepare(
     v_width = 2 if v_cache.itemsize == 1 and in_pairs and sizes.dim >= 32 else 1
     launch = Launch(
         decode_kernel, grid,
-        scale=(head_dim**-0.5 if scale is None else scale) * (k_factor or 1), v_scale=v_factor or 1.0,
+        scale=scale, v_scale=v_factor or 1.0,
         softcap=softcap, window_left=window_left, batch=batch, tokens=tokens, pages=pages,
         capacity=min(block_tables.shape[1] * page_size, MAX_LENGTH.value),
         q_strides=token_strides(q), out_strides=token_strides(out),

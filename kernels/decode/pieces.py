@@ -103,22 +103,37 @@ def join(
     # A thread takes a few vectors of one row from every piece, and so needs no other thread's numbers.
     THREADS_A_ROW: tl.constexpr = min(DIM, max(SIZES.threads // ROWS, 1))
     VECTOR: tl.constexpr = min(4, DIM // THREADS_A_ROW)
-    threads = tl.arange(0, ROWS * THREADS_A_ROW)
-    rows = threads // THREADS_A_ROW
-    vectors = tl.arange(0, DIM // THREADS_A_ROW // VECTOR) * THREADS_A_ROW
-    dims = (vectors + (threads % THREADS_A_ROW)[:, None])[:, :, None] * VECTOR + tl.arange(0, VECTOR)
+    THREADS: tl.constexpr = ROWS * THREADS_A_ROW
+    VECTORS: tl.constexpr = DIM // THREADS_A_ROW // VECTOR  # of one thread, in one piece
+    PIECES: tl.constexpr = SIZES.pieces
 
-    row_max = tl.full(rows.shape, float("-inf"), tl.float32)
+    # Pieces and vectors are stacked on the threads' axis. Given axes of their own, Triton 3.7 and later would
+    # spread them over the threads, and sum with shuffles.
+    stacked = tl.arange(0, PIECES * VECTORS * THREADS)[:, None]
+    thread, output_piece = stacked % THREADS, stacked // (VECTORS * THREADS)
+    vector = stacked // THREADS % VECTORS * THREADS_A_ROW + thread % THREADS_A_ROW
+    output_offsets = thread // THREADS_A_ROW * DIM + vector * VECTOR + tl.arange(0, VECTOR)[None, :]
+    stacked_lses = tl.arange(0, PIECES * THREADS)
+    lse_piece, lse_offsets = stacked_lses // THREADS, stacked_lses % THREADS // THREADS_A_ROW
+
+    row_max = tl.full([THREADS], float("-inf"), tl.float32)
     row_sum = tl.zeros_like(row_max)
-    acc = tl.zeros(dims.shape, tl.float32)
-    for first in tl.range(0, count, SIZES.pieces, num_stages=1):
-        index = first + tl.arange(0, SIZES.pieces)[None, :]
-        output_ptr, lse_ptr = _slots(workspace_ptr, first_worker, first_piece + index * step, SIZES)
-        output_ptr = output_ptr[:, :, None, None] + (rows[:, None, None] * DIM + dims)[:, None, :, :]
-        outputs = tl.load(output_ptr, (index < count)[:, :, None, None], 0.0, cache_modifier=".cg")
-        lses = tl.load(lse_ptr + rows[:, None], index < count, float("-inf"), cache_modifier=".cg")
+    acc = tl.zeros([VECTORS, THREADS, VECTOR], tl.float32)
+    for first in tl.range(0, count, PIECES, num_stages=1):
+        piece, left = first_piece + first * step, count - first
+        output_ptr = _slots(workspace_ptr, first_worker, piece + output_piece * step, SIZES)[0]
+        lse_ptr = _slots(workspace_ptr, first_worker, piece + lse_piece * step, SIZES)[1]
+        outputs = tl.load(output_ptr + output_offsets, output_piece < left, 0.0, cache_modifier=".cg")
+        lses = tl.load(lse_ptr + lse_offsets, lse_piece < left, float("-inf"), cache_modifier=".cg")
+        lses = tl.trans(lses.reshape(PIECES, THREADS))
         weights, rescale, row_max, row_sum = softmax_step(lses, row_max, row_sum, BASE_2=True)
-        acc = acc * rescale[:, None, None] + tl.sum(outputs * weights[:, :, None, None], 1)
-    SHAPE: tl.constexpr = ROWS * THREADS_A_ROW, DIM // THREADS_A_ROW
-    dims = tl.max_contiguous(tl.multiple_of(dims.reshape(SHAPE).to(tl.int64), (1, VECTOR)), (1, VECTOR))
-    return (acc.reshape(SHAPE), row_max, row_sum), rows, dims
+        weighted = outputs.reshape(PIECES, VECTORS, THREADS, VECTOR) * tl.trans(weights)[:, None, :, None]
+        acc = acc * rescale[None, :, None] + tl.sum(weighted, 0)
+
+    threads, channels = tl.arange(0, THREADS), tl.arange(0, VECTORS * VECTOR)[None, :]
+    dims = (
+        channels // VECTOR * THREADS_A_ROW + threads[:, None] % THREADS_A_ROW
+    ) * VECTOR + channels % VECTOR
+    dims = tl.max_contiguous(tl.multiple_of(dims.to(tl.int64), (1, VECTOR)), (1, VECTOR))
+    acc = acc.permute(1, 0, 2).reshape(THREADS, VECTORS * VECTOR)
+    return (acc, row_max, row_sum), threads // THREADS_A_ROW, dims

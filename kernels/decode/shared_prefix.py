@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from kcli.kernels.common.arguments import check_count
+from kcli.kernels.common.arguments import check_count, check_number
+from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2, processor_count
 from kcli.kernels.common.overlap import early_launch
 from kcli.kernels.common.prepared import Launch, by_layout
@@ -69,6 +70,7 @@ def shared_prefix_decode(
             for launch in launches:
                 launch(*tensors, outputs, lses)
         merge_into(outputs, lses, out, lse)
+        refuse_gradient(no_backward("shared_prefix_decode"), tensors, (out, lse))
     else:
         decode_into(*tensors, out, lse, scale=scale)
     return out if lse is None else (out, lse)
@@ -87,6 +89,7 @@ def _prepare(
         raise ValueError(f"prefix_len is {prefix_len}, but must be a multiple of the page size, {page_size}")
     if prefix_len > width * page_size:
         raise ValueError(f"prefix_len is {prefix_len}, but block_tables holds {width * page_size} tokens")
+    scale = head_dim**-0.5 if scale is None else check_number("scale", scale)
     launches: list[Launch] = []
     states = 0
     if prefix_len == 0 or batch <= 1:
@@ -102,7 +105,7 @@ def _prepare(
         splits = max(1, min(room // (sequences * kv_heads * row_blocks), ceil_div(keys, tiles.keys) // 2))
         launch = Launch(
             prefix_split_kernel, (sequences * kv_heads, splits, row_blocks),
-            scale=head_dim**-0.5 if scale is None else scale, batch=batch, pages=pages, table_width=width,
+            scale=scale, batch=batch, pages=pages, table_width=width,
             prefix_pages=prefix_len // page_size, first_state=states,
             q_strides=q.stride(), k_strides=k_cache.stride(), v_strides=v_cache.stride(),
             stride_lens=seq_lens.stride(0), stride_table_batch=block_tables.stride(0),

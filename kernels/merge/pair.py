@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
-from kcli.kernels.common.fp8 import to_fp8
+from kcli.kernels.common.fp8 import load_divisor, to_fp8
 from kcli.kernels.common.launch import launch_guard
 from kcli.kernels.common.numerics import exp, finite_max, softmax_finish
 from kcli.kernels.common.operation import operation
@@ -56,7 +56,8 @@ def merge_pair_kernel(
     BLOCK_DIM: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    token, head, tile_dims = own_rows(HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, BLOCK_DIM)
+    rows = tl.arange(0, BLOCK_TOKENS * BLOCK_HEADS)[:, None]
+    token, head, tile_dims = own_rows(rows, HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, BLOCK_DIM)
     exists = (token < tokens) & (head < HEADS)
     has_prefix = exists & (token < prefix_tokens)
     out_ptr += token * out_strides[0] + head * out_strides[1]
@@ -68,18 +69,24 @@ def merge_pair_kernel(
     wait_for_previous(EARLY)
     prefix_lse = tl.load(prefix_lse_ptr, mask=has_prefix, other=float("-inf"))
     suffix_lse = tl.load(suffix_lse_ptr, mask=exists, other=float("-inf"))
-    scale = 1.0 if scale_ptr is None else tl.load(scale_ptr).to(tl.float32)
+    scale = 1.0 if scale_ptr is None else load_divisor(scale_ptr)
+    # Past the cut-off the suffix is copied as it is, even where its log-sum-exp marks it empty.
+    marked_prefix_lse, marked_suffix_lse = (
+        mark_empty(prefix_lse),
+        tl.where(has_prefix, mark_empty(suffix_lse), 0.0),
+    )
     lse = suffix_lse
     for first in range(0, max(HEAD_DIM, 1), BLOCK_DIM):  # once, unless a row is wider than a tile
         dims = first + tile_dims
         prefix = tl.load(prefix_ptr + dims * prefix_strides[2], mask=has_prefix & (dims < HEAD_DIM))
         suffix = tl.load(suffix_ptr + dims * suffix_strides[2], mask=exists & (dims < HEAD_DIM))
         tl.debug_barrier()  # in place, no warp may overwrite what another has yet to read
-        merged, lse = _merge(prefix, mark_empty(prefix_lse), suffix, mark_empty(suffix_lse), scale)
+        merged, lse = _merge(prefix, marked_prefix_lse, suffix, marked_suffix_lse, scale)
         if scale_ptr is not None:
             merged = to_fp8(merged, "e4m3")
         tl.store(out_ptr + dims * out_strides[2], merged, mask=exists & (dims < HEAD_DIM))
     if out_lse_ptr is not None:
+        lse = tl.where(has_prefix, lse, suffix_lse)
         tl.store(out_lse_ptr + head * out_lse_strides[0] + token * out_lse_strides[1], lse, mask=exists)
 
 
@@ -96,12 +103,13 @@ def merge_attn_states(
     """Write the state of attention over a prefix's and a suffix's keys together. Any strides will do.
 
     Args:
-        output: [T, H, D] in the sides' dtype, or fp8 e4m3 with `output_scale`. It may be either side's.
-        prefix_output, suffix_output: [T, H, D] in fp16, bf16 or fp32.
+        output: [T, H, D] in the sides' dtype, in fp32, or in fp8 e4m3 with `output_scale`. It may be either
+            side's.
+        prefix_output, suffix_output: [T, H, D] in fp16, bf16 or fp32: one dtype, unless `output` is fp32.
         prefix_lse, suffix_lse: fp32 [H, T], in natural log. ±inf marks an empty side, whose output is
             ignored. Two empty sides give zeros and −inf.
         output_lse: fp32 [H, T]. It may be either side's.
-        prefill_tokens_with_context: tokens from this one on have no prefix.
+        prefill_tokens_with_context: tokens from this one on have no prefix, and get the suffix as it is.
         output_scale: one element. `output` gets the merged values divided by it, saturated.
     """
     if prefill_tokens_with_context is not None:
@@ -131,7 +139,8 @@ def _prepare(
     check_tensor("prefix_output", prefix_output, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)
     tokens, heads, head_dim = shape = prefix_output.shape
     dtype, device = prefix_output.dtype, prefix_output.device
-    check_tensor("suffix_output", suffix_output, shape, (dtype,), device)
+    into_fp32 = getattr(output, "dtype", None) == torch.float32
+    check_tensor("suffix_output", suffix_output, shape, FLOAT_DTYPES if into_fp32 else (dtype,), device)
     check_tensor("prefix_lse", prefix_lse, (heads, tokens), (torch.float32,), device)
     check_tensor("suffix_lse", suffix_lse, (heads, tokens), (torch.float32,), device)
     _check_output(output, output_scale, prefix_output)
@@ -139,7 +148,7 @@ def _prepare(
         check_tensor("output_lse", output_lse, (heads, tokens), (torch.float32,), device)
         check_writable("output_lse", output_lse)
 
-    tile = streaming_tile(heads, head_dim, dtype.itemsize)
+    tile = streaming_tile(heads, head_dim, min(dtype.itemsize, suffix_output.itemsize))
     return Launch(
         merge_pair_kernel, (tile.programs(tokens, heads),),
         tokens=tokens, prefix_tokens=tokens if prefix_tokens is None else min(tokens, prefix_tokens),
@@ -153,13 +162,14 @@ def _prepare(
 
 
 def _check_output(output: Tensor, output_scale: Tensor | None, like: Tensor) -> None:
-    check_tensor("output", output, like.shape, (like.dtype, torch.float8_e4m3fn), like.device)
+    dtypes = tuple(dict.fromkeys((like.dtype, torch.float32, torch.float8_e4m3fn)))
+    check_tensor("output", output, like.shape, dtypes, like.device)
     check_writable("output", output)
     if output_scale is None:
-        if output.dtype != like.dtype:
+        if output.dtype == torch.float8_e4m3fn:
             raise ValueError(f"output has dtype {output.dtype}, which needs an output_scale")
         return
-    if output.dtype == like.dtype:
+    if output.dtype != torch.float8_e4m3fn:
         raise ValueError(f"output has dtype {output.dtype}, but output_scale needs torch.float8_e4m3fn")
     one_element = (1,) * getattr(output_scale, "ndim", 0)
     check_tensor("output_scale", output_scale, one_element, FLOAT_DTYPES, like.device)

@@ -38,18 +38,18 @@ def streaming_tile(heads: int, head_dim: int, itemsize: int) -> RowTile:
 
 @triton.jit
 def own_rows(
+    vectors: tl.tensor,
     HEADS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tl.tuple:
-    """This program's tile, cut into vectors: their tokens and heads [n, 1], and their channels [n, VECTOR].
+    """The tokens and heads [n, 1] and the channels [n, VECTOR] of these vectors [n, 1] of the program's tile.
 
     A vector may be a whole row. With one a thread, no weight has to pass through shared memory.
     """
     head_tiles: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    vectors = tl.arange(0, BLOCK_TOKENS * BLOCK_HEADS * BLOCK_DIM // VECTOR)[:, None]
     row, place = vectors // (BLOCK_DIM // VECTOR), vectors % (BLOCK_DIM // VECTOR)
     token = (tl.program_id(0) // head_tiles).to(tl.int64) * BLOCK_TOKENS + row // BLOCK_HEADS
     head = tl.program_id(0) % head_tiles * BLOCK_HEADS + row % BLOCK_HEADS

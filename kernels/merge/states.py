@@ -42,31 +42,37 @@ def merge_states_kernel(
 ) -> None:
     stride_outputs_state, stride_outputs_token, stride_outputs_head, stride_outputs_dim = outputs_strides
     stride_out_token, stride_out_head, stride_out_dim = out_strides
-    token, head, dims = own_rows(HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, VECTOR)
-    dims += tl.program_id(1).to(tl.int64) * BLOCK_DIM
+    VECTORS: tl.constexpr = BLOCK_TOKENS * BLOCK_HEADS * BLOCK_DIM // VECTOR
+    first_dim = tl.program_id(1).to(tl.int64) * BLOCK_DIM
+    # The states are stacked on the vectors' axis, which keeps each vector's sum within its thread.
+    stacked = tl.arange(0, BLOCK_STATES * VECTORS)[:, None]
+    token, head, dims = own_rows(stacked % VECTORS, HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, VECTOR)
+    dims += first_dim
     exists = (token < tokens) & (head < HEADS)
-    mask = exists & (dims < HEAD_DIM)
     lses_ptr += head * stride_lses_head + token * stride_lses_token
     outputs_ptr += token * stride_outputs_token + head * stride_outputs_head + dims * stride_outputs_dim
 
-    row_max = tl.full([token.numel], float("-inf"), tl.float32)
+    row_max = tl.full([VECTORS], float("-inf"), tl.float32)
     row_sum = tl.zeros_like(row_max)
-    acc = tl.zeros(mask.shape, tl.float32)
+    acc = tl.zeros([VECTORS, VECTOR], tl.float32)
     wait_for_previous(EARLY)
     for first in range(0, states, BLOCK_STATES):
-        state = (first + tl.arange(0, BLOCK_STATES)).to(tl.int64)[None, :]
-        outputs = tl.load(
-            outputs_ptr[:, None, :] + state[:, :, None] * stride_outputs_state,
-            mask=mask[:, None, :] & (state < states)[:, :, None],
-        )
-        lses = tl.load(lses_ptr + state * stride_lses_state, exists & (state < states), float("-inf"))
-        lses = mark_empty(lses)
-        weights, rescale, row_max, row_sum = softmax_step(lses, row_max, row_sum, BASE_2)
-        acc = acc * rescale[:, None] + tl.sum(weighted(outputs, weights[:, :, None], lses[:, :, None]), 1)
+        state = (first + stacked // VECTORS).to(tl.int64)
+        present = exists & (state < states)
+        outputs = tl.load(outputs_ptr + state * stride_outputs_state, present & (dims < HEAD_DIM))
+        lses = mark_empty(tl.load(lses_ptr + state * stride_lses_state, present, float("-inf")))
+        outputs, lses = outputs.reshape(BLOCK_STATES, VECTORS, VECTOR), lses.reshape(BLOCK_STATES, VECTORS)
+        weights, rescale, row_max, row_sum = softmax_step(tl.trans(lses), row_max, row_sum, BASE_2)
+        terms = weighted(outputs, tl.trans(weights)[:, :, None], lses[:, :, None])
+        acc = acc * rescale[:, None] + tl.sum(terms, 0)
 
     normaliser, lse = softmax_finish(row_max[:, None], row_sum[:, None], BASE_2)
+    vectors = tl.arange(0, VECTORS)[:, None]
+    token, head, dims = own_rows(vectors, HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, VECTOR)
+    dims += first_dim
+    exists = (token < tokens) & (head < HEADS)
     out_ptr += token * stride_out_token + head * stride_out_head + dims * stride_out_dim
-    tl.store(out_ptr, acc * normaliser, mask=mask)
+    tl.store(out_ptr, acc * normaliser, mask=exists & (dims < HEAD_DIM))
     if lse_ptr is not None:
         tl.store(lse_ptr + head * tokens + token, lse, mask=exists)
 

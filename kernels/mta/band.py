@@ -25,7 +25,7 @@ from kcli.kernels.common.launch import INTERPRETING, ceil_div
 from kcli.kernels.common.numerics import as_mask
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
-from kcli.kernels.mta.fragments import RUN
+from kcli.kernels.mta.fragments import RUN, row_in_thread_order
 from kcli.kernels.mta.options import Convolution
 
 
@@ -141,7 +141,7 @@ def band_matrix_kernel(
     group, tile, tap = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     local_m, local_k = tl.arange(0, BAND.BLOCK_M)[:, None], tl.arange(0, BAND.BLOCK_K)[None, :]
     m = tile // BAND.K_TILES * BAND.BLOCK_M + local_m
-    k = tile % BAND.K_TILES * BAND.BLOCK_K + local_k
+    k = tile % BAND.K_TILES * BAND.BLOCK_K + row_in_thread_order(local_k, BAND.BLOCK_K)
     index, is_weight = weight_index(m, k, tap, group, BAND)
     block = (group * tl.num_programs(1) + tile) * tl.num_programs(2) + tap
     wait_for_previous(EARLY)
@@ -151,22 +151,29 @@ def band_matrix_kernel(
 
 
 @triton.jit
-def load_matrices(
-    matrix_ptr: tl.tensor, group: tl.tensor, m_tile: tl.tensor, step: tl.tensor, BAND: tl.constexpr
-) -> tl.tuple:
-    """[BLOCK_K, BLOCK_M] for each tap of a step, which is k tile · PASSES + pass."""
-    SIZE: tl.constexpr = BAND.BLOCK_M * BAND.BLOCK_K
+def matrix_at(
+    matrix_ptr: tl.tensor,
+    group: tl.tensor,
+    m_tile: tl.tensor,
+    step: tl.tensor,
+    tap: tl.constexpr,
+    BAND: tl.constexpr,
+) -> tl.tensor:
+    """A tap's tile [BLOCK_M, BLOCK_K in thread order] in a step, which is k tile · PASSES + pass."""
     block = (group * BAND.M_TILES + m_tile) * (BAND.K_TILES * BAND.PASSES) + step
-    matrix_ptr += block.to(tl.int64) * (BAND.TAPS * SIZE)
-    offsets = tl.arange(0, BAND.BLOCK_K)[:, None] + tl.arange(0, BAND.BLOCK_M)[None, :] * BAND.BLOCK_K
-    matrices: tl.tuple = ()
-    for tap in tl.static_range(BAND.TAPS):
-        matrices = matrices + (tl.load(matrix_ptr + tap * SIZE + offsets),)
-    return matrices
+    return matrix_ptr + (block.to(tl.int64) * BAND.TAPS + tap) * (BAND.BLOCK_M * BAND.BLOCK_K)
+
+
+@triton.jit
+def load_matrix(tile_ptr: tl.tensor, BAND: tl.constexpr) -> tl.tensor:
+    """[BLOCK_M, BLOCK_K], with k in its own order again."""
+    tile = tl.load(tile_ptr + tl.arange(0, BAND.BLOCK_M * BAND.BLOCK_K))
+    tile = tl.permute(tl.reshape(tile, [BAND.BLOCK_M, 4, BAND.BLOCK_K // 8, 2]), 0, 2, 1, 3)
+    return tl.reshape(tile, [BAND.BLOCK_M, BAND.BLOCK_K])
 
 
 def band_matrix(weight: Tensor, band: Band) -> Tensor:
-    """The banded matrices of every group, tile by tile, in the order that `load_matrices` reads."""
+    """The banded matrices of every group, tile by tile, in the order that `matrix_at` reads."""
     launch, size = _prepare(band, weight.device)
     matrix = weight.new_empty(size)
     launch(weight.contiguous(), matrix)

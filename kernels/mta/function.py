@@ -1,13 +1,11 @@
 """`multi_token_attention`: the public call, and the checks on its arguments."""
 
-import functools
 import operator
-import warnings
 
 import torch
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, Size, as_pair, autocast, check_tensor
+from kcli.kernels.common.arguments import FLOAT_DTYPES, Size, as_pair, autocast, check_flag, check_tensor
 from kcli.kernels.mta.operation import attend
 from kcli.kernels.mta.options import Convolution, check_channels
 
@@ -22,7 +20,7 @@ def multi_token_attention(
     groups: int = 1,
     sparse: bool = False,
     *,
-    causal_conv: bool | None = None,
+    causal_conv: bool = True,
 ) -> Tensor:
     """Causal softmax of the scores, a 2-D convolution over (query, key), and zeros above the diagonal.
 
@@ -33,8 +31,8 @@ def multi_token_attention(
         stride, padding, dilation: one size, or (query axis, key axis). The output, [B, C_out, L', L'], must
             be square.
         sparse: sparsemax in place of softmax.
-        causal_conv: True moves the query axis's padding, so that no row reads a later query.
-            None acts as False, and warns once if a row does.
+        causal_conv: moves the query axis's padding, so that no row reads a later query. False keeps plain
+            padding, with which a language model can see its next token.
 
     Gradients go to scores, weight and bias. Under autocast the convolution and the output take its dtype.
     """
@@ -69,17 +67,6 @@ def multi_token_attention(
             f"{dilation} at L {length} gives a {max(out_rows, 0)}x{max(out_cols, 0)} output, "
             "but it must be square and not empty"
         )
-    if causal_conv is None and pad_rows < reach_rows and not torch.compiler.is_compiling():
-        _warn_once_of_lookahead()
-    top = reach_rows if causal_conv else pad_rows
+    top = reach_rows if check_flag("causal_conv", causal_conv) else pad_rows
     conv = Convolution(top, pad_cols, *strides, *dilations, operator.index(groups), out_rows)
     return attend(scores, weight, bias, list(conv), bool(sparse))
-
-
-@functools.cache
-def _warn_once_of_lookahead() -> None:
-    warnings.warn(
-        "this padding lets each row of multi_token_attention read later queries, so a language model can see "
-        "its next token: pass causal_conv=True to prevent that, or causal_conv=False to keep it",
-        stacklevel=3,
-    )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from kcli.kernels.common.arguments import Size, as_pair
+from kcli.kernels.common.arguments import Size, as_pair, check_flag
 from kcli.kernels.mta.function import multi_token_attention
 from kcli.kernels.mta.options import check_channels
 
@@ -26,7 +26,7 @@ class MultiTokenAttention(nn.Module):
         bias: bool = True,
         sparse: bool = False,
         *,
-        causal_conv: bool | None = None,
+        causal_conv: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -40,7 +40,7 @@ class MultiTokenAttention(nn.Module):
         self.dilation = as_pair("dilation", dilation, least=1)
         self.groups = groups
         self.sparse = sparse
-        self.causal_conv = causal_conv
+        self.causal_conv = check_flag("causal_conv", causal_conv)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None

@@ -15,11 +15,17 @@ from kcli.kernels.mta.fragments import RUN
 STAGES = 1  # for kernels that call `load_shifted`: pipelining would fetch each overlapping tile in full
 
 
+def is_narrow(*lengths: int) -> bool:
+    """Triton widens loads only where lengths and strides are multiples of 16."""
+    return any(length % 16 for length in lengths)
+
+
 class Rows(NamedTuple):
     """Some rows of a causal matrix, from any of its channels."""
 
     pointers: tl.tensor  # to column 0
     last: tl.tensor  # the last visible column, which is the row's index, or −1 for a row that is not there
+    end: tl.tensor  # of the columns to load: a mask that changes only between runs keeps a load wide
     length: tl.tensor
     stride_col: tl.tensor
 
@@ -38,7 +44,8 @@ def open_rows(
     rows = _unspread(rows, SPACING)
     matrix_ptr += batch.to(tl.int64) * strides[0]
     pointers = matrix_ptr + channels.to(tl.int64) * strides[1] + rows.to(tl.int64) * strides[2]
-    return Rows(pointers, tl.where((rows >= 0) & (rows < length), rows, -1), length, strides[3])
+    last = tl.where((rows >= 0) & (rows < length), rows, -1)
+    return Rows(pointers, last, tl.minimum((last + RUN) // RUN * RUN, length), length, strides[3])
 
 
 @triton.jit
@@ -49,14 +56,22 @@ def _unspread(positions: tl.tensor, SPACING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_causal(rows: Rows, cols: tl.tensor, FILL: tl.constexpr, SHIFT: tl.constexpr = 0) -> tl.tensor:
-    """fp32 values at cols + SHIFT, with FILL above the diagonal and outside the matrix."""
+def load_causal(
+    rows: Rows, cols: tl.tensor, FILL: tl.constexpr, NARROW: tl.constexpr = False, SHIFT: tl.constexpr = 0
+) -> tl.tensor:
+    """fp32 values at cols + SHIFT, with FILL above the diagonal and outside the matrix.
+
+    NARROW is for a tile [slots, RUN] whose rows are not aligned, and so load element by element.
+    """
     pointers = (
         rows.pointers + cols.to(tl.int64) * rows.stride_col + SHIFT * tl.cast(rows.stride_col, tl.int64)
     )
-    # A mask that changes only between runs keeps the load wide; the exact one applies in registers.
-    end = tl.minimum((rows.last + RUN) // RUN * RUN, rows.length)
-    tile = tl.load(pointers, mask=_within(cols + SHIFT, end))
+    mask = _within(cols + SHIFT, rows.end)
+    if NARROW:  # flattened column by column, so that each run still lands in one thread
+        flat = tl.load(tl.trans(pointers).reshape(mask.numel), mask=tl.trans(mask).reshape(mask.numel))
+        tile = tl.trans(flat.reshape(RUN, mask.shape[0]))
+    else:
+        tile = tl.load(pointers, mask=mask)
     return tl.where(_within(cols + SHIFT, rows.last + 1), tile.to(tl.float32), FILL)
 
 
@@ -87,9 +102,11 @@ def load_stats(stats_ptr: tl.tensor, planes: tl.tensor, rows: Rows, SPARSE: tl.c
 
 
 @triton.jit
-def load_probs(rows: Rows, cols: tl.tensor, stats: tl.tuple, SHIFT: tl.constexpr = 0) -> tl.tensor:
+def load_probs(
+    rows: Rows, cols: tl.tensor, stats: tl.tuple, NARROW: tl.constexpr, SHIFT: tl.constexpr = 0
+) -> tl.tensor:
     """The softmax or, given a threshold, the sparsemax of the scores at [rows, cols]."""
-    below_max = load_causal(rows, cols, float("-inf"), SHIFT) - stats[0]
+    below_max = load_causal(rows, cols, float("-inf"), NARROW, SHIFT) - stats[0]
     if len(stats) == 2:
         probs = exp(below_max) * stats[1]
     else:
@@ -98,7 +115,9 @@ def load_probs(rows: Rows, cols: tl.tensor, stats: tl.tuple, SHIFT: tl.constexpr
 
 
 @triton.jit
-def load_shifted(rows: Rows, cols: tl.tensor, stats: tl.tuple, BAND: tl.constexpr) -> tl.tuple:
+def load_shifted(
+    rows: Rows, cols: tl.tensor, stats: tl.tuple, BAND: tl.constexpr, NARROW: tl.constexpr
+) -> tl.tuple:
     """A tile for each tap t, at cols − LEFT + t · COL_DILATION.
 
     With `stats` they are probabilities; without, the output's gradient.
@@ -111,11 +130,11 @@ def load_shifted(rows: Rows, cols: tl.tensor, stats: tl.tuple, BAND: tl.constexp
     phases: tl.tuple = ()
     for index in tl.static_range(len(RUNS)):
         if len(stats) > 0:
-            tile = load_probs(rows, cols, stats, RUNS[index] * RUN)
+            tile = load_probs(rows, cols, stats, NARROW, RUNS[index] * RUN)
         elif BAND.COL_STRIDE == 1:
-            tile = load_causal(rows, cols, 0.0, RUNS[index] * RUN)
+            tile = load_causal(rows, cols, 0.0, NARROW, RUNS[index] * RUN)
         else:
-            tile = load_causal(rows, _unspread(cols + RUNS[index] * RUN, BAND.COL_STRIDE), 0.0)
+            tile = load_causal(rows, _unspread(cols + RUNS[index] * RUN, BAND.COL_STRIDE), 0.0, NARROW)
         phases = phases + _to_phases(tile)
     tiles: tl.tuple = ()
     for tap in tl.static_range(BAND.TAPS):
@@ -147,6 +166,7 @@ def _to_phases(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _from_phases(p: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
-    even = tl.join(tl.join(p[FIRST], p[FIRST + 4]), tl.join(p[FIRST + 2], p[FIRST + 6]))
-    odd = tl.join(tl.join(p[FIRST + 1], p[FIRST + 5]), tl.join(p[FIRST + 3], p[FIRST + 7]))
-    return tl.reshape(tl.join(even, odd), [even.shape[0], RUN])
+    # Not the splits in reverse, which Triton 3.9 would cancel: a product's operands need a join (fragments.py).
+    low = tl.join(tl.join(p[FIRST], p[FIRST + 1]), tl.join(p[FIRST + 2], p[FIRST + 3]))
+    high = tl.join(tl.join(p[FIRST + 4], p[FIRST + 5]), tl.join(p[FIRST + 6], p[FIRST + 7]))
+    return tl.reshape(tl.permute(tl.join(low, high), 0, 3, 2, 1), [low.shape[0], RUN])

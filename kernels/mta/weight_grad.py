@@ -23,13 +23,14 @@ from kcli.kernels.mta.band import (
     Band,
     band_rows,
     count_bands,
-    load_matrices,
+    load_matrix,
+    matrix_at,
     sources_of,
     targets_of,
     weight_index,
 )
 from kcli.kernels.mta.fragments import RUN, as_rows_by_cols, summing_cols
-from kcli.kernels.mta.tiles import STAGES, load_probs, load_shifted, load_stats, open_rows
+from kcli.kernels.mta.tiles import STAGES, is_narrow, load_probs, load_shifted, load_stats, open_rows
 
 
 @triton.jit(do_not_specialize=["batches", "bands"])
@@ -48,6 +49,7 @@ def weight_grad_kernel(
     bands: tl.tensor,
     BAND: tl.constexpr,
     SPARSE: tl.constexpr,
+    NARROW: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -92,11 +94,11 @@ def weight_grad_kernel(
         for _ in tl.static_range(BAND.TAPS):
             sums = sums + (zeros,)
         for tile in range(min(BAND.LEFT, 0) // BLOCK_COLS + split, last_col // BLOCK_COLS + 1, SPLITS):
-            probs = load_probs(scores, cols + tile * BLOCK_COLS, stats)
+            probs = load_probs(scores, cols + tile * BLOCK_COLS, stats, NARROW)
             if SPARSE and means_ptr is not None:
                 probs = (probs > 0).to(tl.float32)
             probs = as_rows_by_cols(probs, BLOCK_COLS).to(DTYPE)
-            shifted = load_shifted(grad, grad_cols + tile * BLOCK_COLS, (), BAND)
+            shifted = load_shifted(grad, grad_cols + tile * BLOCK_COLS, (), BAND, NARROW)
             updated: tl.tuple = ()
             for tap in tl.static_range(BAND.TAPS):
                 grads = tl.trans(as_rows_by_cols(shifted[tap], BLOCK_COLS)).to(DTYPE)
@@ -107,9 +109,11 @@ def weight_grad_kernel(
 
         if means_ptr is not None:
             weighted = zeros
-            matrices = load_matrices(matrix_ptr, group, m_tile, step, BAND)
             for tap in tl.static_range(BAND.TAPS):
-                weighted += sums[tap] * tl.trans(matrices[tap]).to(tl.float32)
+                matrix = load_matrix(matrix_at(matrix_ptr, group, m_tile, step, tap, BAND), BAND)
+                weighted += sums[tap] * matrix.to(tl.float32)
+            # A NaN in a row outside the window survives the matrix's zeros.
+            weighted = tl.where(weight_index(m, k, first_tap, group, BAND)[1], weighted, 0.0)
             channels_m, rows_m = targets_of(m, group, first_row, BAND)
             row = (batch * (BAND.GROUPS * BAND.TARGETS) + channels_m).to(tl.int64) * length + rows_m
             tl.store(
@@ -224,8 +228,8 @@ def _prepare(
     multiply = Launch(
         weight_grad_kernel, (tiles, shares), scores_strides=scores_strides, grad_strides=grad_strides,
         length=length, out_length=out_length, batches=batch, bands=bands,
-        BAND=band.as_argument(), SPARSE=sparse, SPLITS=splits, BLOCK_COLS=block_cols,
-        num_warps=1, num_stages=STAGES, **early_launch(device),
+        BAND=band.as_argument(), SPARSE=sparse, NARROW=is_narrow(length, out_length), SPLITS=splits,
+        BLOCK_COLS=block_cols, num_warps=1, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
     biases, terms = band.GROUPS * band.SOURCES, shares * band.ROWS
     weights = biases * band.TARGETS * band.KERNEL_ROWS * band.KERNEL_COLS

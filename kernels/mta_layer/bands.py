@@ -20,8 +20,8 @@ _GRAIN_BITS = tl.constexpr(6)
 GRAIN = tl.constexpr(1 << _GRAIN_BITS.value)  # rows start and end at multiples of this many columns
 
 # Short bands would spend their time on the keys and on their gradients, which every band reads in full.
-LEAST_ROWS = 64 if INTERPRETING else 512
-WORKSPACE_BYTES = 1 << 20 if INTERPRETING else 400 << 20  # of all buffers, unless the least rows need more
+LEAST_ROWS = 64 if INTERPRETING else 384
+WORKSPACE_BYTES = 1 << 20 if INTERPRETING else 480 << 20  # of all buffers, unless the least rows need more
 
 BAND_ARGUMENTS = ["origin", "first", "end"]  # for `do_not_specialize`
 
@@ -97,6 +97,12 @@ def plan_bands(batch: int, heads: int, queries: int, keys: int, context: int, el
 @triton.jit
 def row_end(row: tl.tensor) -> tl.tensor:
     return ((row >> _GRAIN_BITS) + 1) * GRAIN
+
+
+@triton.jit
+def zero_unless(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """From Triton 3.8, `tl.where` forgets that x is a multiple of GRAIN, and a load that it masks is narrow."""
+    return condition.to(tl.int32) * x
 
 
 @triton.jit

@@ -17,7 +17,8 @@ from kcli.kernels.common.launch import INTERPRETING, ceil_div, next_power_of_2
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
-from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
+from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start, zero_unless
+from kcli.kernels.mta_layer.precision import dot_parts, split
 
 _CHUNK = tl.constexpr(16)  # columns in a chunk, and chunks in a program
 # With the five rows before them that a 6-row weight reads, these make whole turns of the unrolled loops.
@@ -32,20 +33,20 @@ def _own_rows(first: tl.tensor, end: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _own_cols(WIDTH: tl.constexpr) -> tl.tensor:
-    """[chunks, WIDTH], centred on each chunk."""
+def _own_cols(WIDTH: tl.constexpr, buffer_ptr: tl.tensor) -> tl.tensor:
+    """[chunks, WIDTH] of this buffer, centred on each chunk."""
     chunks = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)[:, None]
     cols = chunks * _CHUNK + tl.arange(0, WIDTH)[None, :] - (WIDTH - _CHUNK) // 2
     if WIDTH > _CHUNK:
         # Copies of 16 bytes would bypass the L1 cache, which serves the windows' overlap.
-        cols = tl.max_contiguous(cols, [1, 4])
+        cols = tl.max_contiguous(cols, [1, 64 // buffer_ptr.dtype.element_ty.primitive_bitwidth])
     return cols
 
 
 @triton.jit
 def _in_row(row: tl.tensor, cols: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Whether the columns are stored, and the row is among first … end − 1."""
-    limit = tl.where((row >= first) & (row < end), row_end(row), 0)
+    limit = zero_unless((row >= first) & (row < end), row_end(row))
     return cols.to(tl.uint32) < limit.to(tl.uint32)
 
 
@@ -102,21 +103,21 @@ def convolve_band_kernel(
         matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
         matrices, sums = matrices + (_in_registers(matrix),), sums + (zeros,)
 
-    cols, window_cols = _own_cols(_CHUNK), _own_cols(WINDOW)
+    cols, window_cols = _own_cols(_CHUNK, target_ptr), _own_cols(WINDOW, source_ptr)
     for first_row in range(top - (KERNEL_ROWS - 1), bottom, UNROLL):
         for step in tl.static_range(UNROLL):
             row = first_row + step
             windows = tl.trans(_load_row(source_ptr, row + LATER, window_cols, origin, source_first, end))
-            sums = _add_products(matrices, windows, (zeros,) + sums[:-1])
+            sums = _add_products(matrices, split(windows, weight_ptr.dtype.element_ty), (zeros,) + sums[:-1])
             result = tl.where(cols <= row, tl.trans(sums[KERNEL_ROWS - 1]), 0.0)
             tl.store(target_ptr + row_start(row, origin) + cols, result, mask=_in_row(row, cols, top, bottom))
 
 
 @triton.jit
-def _add_products(factors: tl.tuple, windows: tl.tensor, sums: tl.tuple) -> tl.tuple:
+def _add_products(factors: tl.tuple, window_parts: tl.tuple, sums: tl.tuple) -> tl.tuple:
     added: tl.tuple = ()
     for kernel_row in tl.static_range(len(factors)):
-        added = added + (dot(factors[kernel_row], windows, sums[kernel_row]),)
+        added = added + (dot_parts(factors[kernel_row], window_parts, sums[kernel_row]),)
     return added
 
 
@@ -148,14 +149,15 @@ def conv_weight_grad_kernel(
     for _ in tl.static_range(KERNEL_ROWS):
         grads = grads + (tl.zeros([_CHUNK, _CHUNK], grad_ptr.dtype.element_ty),)
         sums = sums + (tl.zeros([_CHUNK, WINDOW], tl.float32),)
-    cols, window_cols = _own_cols(_CHUNK), _own_cols(WINDOW)
+    cols, window_cols = _own_cols(_CHUNK, grad_ptr), _own_cols(WINDOW, source_ptr)
     for first_row in range(top, bottom + KERNEL_ROWS - 1, UNROLL):
         for step in tl.static_range(UNROLL):
             row = first_row + step
             windows = _load_row(source_ptr, row - (KERNEL_ROWS - 1), window_cols, origin, origin, end)
             grad = _load_row(grad_ptr, row, cols, origin, top, bottom)
             grads = (_in_registers(tl.trans(grad)),) + grads[:-1]
-            sums = _add_products(grads, windows, sums)
+            parts = split(windows, grad.dtype)  # the largest is as precise as the gradient
+            sums = _add_products(grads, (parts[len(parts) - 1],), sums)
 
     taps = tl.arange(0, WINDOW)
     diagonals = tl.arange(0, _CHUNK)[:, None] + taps[None, :] + (WINDOW - _CHUNK) // 2 - KERNEL_COLS // 2

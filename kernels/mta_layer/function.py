@@ -28,7 +28,8 @@ def mta_attention(
 
     Args:
         q: [B, H, queries, D] in fp16, bf16 or fp32, any strides. If it is shorter than k, it holds the last
-            positions, and both convolutions see zeros before its first.
+            positions: those whose rows you want, after the cq − 1 earlier ones that each convolution reads.
+            The earlier ones' rows lack their own context, so drop them.
         k, v: [B, Hkv, L, D], where Hkv divides H.
         pre_conv, post_conv: [H, 1, cq, ck] with an odd ck, before and after the softmax. Row cq − 1 weighs
             the query's own row, and the others earlier ones.
@@ -65,6 +66,11 @@ def mta_attention(
     for name, mix in (("pre_mix", weights.pre_mix), ("post_mix", weights.post_mix)):
         if mix is not None:
             check_tensor(name, mix, (heads, heads), *like_q)
+    if 0 < queries < keys and queries <= (context := weights.context):
+        raise ValueError(
+            f"q has {queries} of k's {keys} positions, but each row also depends on the {context} queries "
+            f"before it: keep those beside the KV cache, pass q[:, :, -{context + 1}:], and take the last row"
+        )
     return attend(q, k, v, *weights, head_dim**-0.5 if scale is None else check_number("scale", scale))
 
 

@@ -15,7 +15,7 @@ from kcli.kernels.common.launch import next_power_of_2
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
-from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
+from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start, zero_unless
 
 
 class Row(NamedTuple):
@@ -36,7 +36,7 @@ def own_row(
     sequence, index = tl.program_id(0) % sequences, end - 1 - tl.program_id(0) // sequences
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     starts = plane_start(sequence * HEADS + heads, origin, end) + row_start(index, origin)
-    return Row(sequence, index, starts, tl.where(heads < HEADS, row_end(index), 0))
+    return Row(sequence, index, starts, zero_unless(heads < HEADS, row_end(index)))
 
 
 @triton.jit

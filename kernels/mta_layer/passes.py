@@ -29,6 +29,11 @@ class Weights(NamedTuple):
         return Weights(*(None if weight is None else weight.contiguous() for weight in self))
 
     @property
+    def context(self) -> int:
+        """How many earlier queries a row depends on."""
+        return reach(self.pre_conv) + reach(self.post_conv)
+
+    @property
     def softmax_mixes(self) -> tuple[Tensor | None, Tensor | None]:
         """Those with no convolution between them and the softmax."""
         return self.pre_mix, self.post_mix if self.post_conv is None else None
@@ -44,8 +49,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, weights: Weights, scale: float) -> 
     out, stats, weights = q.new_empty(q.shape), empty_stats(q), weights.contiguous()
     if out.numel() == 0:
         return out, stats
-    has_conv = weights.pre_conv is not None or weights.post_conv is not None
-    plan, buffers = _workspace(q, k, weights, 1 + has_conv)
+    plan, buffers = _workspace(q, k, weights, [q.dtype if weights.pre_conv is None else torch.float32])
     with launch_guard("q", q):
         for sequences, bands in plan.groups:
             for band in bands:
@@ -65,27 +69,21 @@ def _forward_band(
     band: Band,
     buffers: Sequence[Tensor],
 ) -> None:
-    keys, current, spare = k.shape[2], buffers[0], buffers[-1]
+    keys, (scores, spare) = k.shape[2], buffers
     probs_band = band.with_earlier(reach(weights.post_conv))
     scores_band = probs_band.with_earlier(reach(weights.pre_conv))
-    multiply_into_band(_rows(q, scores_band, keys), k, current, scores_band, scale)
+    multiply_into_band(_rows(q, scores_band, keys), k, scores, scores_band, scale)
     if weights.pre_conv is not None:
-        convolve(current, weights.pre_conv, spare, probs_band)
-        current, spare = spare, current
-    softmax(
-        current,
-        current,
-        stats[:, probs_band.first - keys :],
-        weights.softmax_mixes,
-        probs_band,
-        has_stats=False,
-    )
+        convolve(scores, weights.pre_conv, spare, probs_band)
+        scores, spare = spare, scores
+    probs, stats = spare.view(q.dtype), stats[:, probs_band.first - keys :]
+    softmax(scores, probs, stats, weights.softmax_mixes, probs_band, has_stats=False)
     if weights.post_conv is not None:
-        convolve(current, weights.post_conv, spare, band)
-        current = spare
+        convolve(probs, weights.post_conv, convolved := scores.view(q.dtype), band)
+        probs = convolved
         if weights.post_mix is not None:
-            mix(current, weights.post_mix, None, None, band)
-    sum_over_keys(current, v, _rows(out, band, keys), band, 1.0, add=False)
+            mix(probs, weights.post_mix, None, None, band)
+    sum_over_keys(probs, v, _rows(out, band, keys), band, 1.0, add=False)
 
 
 def backward(
@@ -105,8 +103,10 @@ def backward(
     weights = weights.contiguous()
     if grad_out.stride(3) != 1:  # as after a sum; it would be read element by element, many times over
         grad_out = grad_out.contiguous()
-    count = 2 + (weights.pre_conv is not None) + 2 * (weights.post_conv is not None)
-    plan, buffers = _workspace(q, k, weights, count)
+    dtypes = [torch.float32] * (weights.pre_conv is not None) + [q.dtype] * (
+        2 + (weights.post_conv is not None)
+    )
+    plan, buffers = _workspace(q, k, weights, dtypes)
     terms = Weights(*(
         make(weight, plan.largest) if need and weight is not None else None
         for make, weight, need in zip((conv_terms, mix_terms) * 2, weights, needed, strict=True)
@@ -145,16 +145,16 @@ def _backward_band(
     q, grad_out = _rows(q, scores_band, keys), _rows(grad_out, band, keys)
     stats = stats[:, probs_band.first - keys :]
 
-    scores = convolved = free.pop()
+    scores = convolved = free.pop(0)
     multiply_into_band(q, k, scores, scores_band, scale)
     if weights.pre_conv is not None:
-        convolve(scores, weights.pre_conv, convolved := free.pop(), probs_band)
+        convolve(scores, weights.pre_conv, convolved := free.pop(0), probs_band)
     multiply_into_band(grad_out, v, grad := free.pop(), band, 1.0)
 
     if weights.post_conv is None:
         mixes, mix_grads = weights.softmax_mixes, (terms.pre_mix, terms.post_mix)
-        softmax_backward(convolved, grad, stats, mixes, mix_grads, band, store_probs=True)
-        sum_over_queries(convolved, grad_out, v_grad, band, 1.0, add)
+        softmax_backward(convolved, grad, stats, probs := free.pop(), mixes, mix_grads, band)
+        sum_over_queries(probs, grad_out, v_grad, band, 1.0, add)
     else:
         probs, result = free
         softmax(convolved, probs, stats, weights.softmax_mixes, probs_band, has_stats=True)
@@ -164,22 +164,23 @@ def _backward_band(
         sum_over_queries(result, grad_out, v_grad, band, 1.0, add)
         convolve_backward(probs, grad, weights.post_conv, result, terms.post_conv, band)
         grad, mix_grads = result, (terms.pre_mix, None)
-        softmax_backward(
-            convolved, grad, stats, weights.softmax_mixes, mix_grads, probs_band, store_probs=False
-        )
+        softmax_backward(convolved, grad, stats, None, weights.softmax_mixes, mix_grads, probs_band)
 
     if weights.pre_conv is not None:
-        convolve_backward(scores, grad, weights.pre_conv, convolved, terms.pre_conv, probs_band)
-        grad = convolved
+        convolve_backward(scores, grad, weights.pre_conv, probs, terms.pre_conv, probs_band)
+        grad = probs
     sum_over_keys(grad, k, _rows(q_grad, scores_band, keys), scores_band, scale, add)
     sum_over_queries(grad, q, k_grad, scores_band, scale, add)
 
 
-def _workspace(q: Tensor, k: Tensor, weights: Weights, count: int) -> tuple[Plan, Sequence[Tensor]]:
+def _workspace(
+    q: Tensor, k: Tensor, weights: Weights, others: Sequence[torch.dtype]
+) -> tuple[Plan, Sequence[Tensor]]:
+    """The bands, and their buffers: an fp32 one for the scores, and then the others."""
     batch, heads, queries, _ = q.shape
-    context = reach(weights.pre_conv) + reach(weights.post_conv)
-    plan = plan_bands(batch, heads, queries, k.shape[2], context, count * q.itemsize)
-    return plan, q.new_empty((count, plan.buffer_size)).unbind()
+    dtypes = torch.float32, *others
+    plan = plan_bands(batch, heads, queries, k.shape[2], weights.context, sum(d.itemsize for d in dtypes))
+    return plan, [q.new_empty(plan.buffer_size, dtype=dtype) for dtype in dtypes]
 
 
 def _rows(vectors: Tensor, band: Band, keys: int) -> Tensor:

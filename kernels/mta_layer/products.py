@@ -16,7 +16,7 @@ from kcli.kernels.common.launch import ceil_div, next_power_of_2, processor_coun
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
-from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
+from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start, zero_unless
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def into_band_kernel(
     first_row = first + (tl.num_programs(2) - 1 - tl.program_id(2)) * BLOCK_ROWS
     end_col = tl.minimum(first_col + SPAN, row_end(tl.minimum(first_row + BLOCK_ROWS, end) - 1))
     rows, dims = first_row + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_DIM)
-    ends = tl.where(rows < end, row_end(rows), 0)
+    ends = zero_unless(rows < end, row_end(rows))
     band_ptr += plane_start(plane, origin, end) + row_start(rows, origin)[:, None]
 
     wait_for_previous(EARLY)
@@ -123,7 +123,7 @@ def over_keys_kernel(
     first_row = first + (tl.num_programs(2) - 1 - tl.program_id(2)) * BLOCK_ROWS  # the longest first
     rows = first_row + tl.arange(0, BLOCK_ROWS)
     key_head = _open_head(keys_ptr, key_strides, plane, HEADS, GROUP)
-    ends = tl.where(rows < end, row_end(rows), 0)
+    ends = zero_unless(rows < end, row_end(rows))
     band_ptr += plane_start(plane, origin, end) + row_start(rows, origin)[:, None]
 
     wait_for_previous(EARLY)
@@ -167,7 +167,7 @@ def over_queries_kernel(
     total = tl.zeros([BLOCK_COLS, BLOCK_DIM], tl.float32)
     for row in range(tl.maximum(first, first_col), end, BLOCK_ROWS):
         rows = row + tl.arange(0, BLOCK_ROWS)
-        ends = tl.where(rows < end, row_end(rows), 0)
+        ends = zero_unless(rows < end, row_end(rows))
         tile = tl.load(
             band_ptr + row_start(rows, origin)[:, None], mask=cols[None, :] < ends[:, None], other=0.0
         )

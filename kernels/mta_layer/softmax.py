@@ -1,4 +1,4 @@
-"""The causal softmax, with the head mixes before and after it, in place; and its backward pass.
+"""The causal softmax, with the head mixes before and after it; and its backward pass. Scores are fp32.
 
 A program owns one row of every head of a sequence, as in mix.py. It walks along the row twice: for the
 normaliser or, backward, the mean gradient; and then for the result. The second walk goes back, to find
@@ -26,11 +26,12 @@ from kcli.kernels.mta_layer.mix import (
     store_mix_grad,
     store_tile,
 )
+from kcli.kernels.mta_layer.precision import dot_parts, split
 
 
 @triton.jit
 def _logits(scores: tl.tensor, pre_mix: tl.tensor, row: Row, cols: tl.tensor) -> tl.tensor:
-    logits = scores.to(tl.float32) if pre_mix is None else mixed(pre_mix, scores)
+    logits = scores if pre_mix is None else dot_parts(pre_mix, split(scores, pre_mix.dtype), None)
     return tl.where(cols <= row.index, logits, float("-inf"))
 
 
@@ -104,7 +105,8 @@ def softmax_backward_kernel(
     scores_ptr: tl.tensor,
     grad_ptr: tl.tensor,
     stats_ptr: tl.tensor,
-    pre_mix_ptr: tl.tensor,  # each of these four may be None
+    probs_ptr: tl.tensor,  # each of these five may be None
+    pre_mix_ptr: tl.tensor,
     post_mix_ptr: tl.tensor,
     pre_terms_ptr: tl.tensor,
     post_terms_ptr: tl.tensor,
@@ -113,14 +115,13 @@ def softmax_backward_kernel(
     first: tl.tensor,
     end: tl.tensor,
     HEADS: tl.constexpr,
-    STORE_PROBS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = scores_ptr.dtype.element_ty
+    DTYPE: tl.constexpr = grad_ptr.dtype.element_ty
     row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
     tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
     wait_for_previous(EARLY)
@@ -146,12 +147,12 @@ def softmax_backward_kernel(
         cols = (tiles - 1 - tile) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
         scores = load_tile(scores_ptr, row, cols)
         probs = _probs(scores, pre_mix, stats, row, cols)
-        grad = (probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)).to(DTYPE)
-        if pre_terms_ptr is not None:
+        grad = probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)
+        if pre_terms_ptr is not None:  # in fp32: what a row's scores have in common must cancel
             pre_mix_grad = add_mix_grad(pre_mix_grad, grad, scores)
         store_tile(grad_ptr, row, cols, grad if pre_mix is None else mixed(tl.trans(pre_mix), grad))
-        if STORE_PROBS:
-            store_tile(scores_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
+        if probs_ptr is not None:
+            store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
     if pre_terms_ptr is not None:
         store_mix_grad(pre_terms_ptr, pre_mix_grad, HEADS)
 
@@ -170,25 +171,22 @@ def softmax(
     *,
     has_stats: bool,
 ) -> None:
-    """`probs` may be `scores`. `stats`, the band's rows of `empty_stats`, is filled unless `has_stats`."""
-    _prepare(band, stats.stride(0), has_stats, scores.itemsize, scores.device)(scores, probs, stats, *mixes)
+    """`stats`, the band's rows of `empty_stats`, is filled unless `has_stats`."""
+    _prepare(band, stats.stride(0), has_stats, probs.itemsize, scores.device)(scores, probs, stats, *mixes)
 
 
 def softmax_backward(
     scores: Tensor,
     grad: Tensor,
     stats: Tensor,
+    probs: Tensor | None,
     mixes: tuple[Tensor | None, Tensor | None],
     terms: tuple[Tensor | None, Tensor | None],
     band: Band,
-    *,
-    store_probs: bool,
 ) -> None:
-    """Turns `grad` into the scores' gradient and, with `store_probs`, the scores into `softmax`'s result."""
-    launch = _prepare_backward(
-        band, stats.stride(0), store_probs, mixes[1] is not None, scores.itemsize, scores.device
-    )
-    launch(scores, grad, stats, *mixes, *terms)
+    """Turns `grad` into the scores' gradient, and fills `probs` as `softmax` does."""
+    launch = _prepare_backward(band, stats.stride(0), mixes[1] is not None, grad.itemsize, grad.device)
+    launch(scores, grad, stats, probs, *mixes, *terms)
 
 
 def empty_stats(q: Tensor) -> Tensor:
@@ -208,10 +206,10 @@ def _prepare(band: Band, stats_stride: int, has_stats: bool, itemsize: int, devi
 
 @remember
 def _prepare_backward(
-    band: Band, stats_stride: int, store_probs: bool, has_post_mix: bool, itemsize: int, device: torch.device
+    band: Band, stats_stride: int, has_post_mix: bool, itemsize: int, device: torch.device
 ) -> Launch:
     constants, splits = choose_row_tile(band.heads, itemsize, narrow=has_post_mix)
     return Launch(
         softmax_backward_kernel, (band.sequences * band.rows,), stats_stride=stats_stride, **band.arguments,
-        STORE_PROBS=store_probs, **constants, SPLITS=splits, **early_launch(device),
+        **constants, SPLITS=splits, **early_launch(device),
     )  # fmt: skip

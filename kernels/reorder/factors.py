@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.common.arguments import INDEX_DTYPES, check_choice, check_tensor
+from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import launch_guard
 from kcli.kernels.reorder.layout import check_alike
 from kcli.kernels.reorder.metric import M2_SIDES, check_moment, sampled_metric
@@ -68,4 +69,6 @@ def _factor(rows: Tensor, indices: Tensor, moment: str, ridge: float) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex(metric.pieces[:, 0])
     scale = metric.scale[:, None, None]
     factor = factor.masked_fill(failed[:, None, None] != 0, torch.nan) * scale.sqrt()
-    return torch.where(scale == 0, _identity(rows), factor).contiguous()
+    factor = torch.where(scale == 0, _identity(rows), factor).contiguous()
+    refuse_gradient(no_backward("a landmark direction factor"), [rows], [factor])
+    return factor

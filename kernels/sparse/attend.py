@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kcli.kernels.common.arguments import INDEX_DTYPES, check_number, check_tensor
+from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, launch_guard
 from kcli.kernels.common.numerics import LOG2_E, as_mask, dot, softmax_finish, softmax_step
 from kcli.kernels.reorder.layout import BLOCK, BLOCK_TOKENS, BlockLayout, check_alike, rows_at
@@ -152,6 +153,7 @@ def sparse_attention(
             out.stride(), heads, cells, tokens, route.shape[3], abs(scale_2), HEAD_DIM=head_dim, TILE=tile,
             num_stages=stages, **COMPILER_OPTIONS,
         )  # fmt: skip
+    refuse_gradient(no_backward("sparse_attention"), (q, k, v), [out])
     return out
 
 

@@ -44,8 +44,6 @@ def laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
 
 def inputs(case: Case, device: torch.device) -> Inputs:
     outputs, lses = draw_states(2, case, device)
-    if case.empty == "tenth" and case.prefix_tokens is not None:
-        lses[1, :, case.prefix_tokens :].nan_to_num_(posinf=0)  # these rows' prefix is the empty side
     tensors = {
         "prefix_output": outputs[0].clone(),
         "prefix_lse": lses[0].clone(),

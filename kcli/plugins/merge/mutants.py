@@ -36,6 +36,14 @@ def _not_saturated(output_scale: Tensor | None, **rest: Any) -> Any:
     return (out / output_scale).where((out / output_scale).abs() <= 464, math.nan), lse
 
 
+def _empty_suffix_not_copied(prefill_tokens_with_context: int | None, prefix_lse: Tensor, **rest: Any) -> Any:
+    """Past the cut-off, as if the prefix were only empty."""
+    if prefill_tokens_with_context is not None:
+        prefix_lse = prefix_lse.clone()
+        prefix_lse[:, prefill_tokens_with_context:] = -math.inf
+    return merge_pair(prefix_lse=prefix_lse, **rest)
+
+
 MUTANTS: dict[str, Callable[..., Any]] = {
     "LSEs swapped": _lses_swapped,
     "weights in base 2": _weights_in_base_2,
@@ -51,6 +59,7 @@ MUTANTS: dict[str, Callable[..., Any]] = {
     "cut-off a token late": with_changed_input(
         merge_pair, "prefill_tokens_with_context", lambda cut: None if cut is None else cut + 1
     ),
+    "empty suffix not copied": _empty_suffix_not_copied,
     "scale multiplies": with_changed_input(
         merge_pair, "output_scale", lambda scale: None if scale is None else 1 / scale
     ),

@@ -10,6 +10,16 @@ from kcli.api import Doubling, Plugin, Provider
 from kcli.kernels import mta_attention
 from kcli.plugins.common import attention_sizes
 from kcli.plugins.mta_layer import case, inputs, mutants
+from kcli.references.mta_layer import attend, logits_of
+
+_ROUNDED = "keeps its scores in the case's dtype, not in fp32"
+
+
+def _pytorch(
+    q: Tensor, k: Tensor, v: Tensor, pre_conv: Tensor | None, pre_mix: Tensor | None, **later: Tensor | None
+) -> Tensor:
+    """As one would write it for speed. Where the scores are large, it is wrong in 16 bits."""
+    return attend(logits_of(q, k, pre_conv, pre_mix), v, **later)
 
 
 def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
@@ -25,8 +35,8 @@ plugin = Plugin(
     reference=references.mta_attention,
     providers={
         "kcli": Provider(mta_attention, triton=True),
-        "eager": references.mta_attention,
-        "torch.compile": Provider(references.mta_attention, compile=True),
+        "eager": Provider(_pytorch, note=_ROUNDED),
+        "torch.compile": Provider(_pytorch, note=_ROUNDED, compile=True),
         "sdpa": Provider(_ordinary_attention, floor=True, note="ordinary attention: no convolution or mix"),
     },
     part=inputs.part,

@@ -27,8 +27,8 @@ class Case:
     post_mix: Annotated[bool, "Mix the heads' probabilities."] = True
     dtype: Annotated[DType, "Of all tensors."] = "bf16"
     pattern: Annotated[
-        Literal["flat", "peaked", "planted"],
-        "planted: dominant keys at the ends of tiles and of the sequence.",
+        Literal["flat", "peaked", "planted", "offset"],
+        "planted: dominant keys at the ends of tiles and of the sequence. offset: large scores, close together.",
     ] = "flat"
     layout: Annotated[
         Literal["plain", "projected", "sliced"],
@@ -41,6 +41,10 @@ class Case:
             raise ValueError(f"--kv-heads is {self.kv_heads}, which does not divide the {self.heads} heads")
         if self.rows > self.seq_len:
             raise ValueError(f"--queries is {self.queries}, but must be at most --seq-len {self.seq_len}")
+        if self.rows < self.seq_len and self.rows <= self.context:
+            raise ValueError(
+                f"--queries is {self.queries}, but the convolutions need at least {self.context + 1}"
+            )
         if self.kernel[1] % 2 == 0:
             raise ValueError(f"--conv-size is {self.kernel[1]} keys wide, but that must be odd")
 
@@ -55,6 +59,11 @@ class Case:
     @property
     def kernel(self) -> tuple[int, int]:
         return as_pair(self.conv_size)
+
+    @property
+    def context(self) -> int:
+        """How many earlier queries a row depends on."""
+        return (self.pre_conv + self.post_conv) * (self.kernel[0] - 1)
 
 
 def bytes_moved(case: Case) -> int:
@@ -84,8 +93,10 @@ _SHORT_Q = replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queri
 
 VERIFY_CASES = [
     *(replace(case, dtype=dtype) for case in (_TINY, _SHORT_Q) for dtype in _INTERPRETED_DTYPES),
+    replace(_TINY, seq_len=9, pattern="offset", dtype="fp16"),
     # In bf16 a mix's gradient needs more entries, or the reference's own rounding moves its scale by 1%.
     replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5)),
+    replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5), pattern="offset"),
     replace(_SHORT_Q, heads=16),
     Case(2, 1000, pattern="planted"),
     replace(MIXES_ALONE, batch=2, seq_len=1024, kv_heads=4, dtype="fp16", pattern="peaked"),
@@ -99,6 +110,8 @@ FULL_CASES = [
     Case(1, 270, 2, None, 16, 14, pre_conv=False, dtype="fp16", pattern="planted"),
     Case(),
     MIXES_ALONE,
+    Case(2, 1000, pattern="offset"),
+    replace(MIXES_ALONE, batch=2, seq_len=1000, dtype="fp16", pattern="offset"),
     Case(1, 4100, 7, None, 64, pattern="planted"),  # several bands
     Case(3, 2048, 10, 2, 128, 700, dtype="fp16", pattern="peaked", layout="projected"),
     Case(1, 1500, 16, 4, 64, dtype="fp32", pattern="planted"),

@@ -13,6 +13,8 @@ from kcli.references import mta_attention
 
 _WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 27, "cpu": 1 << 22}
 _LEAST_CHECKED_ROWS = 16
+# Rounding such scores to 16 bits is far outside the rule. In fp32 they would only blur the yardstick.
+_OFFSETS = {"fp16": 256, "bf16": 256, "fp32": 2}
 
 
 def inputs(case: Case, device: torch.device) -> Inputs:
@@ -26,6 +28,8 @@ def inputs(case: Case, device: torch.device) -> Inputs:
         q[..., 0] = 2 * case.head_dim**0.25
         for keys in (slice(0, None, GRAIN), slice(GRAIN - 1, None, GRAIN), -1):
             k[:, :, keys, 0] = 2 * case.head_dim**0.25
+    elif case.pattern == "offset":
+        q[..., 0], k[..., 0] = _OFFSETS[case.dtype] * case.head_dim**0.5, 1
     tensors = {"q": q, "k": k, "v": v}
     if case.layout == "projected":
         tensors = {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in tensors.items()}
@@ -41,7 +45,12 @@ def _weight(name: str, case: Case) -> Tensor:
     else:
         weight = torch.zeros(case.heads, 1, *case.kernel)
         weight[:, 0, -1, case.kernel[1] // 2] = 1
-    return weight + torch.randn_like(weight) * 0.5 / math.sqrt(weight[0].numel())
+    noise = torch.randn_like(weight) * 0.5 / math.sqrt(weight[0].numel())
+    if name == "pre_conv" and case.pattern == "offset":
+        noise /= _OFFSETS[
+            case.dtype
+        ]  # or the keys at a row's ends, which lose taps, would take all or nothing
+    return weight + noise
 
 
 def part(case: Case, given: Inputs) -> Part | None:
@@ -50,9 +59,8 @@ def part(case: Case, given: Inputs) -> Part | None:
     if rows >= case.batch * case.rows:
         return None
     rows = min(max(rows, _LEAST_CHECKED_ROWS), case.rows)
-    context = (case.pre_conv + case.post_conv) * (case.kernel[0] - 1)
     last = slice(-1, None)
-    checked, read = ((last, slice(None), slice(-count, None)) for count in (rows, rows + context))
+    checked, read = ((last, slice(None), slice(-count, None)) for count in (rows, rows + case.context))
 
     def last_rows(**inputs: Any) -> Tensor:
         return mta_attention(**inputs)[checked]

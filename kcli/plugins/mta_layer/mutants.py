@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kcli.api import with_changed_input
 from kcli.references import mta_attention
+from kcli.references.mta_layer import attend, logits_of
 
 
 def _with_changed_weight(name: str, change: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -29,7 +30,16 @@ def _short_q_at_the_first_keys(q: Tensor, k: Tensor, v: Tensor, **weights: Any) 
 
 def _last_row_without_context(q: Tensor, **inputs: Any) -> Tensor:
     """As if a band began there, and did not compute the rows before it."""
-    return torch.cat([mta_attention(q, **inputs)[:, :, :-1], mta_attention(q[:, :, -1:], **inputs)], dim=2)
+    logits = logits_of(q[:, :, -1:], inputs["k"], inputs["pre_conv"], inputs["pre_mix"])
+    last = attend(logits, inputs["v"], inputs["post_conv"], inputs["post_mix"])
+    return torch.cat([mta_attention(q, **inputs)[:, :, :-1], last], dim=2)
+
+
+def _scores_in_fp16(
+    q: Tensor, k: Tensor, v: Tensor, pre_conv: Tensor | None, pre_mix: Tensor | None, **later: Tensor | None
+) -> Tensor:
+    logits = logits_of(q, k, pre_conv, pre_mix)
+    return attend(logits + (logits.half() - logits).detach(), v, **later)
 
 
 _CONV_FAULTS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -45,6 +55,7 @@ MUTANTS: dict[str, Callable[..., Tensor]] = {
         for fault, change in _CONV_FAULTS.items()
     },
     **{f"{name} transposed": _with_changed_weight(name, torch.t) for name in ("pre_mix", "post_mix")},
+    "scores in fp16": _scores_in_fp16,
     "interleaved KV heads": _interleaved_kv_heads,
     "short q at the first keys": _short_q_at_the_first_keys,
     "band without its context": _last_row_without_context,
