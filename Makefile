@@ -3,6 +3,8 @@ EXTRAS ?= dev
 export TAG =
 VERIFY_JOBS = 3
 MODES = forward,full
+# The oldest and the newest that pyproject.toml allows. The tests compile every kernel under both.
+TRITON_VERSIONS = 3.6 3.9
 VENV_PYTHON := .venv/bin/python
 # Not `?=`: a PYTHON that happens to be exported should not get this project installed into it.
 PYTHON = $(VENV_PYTHON)
@@ -25,6 +27,12 @@ install: .venv/installed-$(EXTRAS)
 	test -x $(PYTHON) || python3 -m venv .venv
 	$(PYTHON) -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
+
+test: export TRITONS = $(CURDIR)/.venv/tritons
+test: $(TRITON_VERSIONS:%=.venv/tritons/%)
+
+.venv/tritons/%: | install
+	$(PYTHON) -m pip install --quiet --no-deps --target $@ 'triton==$*.*'
 else
 # An environment that already runs this checkout is left as it is, so this also works offline.
 install:

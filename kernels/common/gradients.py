@@ -78,10 +78,10 @@ def _attach_once(tensor: Tensor, link: Tensor) -> None:
     base = _base(tensor)
     if base is not tensor:
         _set_creation_meta(tensor, CreationMeta.DEFAULT)  # or autograd refuses a view from `unbind`
-    if base.grad_fn is None or _MARK not in base.grad_fn.metadata:
+    if _MARK not in getattr(base.grad_fn, "metadata", ()):
         _attach(tensor, link)
-        assert base.grad_fn is not None
-        base.grad_fn.metadata[_MARK] = True
+        node: Any = base.grad_fn
+        node.metadata[_MARK] = True
 
 
 # An operation, so that torch.compile can trace the backward pass, and it raises only when that runs.

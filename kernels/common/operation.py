@@ -8,7 +8,7 @@ layer, traced after it, that keeps such slices away from the opaque inner one.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torch.autograd.graph import increment_version
 from kcli.kernels.common.gradients import may_need_gradient, no_backward, refuse_gradient
 
 P = ParamSpec("P")
+Result = TypeVar("Result")
 
 
 def _is_traced_slice(argument: Any) -> bool:
@@ -81,8 +82,22 @@ def operation(
             if may_need_gradient(args):
                 refuse(args)  # first, since autograd may refuse the write
             function(*args, **kwargs)
-            increment_version([args[place] for place in written_places if args[place] is not None])
+            written: list[Any] = [args[place] for place in written_places if args[place] is not None]
+            increment_version(written)
 
         return call
 
     return register
+
+
+def outside_graphs(function: Callable[P, Result]) -> Callable[P, Result]:
+    """For a call that is no registered operation: `torch.compile` breaks its graph, and runs it eagerly."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+        # Not as a decorator, which would take seconds to import Dynamo.
+        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        result: Result = run(*args, **kwargs)
+        return result
+
+    return call

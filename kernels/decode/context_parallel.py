@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import ceil_div, launch_guard
+from kcli.kernels.common.operation import outside_graphs
 from kcli.kernels.decode.arguments import check_plain_call
 from kcli.kernels.decode.paged import decode_into
 from kcli.kernels.merge.states import merge_into
@@ -17,6 +18,7 @@ from kcli.kernels.merge.states import merge_into
 _STATE_ALIGNMENT = 16  # elements: Triton widens loads only for strides that are multiples of this
 
 
+@outside_graphs
 def context_parallel_decode(
     q: Tensor,
     k_cache: Tensor,

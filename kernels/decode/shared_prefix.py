@@ -12,6 +12,7 @@ from torch import Tensor
 from kcli.kernels.common.arguments import check_count, check_number
 from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2, processor_count
+from kcli.kernels.common.operation import outside_graphs
 from kcli.kernels.common.overlap import early_launch
 from kcli.kernels.common.prepared import Launch, by_layout
 from kcli.kernels.decode.arguments import check_plain_call
@@ -42,6 +43,7 @@ def shared_prefix_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, prefix_len: int, *,
     scale: float | None = None, return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@outside_graphs
 def shared_prefix_decode(
     q: Tensor,
     k_cache: Tensor,

@@ -156,7 +156,7 @@ def matrix_at(
     group: tl.tensor,
     m_tile: tl.tensor,
     step: tl.tensor,
-    tap: tl.constexpr,
+    tap: tl.tensor,
     BAND: tl.constexpr,
 ) -> tl.tensor:
     """A tap's tile [BLOCK_M, BLOCK_K in thread order] in a step, which is k tile · PASSES + pass."""

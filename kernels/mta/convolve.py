@@ -5,10 +5,11 @@ multiplies by the banded matrix of band.py. Forward, the source becomes probabil
 the product is the probabilities' gradient, and becomes the scores' on its way out. Beyond the diagonal
 nothing is read.
 
-0 · NaN is NaN, so the banded matrix's zeros would carry a NaN to rows whose window does not hold it. It is
-therefore kept out of the product, and added to the right rows afterwards: forward from the rows' statistics,
-and backward with their mean gradients.
+0 · NaN is NaN, so the banded matrix's zeros would carry a NaN or an infinity to outputs whose window does not
+hold it. A program whose result is not finite therefore computes its tile again, tap by tap.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -25,20 +26,34 @@ from kcli.kernels.mta.fragments import (
     as_cols_by_rows,
     from_cols_by_rows,
     load_for_each_warp,
+    place_in_thread_order,
     summing_rows,
 )
 from kcli.kernels.mta.tiles import (
     STAGES,
-    Rows,
+    Matrix,
     is_narrow,
     load_probs,
     load_shifted,
+    load_source,
     load_stats,
     open_rows,
+    prefetch,
     store_causal,
 )
 
 _WARPS = 4
+_PREFETCH_DISTANCE = tl.constexpr(128)  # in programs; lines fetched much earlier leave L2 unused
+
+
+class Tile(NamedTuple):
+    """Where a program's tile lies."""
+
+    batch: tl.tensor
+    group: tl.tensor
+    first_row: tl.tensor  # of the band
+    m_tile: tl.tensor
+    first_col: tl.tensor
 
 
 @triton.jit(do_not_specialize=["bands", "tiles"])
@@ -64,104 +79,134 @@ def convolve_kernel(
     BLOCK_COLS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    m_tile, tile = tl.program_id(0) % BAND.M_TILES, tl.program_id(0) // BAND.M_TILES
-    first_col = tile % tiles * BLOCK_COLS
-    first_row, last_row = band_rows(tile // tiles % bands, BAND)
-    batch, group = tile // tiles // bands // BAND.GROUPS, tile // tiles // bands % BAND.GROUPS
-
+    m_tile, index = tl.program_id(0) % BAND.M_TILES, tl.program_id(0) // BAND.M_TILES
+    first_row, last_row = band_rows(index // tiles % bands, BAND)
+    batch, group = index // tiles // bands // BAND.GROUPS, index // tiles // bands % BAND.GROUPS
+    tile = Tile(batch, group, first_row, m_tile, index % tiles * BLOCK_COLS)
+    source = Matrix(source_ptr, source_strides, source_length)
+    target = Matrix(target_ptr, target_strides, target_length)
     ROW_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.ROW_STRIDE
     COL_SPACING: tl.constexpr = 1 if BAND.TRANSPOSED else BAND.COL_STRIDE
-    m, cols = summing_rows(BAND.BLOCK_M, BLOCK_COLS)
-    channels, rows = targets_of(m_tile * BAND.BLOCK_M + m, group, first_row, BAND)
-    cols += first_col
-    target = open_rows(target_ptr, target_strides, target_length, batch, channels, rows, ROW_SPACING)
+    every_m = tl.arange(0, BAND.BLOCK_M)[:, None]
+    every_col = tile.first_col + tl.arange(0, BLOCK_COLS)[None, :]
 
     wait_for_previous(EARLY)
     let_next_start(EARLY)
-    if first_col > last_row // ROW_SPACING * COL_SPACING:
-        store_causal(target, cols, 0.0, COL_SPACING)
+    if tile.first_col > last_row // ROW_SPACING * COL_SPACING:
+        channel, row = targets_of(m_tile * BAND.BLOCK_M + every_m, group, first_row, BAND)
+        store_causal(open_rows(target, batch, channel, row, ROW_SPACING), every_col, 0.0, COL_SPACING)
         return
 
+    if BAND.TRANSPOSED:
+        all_scores = Matrix(scores_ptr, scores_strides, target_length)
+        _prefetch_later_tile(source, all_scores, tile, tiles, BAND, BLOCK_COLS)
+    for TAP_BY_TAP in tl.static_range(2):
+        if TAP_BY_TAP:
+            tl.debug_barrier()  # its stores replace the first ones
+            m, cols = every_m, every_col
+            result = _tap_by_tap(source, stats_ptr, matrix_ptr, tile, m, cols, BAND, SPARSE)
+        else:
+            m, cols = summing_rows(BAND.BLOCK_M, BLOCK_COLS)
+            cols += tile.first_col
+            result = _by_products(source, stats_ptr, matrix_ptr, tile, BAND, SPARSE, NARROW, BLOCK_COLS)
+        channels, rows = targets_of(m_tile * BAND.BLOCK_M + m, group, first_row, BAND)
+        if BAND.TRANSPOSED:
+            planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
+            scores = open_rows(all_scores, batch, channels, rows)
+            stats = load_stats(stats_ptr, planes, scores, SPARSE)
+            probs = load_probs(scores, cols, stats, NARROW and not TAP_BY_TAP)
+            mean_ptrs = means_ptr + (planes.to(tl.int64) * target_length + rows) * MEAN_PARTS
+            mean = tl.zeros(rows.shape, tl.float32)
+            for part in range(MEAN_PARTS):
+                mean += tl.load(mean_ptrs + part, mask=scores.last >= 0, other=0.0)
+            result = _to_scores_grad(result - (mean * stats[1] if SPARSE else mean), probs, SPARSE)
+        elif bias_ptr is not None:
+            result += tl.load(bias_ptr + channels).to(tl.float32)
+        store_causal(open_rows(target, batch, channels, rows, ROW_SPACING), cols, result, COL_SPACING)
+        if not TAP_BY_TAP and tl.abs(tl.sum(result)) < float("inf"):
+            return
+
+
+@triton.jit
+def _prefetch_later_tile(
+    grad: Matrix, scores: Matrix, tile: Tile, tiles: tl.tensor, BAND: tl.constexpr, BLOCK_COLS: tl.constexpr
+) -> None:
+    """Backward, a program waits for memory twice, and has no registers to spare for loading early."""
+    LINES: tl.constexpr = BLOCK_COLS // 64  # cache lines in a row of 16-bit values
+    thread = tl.arange(0, 32 * LINES)[:, None]
+    first_row = tile.first_row + _PREFETCH_DISTANCE // (tiles * BAND.M_TILES) * BAND.ROWS
+    cols = tile.first_col + thread % LINES * 64
+    if BAND.ROW_STRIDE == 1 and BAND.COL_STRIDE == 1:
+        channels, rows = sources_of(thread // LINES, tile.group, first_row, BAND)
+        prefetch(open_rows(grad, tile.batch, channels, rows), cols)
+    channels, rows = targets_of(thread // LINES, tile.group, first_row, BAND)
+    prefetch(open_rows(scores, tile.batch, channels, rows), cols)
+
+
+@triton.jit
+def _open_source(
+    source: Matrix, stats_ptr: tl.tensor, tile: Tile, k: tl.tensor, BAND: tl.constexpr, SPARSE: tl.constexpr
+) -> tl.tuple:
+    """The band's source rows k and, forward, their statistics."""
+    channels, indices = sources_of(k, tile.group, tile.first_row, BAND)
+    rows = open_rows(source, tile.batch, channels, indices, BAND.ROW_STRIDE if BAND.TRANSPOSED else 1)
+    stats: tl.tuple = ()
+    if not BAND.TRANSPOSED:
+        stats = load_stats(stats_ptr, tile.batch * (BAND.GROUPS * BAND.SOURCES) + channels, rows, SPARSE)
+    return rows, stats
+
+
+@triton.jit
+def _by_products(
+    source: Matrix,
+    stats_ptr: tl.tensor,
+    matrix_ptr: tl.tensor,
+    tile: Tile,
+    BAND: tl.constexpr,
+    SPARSE: tl.constexpr,
+    NARROW: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+) -> tl.tensor:
     # A product for each warp compiles to mma.sync. One for all would use wgmma, which is not safe here: where
     # several wgmma share an operand with constant registers, ptxas 13.3 and 13.4 can leave those unset.
     product = tl.zeros([BLOCK_COLS // 64, 64, BAND.BLOCK_M], tl.float32)
-    has_nan = tl.zeros([BAND.BLOCK_K * BLOCK_COLS // RUN, 1], tl.int32)
     for step in range(BAND.K_TILES * BAND.PASSES):
-        k, source_cols = summing_rows(BAND.BLOCK_K, BLOCK_COLS)
-        source_channels, source_rows = sources_of(
-            step // BAND.PASSES * BAND.BLOCK_K + k, group, first_row, BAND
-        )
-        source_cols += first_col + step % BAND.PASSES * (RUN * BAND.COL_DILATION)
-        source = open_rows(
-            source_ptr, source_strides, source_length, batch, source_channels, source_rows,
-            BAND.ROW_STRIDE if BAND.TRANSPOSED else 1,
-        )  # fmt: skip
-        source_stats: tl.tuple = ()
-        if not BAND.TRANSPOSED:
-            source_stats = load_stats(
-                stats_ptr, batch * (BAND.GROUPS * BAND.SOURCES) + source_channels, source, SPARSE
-            )
-            source, source_stats, is_nan = _without_nan_rows(source, source_stats)
-            has_nan |= is_nan.to(tl.int32)
-        shifted = load_shifted(source, source_cols, source_stats, BAND, NARROW)
+        k, cols = summing_rows(BAND.BLOCK_K, BLOCK_COLS)
+        cols += tile.first_col + step % BAND.PASSES * (RUN * BAND.COL_DILATION)
+        k += step // BAND.PASSES * BAND.BLOCK_K
+        rows, stats = _open_source(source, stats_ptr, tile, k, BAND, SPARSE)
+        shifted = load_shifted(rows, cols, stats, BAND, NARROW)
         for tap in tl.static_range(BAND.TAPS):
-            tile_ptr = matrix_at(matrix_ptr, group, m_tile, step, tap, BAND)
-            matrix = load_for_each_warp(tile_ptr, product.shape[0], BAND.BLOCK_K, BAND.BLOCK_M)
-            values = shifted[tap]
-            if BAND.TRANSPOSED:
-                values = tl.where(tl.abs(values) < float("inf"), values, 0.0)
-            product = dot(as_cols_by_rows(values, BLOCK_COLS).to(matrix.dtype), matrix, product)
-    result = from_cols_by_rows(product)
-
-    if BAND.TRANSPOSED:
-        planes = batch * (BAND.GROUPS * BAND.TARGETS) + channels
-        scores = open_rows(scores_ptr, scores_strides, target_length, batch, channels, rows)
-        stats = load_stats(stats_ptr, planes, scores, SPARSE)
-        probs = load_probs(scores, cols, stats, NARROW)
-        mean_ptrs = means_ptr + (planes.to(tl.int64) * target_length + rows) * MEAN_PARTS
-        mean = tl.zeros(rows.shape, tl.float32)
-        for part in range(MEAN_PARTS):
-            mean += tl.load(mean_ptrs + part, mask=target.last >= 0, other=0.0)
-        result = _to_scores_grad(result - (mean * stats[1] if SPARSE else mean), probs, SPARSE)
-    else:
-        offset = tl.zeros(rows.shape, tl.float32)
-        if bias_ptr is not None:
-            offset = tl.load(bias_ptr + channels).to(tl.float32)
-        if tl.max(has_nan) > 0:
-            offset += _nan_in_window(stats_ptr, source_length, batch, group, rows, BAND, SPARSE)
-        result += offset
-    store_causal(target, cols, result, COL_SPACING)
+            tap_ptr = matrix_at(matrix_ptr, tile.group, tile.m_tile, step, tap, BAND)
+            matrix = load_for_each_warp(tap_ptr, product.shape[0], BAND.BLOCK_K, BAND.BLOCK_M)
+            product = dot(as_cols_by_rows(shifted[tap], BLOCK_COLS).to(matrix.dtype), matrix, product)
+    return from_cols_by_rows(product)
 
 
 @triton.jit
-def _without_nan_rows(rows: Rows, stats: tl.tuple) -> tl.tuple:
-    """Rows and statistics that give zeros where the probabilities are NaN; and which rows those are."""
-    is_nan = stats[len(stats) - 1] != stats[len(stats) - 1]
-    finite: tl.tuple = ()
-    for index in tl.static_range(len(stats)):
-        finite = finite + (tl.where(is_nan, 0.0, stats[index]),)
-    last = tl.where(is_nan, -1, rows.last)
-    return Rows(rows.pointers, last, rows.end, rows.length, rows.stride_col), finite, is_nan
-
-
-@triton.jit
-def _nan_in_window(
+def _tap_by_tap(
+    source: Matrix,
     stats_ptr: tl.tensor,
-    length: tl.tensor,
-    batch: tl.tensor,
-    group: tl.tensor,
-    rows: tl.tensor,
+    matrix_ptr: tl.tensor,
+    tile: Tile,
+    m: tl.tensor,
+    cols: tl.tensor,
     BAND: tl.constexpr,
     SPARSE: tl.constexpr,
 ) -> tl.tensor:
-    """NaN for each of these output rows that reads a row of NaN probabilities, and 0 for the others."""
-    total = tl.zeros(rows.shape, tl.float32)
-    for index in range(BAND.SOURCES * BAND.KERNEL_ROWS):
-        plane = (batch * BAND.GROUPS + group) * BAND.SOURCES + index % BAND.SOURCES
-        read = rows - BAND.TOP + index // BAND.SOURCES * BAND.ROW_DILATION
-        last_stat = stats_ptr + (plane.to(tl.int64) * length + read) * (2 + SPARSE) + (1 + SPARSE)
-        total += 0.0 * tl.load(last_stat, mask=(read >= 0) & (read < length), other=0.0)
-    return total
+    """The same values, slowly, from nothing but each one's window."""
+    # The rows that only pad the tile repeat the band's last.
+    first_k = tl.minimum((tile.m_tile * BAND.BLOCK_M + m) // BAND.TARGETS, BAND.ROWS - 1) * BAND.SOURCES
+    result = tl.zeros([m.numel, cols.numel], tl.float32)
+    for index in range(BAND.SOURCES * BAND.KERNEL_ROWS * BAND.KERNEL_COLS):
+        k, tap = first_k + index // BAND.KERNEL_COLS, index % BAND.KERNEL_COLS
+        rows, stats = _open_source(source, stats_ptr, tile, k, BAND, SPARSE)
+        values = load_source(rows, cols + (tap * BAND.COL_DILATION - BAND.LEFT), stats, BAND, NARROW=False)
+        step = k // BAND.BLOCK_K * BAND.PASSES + tap // BAND.TAPS
+        tap_ptr = matrix_at(matrix_ptr, tile.group, tile.m_tile, step, tap % BAND.TAPS, BAND)
+        place = m * BAND.BLOCK_K + place_in_thread_order(k % BAND.BLOCK_K, BAND.BLOCK_K)
+        result += values * tl.load(tap_ptr + place).to(tl.float32)
+    return result
 
 
 @triton.jit
@@ -177,8 +222,9 @@ def convolve_probs(
 ) -> Tensor:
     """The convolution of the probabilities, in the matrix's dtype, with zeros above the diagonal."""
     launch, shape = _prepare(
-        band, scores.shape, scores.stride(), None, out_length, stats.shape[3] == 3, 0, scores.device
-    )
+        band, scores.shape, scores.stride(), None, out_length, stats.shape[3] == 3, 0, scores.itemsize,
+        scores.device,
+    )  # fmt: skip
     out = matrix.new_empty(shape)
     launch(scores, out, matrix, stats, bias, None, None)
     return out
@@ -189,16 +235,16 @@ def scores_grad(
 ) -> Tensor:
     launch, shape = _prepare(
         band, grad_out.shape, grad_out.stride(), scores.stride(), scores.shape[3], stats.shape[3] == 3,
-        means.shape[3], scores.device,
+        means.shape[3], scores.itemsize, scores.device,
     )  # fmt: skip
     grad = scores.new_empty(shape)
     launch(grad_out, grad, matrix, stats, None, scores, means)
     return grad
 
 
-def _register_limit(band: Band, narrow: bool) -> int | None:
-    """With wide loads, this tile needs little over 128. That limit fits a fourth program on a processor."""
-    return 128 if (band.BLOCK_M, band.BLOCK_K) == (16, 32) and not narrow else None
+def _register_limit(band: Band, narrow: bool, itemsize: int) -> int | None:
+    """With wide loads, these tiles need little over 128. That limit fits a fourth program on a processor."""
+    return 128 if band.BLOCK_M == 16 and band.TAPS <= 5 and itemsize == 2 and not narrow else None
 
 
 @remember
@@ -210,6 +256,7 @@ def _prepare(
     side: int,
     sparse: bool,
     mean_parts: int,
+    itemsize: int,
     device: torch.device,
 ) -> tuple[Launch, tuple[int, ...]]:
     batch, _, source_length, _ = source_shape
@@ -225,7 +272,7 @@ def _prepare(
         target_strides=(channels * side * side, side * side, side, 1),
         source_length=source_length, target_length=side, bands=bands, tiles=tiles,
         BAND=band.as_argument(), SPARSE=sparse, NARROW=narrow, MEAN_PARTS=mean_parts, BLOCK_COLS=block_cols,
-        num_warps=_WARPS, maxnreg=_register_limit(band, narrow), num_stages=STAGES,
+        num_warps=_WARPS, maxnreg=_register_limit(band, narrow, itemsize), num_stages=STAGES,
         **early_launch(device),
     )  # fmt: skip
     return launch, (batch, channels, side, side)

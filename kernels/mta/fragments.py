@@ -45,6 +45,11 @@ def row_in_thread_order(place: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def place_in_thread_order(row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return row // 2 % 4 * (ROWS // 4) + row // 8 * 2 + row % 2
+
+
+@triton.jit
 def load_for_each_warp(
     matrix_ptr: tl.tensor, WARPS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:

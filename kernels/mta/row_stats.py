@@ -15,7 +15,7 @@ from kcli.kernels.common.launch import ceil_div
 from kcli.kernels.common.numerics import finite_max, softmax_finish, softmax_step
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
-from kcli.kernels.mta.tiles import Rows, load_causal, open_rows
+from kcli.kernels.mta.tiles import Matrix, Rows, load_causal, open_rows
 
 
 @triton.jit
@@ -35,9 +35,8 @@ def row_stats_kernel(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     batch, channel = program // CHANNELS // row_tiles, program % CHANNELS
     first_row = program // CHANNELS % row_tiles * BLOCK_ROWS
-    rows = open_rows(
-        scores_ptr, strides, length, batch, channel, first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-    )
+    scores = Matrix(scores_ptr, strides, length)
+    rows = open_rows(scores, batch, channel, first_row + tl.arange(0, BLOCK_ROWS)[:, None])
     end = tl.minimum(first_row + BLOCK_ROWS, length)
 
     wait_for_previous(EARLY)

@@ -9,15 +9,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kcli.kernels.common.launch import INTERPRETING
 from kcli.kernels.common.numerics import exp
 from kcli.kernels.mta.fragments import RUN
 
+_INTERPRETING = tl.constexpr(INTERPRETING)
 STAGES = 1  # for kernels that call `load_shifted`: pipelining would fetch each overlapping tile in full
 
 
 def is_narrow(*lengths: int) -> bool:
     """Triton widens loads only where lengths and strides are multiples of 16."""
     return any(length % 16 for length in lengths)
+
+
+class Matrix(NamedTuple):
+    pointer: tl.tensor
+    strides: tl.tuple
+    length: tl.tensor
 
 
 class Rows(NamedTuple):
@@ -32,15 +40,10 @@ class Rows(NamedTuple):
 
 @triton.jit
 def open_rows(
-    matrix_ptr: tl.tensor,
-    strides: tl.tuple,
-    length: tl.tensor,
-    batch: tl.tensor,
-    channels: tl.tensor,
-    rows: tl.tensor,
-    SPACING: tl.constexpr = 1,
+    matrix: Matrix, batch: tl.tensor, channels: tl.tensor, rows: tl.tensor, SPACING: tl.constexpr = 1
 ) -> Rows:
     """A row outside the matrix reads as empty, and is not written."""
+    matrix_ptr, strides, length = matrix
     rows = _unspread(rows, SPACING)
     matrix_ptr += batch.to(tl.int64) * strides[0]
     pointers = matrix_ptr + channels.to(tl.int64) * strides[1] + rows.to(tl.int64) * strides[2]
@@ -86,6 +89,17 @@ def store_causal(rows: Rows, cols: tl.tensor, tile: tl.tensor, SPACING: tl.const
 
 
 @triton.jit
+def prefetch(rows: Rows, cols: tl.tensor) -> None:
+    """Bring the cache lines that hold these columns into L2, without waiting for them or taking registers."""
+    if not _INTERPRETING:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }", "=r,l,r",
+            [rows.pointers + cols.to(tl.int64) * rows.stride_col, _within(cols, rows.end).to(tl.int32)],
+            dtype=tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
 def _within(cols: tl.tensor, end: tl.tensor) -> tl.tensor:
     """0 ≤ cols < end, in one comparison."""
     return cols.to(tl.uint32) < tl.cast(end, tl.uint32)
@@ -115,12 +129,29 @@ def load_probs(
 
 
 @triton.jit
+def load_source(
+    rows: Rows,
+    cols: tl.tensor,
+    stats: tl.tuple,
+    BAND: tl.constexpr,
+    NARROW: tl.constexpr,
+    SHIFT: tl.constexpr = 0,
+) -> tl.tensor:
+    """What a convolution reads: with `stats` the probabilities, and without the output's gradient."""
+    if len(stats) > 0:
+        tile = load_probs(rows, cols, stats, NARROW, SHIFT)
+    elif BAND.COL_STRIDE == 1:
+        tile = load_causal(rows, cols, 0.0, NARROW, SHIFT)
+    else:
+        tile = load_causal(rows, _unspread(cols + SHIFT, BAND.COL_STRIDE), 0.0, NARROW)
+    return tile
+
+
+@triton.jit
 def load_shifted(
     rows: Rows, cols: tl.tensor, stats: tl.tuple, BAND: tl.constexpr, NARROW: tl.constexpr
 ) -> tl.tuple:
-    """A tile for each tap t, at cols − LEFT + t · COL_DILATION.
-
-    With `stats` they are probabilities; without, the output's gradient.
+    """A tile of `load_source` for each tap t, at cols − LEFT + t · COL_DILATION.
 
     A load that starts off a 16-byte boundary goes element by element. So only aligned tiles are loaded, a run
     apart, and split into phases: phase p is column p of every run. Any 8 phases in a row make a shifted tile,
@@ -129,13 +160,7 @@ def load_shifted(
     RUNS: tl.constexpr = _runs_under_taps(BAND.LEFT, BAND.TAPS, BAND.COL_DILATION)
     phases: tl.tuple = ()
     for index in tl.static_range(len(RUNS)):
-        if len(stats) > 0:
-            tile = load_probs(rows, cols, stats, NARROW, RUNS[index] * RUN)
-        elif BAND.COL_STRIDE == 1:
-            tile = load_causal(rows, cols, 0.0, NARROW, RUNS[index] * RUN)
-        else:
-            tile = load_causal(rows, _unspread(cols + RUNS[index] * RUN, BAND.COL_STRIDE), 0.0, NARROW)
-        phases = phases + _to_phases(tile)
+        phases = phases + _to_phases(load_source(rows, cols, stats, BAND, NARROW, RUNS[index] * RUN))
     tiles: tl.tuple = ()
     for tap in tl.static_range(BAND.TAPS):
         tiles = tiles + (_from_phases(phases, _phase_of(tap * BAND.COL_DILATION - BAND.LEFT, RUNS)),)
@@ -154,19 +179,15 @@ def _phase_of(col: int, runs: tuple[int, ...]) -> int:
 
 @triton.jit
 def _to_phases(tile: tl.tensor) -> tl.tuple:
-    even, odd = tl.split(tl.reshape(tile, [tile.shape[0], 2, 2, 2]))
-    p04, p26 = tl.split(even)
-    p15, p37 = tl.split(odd)
-    p0, p4 = tl.split(p04)
-    p1, p5 = tl.split(p15)
-    p2, p6 = tl.split(p26)
-    p3, p7 = tl.split(p37)
-    return p0, p1, p2, p3, p4, p5, p6, p7
+    # Not the joins in reverse, which Triton 3.9 would cancel: an operand needs a join (see fragments.py).
+    low, high = tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, 2, 2]), 0, 3, 2, 1))
+    p01, p23 = tl.split(low)
+    p45, p67 = tl.split(high)
+    return tl.split(p01) + tl.split(p23) + tl.split(p45) + tl.split(p67)
 
 
 @triton.jit
 def _from_phases(p: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
-    # Not the splits in reverse, which Triton 3.9 would cancel: a product's operands need a join (fragments.py).
-    low = tl.join(tl.join(p[FIRST], p[FIRST + 1]), tl.join(p[FIRST + 2], p[FIRST + 3]))
-    high = tl.join(tl.join(p[FIRST + 4], p[FIRST + 5]), tl.join(p[FIRST + 6], p[FIRST + 7]))
-    return tl.reshape(tl.permute(tl.join(low, high), 0, 3, 2, 1), [low.shape[0], RUN])
+    even = tl.join(tl.join(p[FIRST], p[FIRST + 4]), tl.join(p[FIRST + 2], p[FIRST + 6]))
+    odd = tl.join(tl.join(p[FIRST + 1], p[FIRST + 5]), tl.join(p[FIRST + 3], p[FIRST + 7]))
+    return tl.reshape(tl.join(even, odd), [even.shape[0], RUN])

@@ -30,7 +30,16 @@ from kcli.kernels.mta.band import (
     weight_index,
 )
 from kcli.kernels.mta.fragments import RUN, as_rows_by_cols, summing_cols
-from kcli.kernels.mta.tiles import STAGES, is_narrow, load_probs, load_shifted, load_stats, open_rows
+from kcli.kernels.mta.tiles import (
+    STAGES,
+    Matrix,
+    is_narrow,
+    load_probs,
+    load_shifted,
+    load_stats,
+    open_rows,
+    prefetch,
+)
 
 
 @triton.jit(do_not_specialize=["batches", "bands"])
@@ -50,6 +59,7 @@ def weight_grad_kernel(
     BAND: tl.constexpr,
     SPARSE: tl.constexpr,
     NARROW: tl.constexpr,
+    PREFETCH: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -66,6 +76,8 @@ def weight_grad_kernel(
     slot_m, cols = summing_cols(BAND.BLOCK_M, BLOCK_COLS)
     slot_k, grad_cols = summing_cols(BAND.BLOCK_K, BLOCK_COLS)
     grad_cols += step % BAND.PASSES * (RUN * BAND.COL_DILATION)
+    all_scores = Matrix(scores_ptr, scores_strides, length)
+    all_grads = Matrix(grad_ptr, grad_strides, out_length)
 
     wait_for_previous(EARLY)
     let_next_start(EARLY)
@@ -85,15 +97,24 @@ def weight_grad_kernel(
             last_row, (last_row - BAND.TOP) // BAND.ROW_STRIDE * BAND.COL_STRIDE + BAND.LEFT
         )
         channels, rows = targets_of(first_m + slot_m, group, first_row, BAND)
-        scores = open_rows(scores_ptr, scores_strides, length, batch, channels, rows)
+        scores = open_rows(all_scores, batch, channels, rows)
         stats = load_stats(stats_ptr, batch * (BAND.GROUPS * BAND.TARGETS) + channels, scores, SPARSE)
         channels, rows = sources_of(first_k + slot_k, group, first_row, BAND)
-        grad = open_rows(grad_ptr, grad_strides, out_length, batch, channels, rows, BAND.ROW_STRIDE)
+        grad = open_rows(all_grads, batch, channels, rows, BAND.ROW_STRIDE)
+
+        lane = tl.arange(0, 32)[:, None]  # a row for each thread to prefetch
+        channels, rows = targets_of(first_m + lane, group, first_row, BAND)
+        next_scores = open_rows(all_scores, batch, channels, rows)
+        channels, rows = sources_of(first_k + lane, group, first_row, BAND)
+        next_grad = open_rows(all_grads, batch, channels, rows, BAND.ROW_STRIDE)
 
         sums: tl.tuple = ()
         for _ in tl.static_range(BAND.TAPS):
             sums = sums + (zeros,)
         for tile in range(min(BAND.LEFT, 0) // BLOCK_COLS + split, last_col // BLOCK_COLS + 1, SPLITS):
+            if PREFETCH:
+                prefetch(next_scores, (tile + SPLITS) * BLOCK_COLS)
+                prefetch(next_grad, (tile + SPLITS) * BLOCK_COLS)
             probs = load_probs(scores, cols + tile * BLOCK_COLS, stats, NARROW)
             if SPARSE and means_ptr is not None:
                 probs = (probs > 0).to(tl.float32)
@@ -111,9 +132,8 @@ def weight_grad_kernel(
             weighted = zeros
             for tap in tl.static_range(BAND.TAPS):
                 matrix = load_matrix(matrix_at(matrix_ptr, group, m_tile, step, tap, BAND), BAND)
-                weighted += sums[tap] * matrix.to(tl.float32)
-            # A NaN in a row outside the window survives the matrix's zeros.
-            weighted = tl.where(weight_index(m, k, first_tap, group, BAND)[1], weighted, 0.0)
+                # A NaN in a row outside the window would survive the matrix's zeros.
+                weighted += tl.where(matrix == 0, 0.0, sums[tap]) * matrix.to(tl.float32)
             channels_m, rows_m = targets_of(m, group, first_row, BAND)
             row = (batch * (BAND.GROUPS * BAND.TARGETS) + channels_m).to(tl.int64) * length + rows_m
             tl.store(
@@ -201,9 +221,9 @@ def _choose_tile(band: Band, length: int, itemsize: int) -> tuple[int, int, int]
     The first two shape the scores' gradient's rounding, and so must not depend on the batch.
     """
     splits = 1 if length <= 512 else max(1, 4 // (band.K_TILES * band.PASSES))
-    if itemsize == 4 or length % 16 or band.BLOCK_M > 16 or band.TAPS > 5:
+    if itemsize == 4 or band.BLOCK_M > 16 or (3 if is_narrow(length) else 5) < band.TAPS:
         return 32, splits, 8
-    return 2048 // band.BLOCK_K, splits, 8
+    return 2048 // band.BLOCK_K // (2 if band.TAPS > 3 else 1), splits, 8
 
 
 @remember
@@ -229,6 +249,7 @@ def _prepare(
         weight_grad_kernel, (tiles, shares), scores_strides=scores_strides, grad_strides=grad_strides,
         length=length, out_length=out_length, batches=batch, bands=bands,
         BAND=band.as_argument(), SPARSE=sparse, NARROW=is_narrow(length, out_length), SPLITS=splits,
+        PREFETCH=(band.BLOCK_K, block_cols, band.COL_STRIDE) == (32, 64, 1),
         BLOCK_COLS=block_cols, num_warps=1, num_stages=STAGES, **early_launch(device),
     )  # fmt: skip
     biases, terms = band.GROUPS * band.SOURCES, shares * band.ROWS

@@ -101,7 +101,7 @@ def row_end(row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def zero_unless(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """From Triton 3.8, `tl.where` forgets that x is a multiple of GRAIN, and a load that it masks is narrow."""
+    """Not `tl.where`: from Triton 3.8 it forgets that x is aligned, and loads that x masks turn narrow."""
     return condition.to(tl.int32) * x
 
 

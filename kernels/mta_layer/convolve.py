@@ -33,13 +33,13 @@ def _own_rows(first: tl.tensor, end: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _own_cols(WIDTH: tl.constexpr, buffer_ptr: tl.tensor) -> tl.tensor:
-    """[chunks, WIDTH] of this buffer, centred on each chunk."""
+def _own_cols(WIDTH: tl.constexpr) -> tl.tensor:
+    """[chunks, WIDTH], centred on each chunk."""
     chunks = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)[:, None]
     cols = chunks * _CHUNK + tl.arange(0, WIDTH)[None, :] - (WIDTH - _CHUNK) // 2
     if WIDTH > _CHUNK:
-        # Copies of 16 bytes would bypass the L1 cache, which serves the windows' overlap.
-        cols = tl.max_contiguous(cols, [1, 64 // buffer_ptr.dtype.element_ty.primitive_bitwidth])
+        # Eight 16-bit values at once would bypass the L1 cache, which serves the windows' overlap.
+        cols = tl.max_contiguous(cols, [1, 4])
     return cols
 
 
@@ -103,7 +103,7 @@ def convolve_band_kernel(
         matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
         matrices, sums = matrices + (_in_registers(matrix),), sums + (zeros,)
 
-    cols, window_cols = _own_cols(_CHUNK, target_ptr), _own_cols(WINDOW, source_ptr)
+    cols, window_cols = _own_cols(_CHUNK), _own_cols(WINDOW)
     for first_row in range(top - (KERNEL_ROWS - 1), bottom, UNROLL):
         for step in tl.static_range(UNROLL):
             row = first_row + step
@@ -149,7 +149,7 @@ def conv_weight_grad_kernel(
     for _ in tl.static_range(KERNEL_ROWS):
         grads = grads + (tl.zeros([_CHUNK, _CHUNK], grad_ptr.dtype.element_ty),)
         sums = sums + (tl.zeros([_CHUNK, WINDOW], tl.float32),)
-    cols, window_cols = _own_cols(_CHUNK, grad_ptr), _own_cols(WINDOW, source_ptr)
+    cols, window_cols = _own_cols(_CHUNK), _own_cols(WINDOW)
     for first_row in range(top, bottom + KERNEL_ROWS - 1, UNROLL):
         for step in tl.static_range(UNROLL):
             row = first_row + step
@@ -171,7 +171,8 @@ def conv_weight_grad_kernel(
 
 def convolve(source: Tensor, weight: Tensor, target: Tensor, band: Band) -> None:
     """Fills the band's rows. The source holds the earlier ones that they read, too."""
-    _prepare(band, weight.shape, False, weight.itemsize, weight.device)(source, weight, target)
+    is_split = source.dtype != weight.dtype
+    _prepare(band, weight.shape, False, is_split, weight.dtype, weight.device)(source, weight, target)
 
 
 def convolve_backward(
@@ -180,7 +181,7 @@ def convolve_backward(
     """Fills `source_grad` in every row that the band read, and adds to `terms`, from `conv_terms`."""
     if terms is not None:
         _prepare_weight_grad(band, weight.shape, weight.itemsize, weight.device)(source, grad, terms)
-    _prepare(band, weight.shape, True, weight.itemsize, weight.device)(grad, weight, source_grad)
+    _prepare(band, weight.shape, True, False, weight.dtype, weight.device)(grad, weight, source_grad)
 
 
 def conv_terms(weight: Tensor, largest: Band) -> Tensor:
@@ -206,12 +207,20 @@ def _constants(weight_shape: torch.Size, itemsize: int, unroll: int) -> dict[str
 
 @remember
 def _prepare(
-    band: Band, weight_shape: torch.Size, transposed: bool, itemsize: int, device: torch.device
+    band: Band,
+    weight_shape: torch.Size,
+    transposed: bool,
+    is_split: bool,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Launch:
     target = band.with_earlier(weight_shape[2] - 1) if transposed else band
+    # Three bf16 parts need a few registers over 168, which is the most that lets 12 programs share an SM.
+    capped = is_split and dtype == torch.bfloat16 and weight_shape[2] <= 6 and weight_shape[3] <= 17
+    constants = _constants(weight_shape, dtype.itemsize, unroll=2 if capped else 3)
     return Launch(
         convolve_band_kernel, _grid(target), source_first=band.first if transposed else band.origin,
-        **target.arguments, **_constants(weight_shape, itemsize, unroll=3), TRANSPOSED=transposed,
+        **target.arguments, **constants, TRANSPOSED=transposed, maxnreg=168 if capped else None,
         **early_launch(device),
     )  # fmt: skip
 

@@ -11,11 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.launch import next_power_of_2
+from kcli.kernels.common.launch import INTERPRETING, next_power_of_2, processor_count
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start, zero_unless
+
+_LEAST_SHARE = 128 if INTERPRETING else 1024  # columns of a row that are worth a program
 
 
 class Row(NamedTuple):
@@ -116,8 +118,9 @@ def mix_kernel(
     let_next_start(EARLY)
     weight = load_mix(weight_ptr, HEADS, BLOCK_HEADS)
     weight_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
-    for col in tl.range(0, row_end(row.index), BLOCK_COLS, num_stages=STAGES):
-        cols = col + tl.arange(0, BLOCK_COLS)[None, :]
+    tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
+    for index in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+        cols = index * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
         tile = load_tile(buffer_ptr, row, cols)
         if grad_ptr is not None:
             grad = load_tile(grad_ptr, row, cols)
@@ -131,7 +134,7 @@ def mix_kernel(
 
 def mix(buffer: Tensor, weight: Tensor, grad: Tensor | None, terms: Tensor | None, band: Band) -> None:
     """Also turns `grad`, the result's gradient, into the input's, and adds to `terms`, from `mix_terms`."""
-    _prepare(band, weight.itemsize, weight.device)(buffer, weight, grad, terms)
+    _prepare(band, terms is not None, weight.itemsize, weight.device)(buffer, weight, grad, terms)
 
 
 def mix_terms(weight: Tensor, largest: Band) -> Tensor:
@@ -139,20 +142,28 @@ def mix_terms(weight: Tensor, largest: Band) -> Tensor:
     return weight.new_zeros((largest.sequences * largest.rows, *weight.shape), dtype=torch.float32)
 
 
-def choose_row_tile(heads: int, itemsize: int, *, narrow: bool = False) -> tuple[dict[str, int], int]:
-    """A row kernel's constants, as measured on an H100, and the SPLITS of a mix's gradient."""
+def programs_a_row(band: Band, device: torch.device) -> int:
+    """More than one where a few long rows would leave most SMs idle."""
+    return max(1, min(2 * processor_count(device) // (band.sequences * band.rows), band.end // _LEAST_SHARE))
+
+
+def choose_row_tile(
+    heads: int, itemsize: int, *, warps: int = 4, has_scores: bool = True
+) -> tuple[dict[str, int], int]:
+    """A row kernel's constants, as measured on an H100, and the SPLITS of a mix's gradient.
+
+    `warps` holds for up to 16 heads. Scores are fp32, and so leave room for fewer stages.
+    """
     block_heads = max(16, next_power_of_2(heads))
-    warps = 8 if block_heads > 64 else 2 if narrow and block_heads == 16 else 4
+    warps = 8 if block_heads > 64 else warps if block_heads == 16 else 4
     cols = max(16, 2048 * min(warps, 4) // (itemsize * block_heads))
-    stages = 4 if itemsize == 2 and block_heads <= 64 else 2
+    stages = 4 - has_scores if itemsize == 2 and block_heads <= 64 else 2
     constants = {"BLOCK_HEADS": block_heads, "BLOCK_COLS": cols, "STAGES": stages, "num_warps": warps}
     return constants, warps if block_heads <= 32 else 1
 
 
 @remember
-def _prepare(band: Band, itemsize: int, device: torch.device) -> Launch:
-    constants, splits = choose_row_tile(band.heads, itemsize)
-    return Launch(
-        mix_kernel, (band.sequences * band.rows,), **band.arguments, **constants, SPLITS=splits,
-        **early_launch(device),
-    )  # fmt: skip
+def _prepare(band: Band, has_terms: bool, itemsize: int, device: torch.device) -> Launch:
+    constants, splits = choose_row_tile(band.heads, itemsize, has_scores=False)
+    grid = band.sequences * band.rows, 1 if has_terms else programs_a_row(band, device)
+    return Launch(mix_kernel, grid, **band.arguments, **constants, SPLITS=splits, **early_launch(device))

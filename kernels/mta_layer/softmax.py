@@ -2,7 +2,8 @@
 
 A program owns one row of every head of a sequence, as in mix.py. It walks along the row twice: for the
 normaliser or, backward, the mean gradient; and then for the result. The second walk goes back, to find
-most of the row still in the cache.
+most of the row still in the cache. Where the rows are few, as in decoding, the second walk is a launch of its
+own, in which several programs share a row.
 """
 
 import torch
@@ -10,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kcli.kernels.common.launch import COMPILER_OPTIONS
 from kcli.kernels.common.numerics import exp, softmax_finish, softmax_step
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
@@ -23,6 +25,7 @@ from kcli.kernels.mta_layer.mix import (
     load_tile,
     mixed,
     own_row,
+    programs_a_row,
     store_mix_grad,
     store_tile,
 )
@@ -58,7 +61,7 @@ def _load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> tl.tuple:
 @triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
 def softmax_kernel(
     scores_ptr: tl.tensor,
-    probs_ptr: tl.tensor,
+    probs_ptr: tl.tensor,  # or None
     stats_ptr: tl.tensor,
     pre_mix_ptr: tl.tensor,  # or None
     post_mix_ptr: tl.tensor,  # or None
@@ -94,10 +97,11 @@ def softmax_kernel(
         tl.store(stats_ptrs, stats[0], mask=row.ends > 0)
         tl.store(stats_ptrs + HEADS, stats[1], mask=row.ends > 0)
 
-    for tile in tl.range(tiles, num_stages=STAGES):
-        cols = (tiles - 1 - tile) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
-        probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
-        store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
+    if probs_ptr is not None:
+        for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+            cols = (tiles - 1 - tile) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+            probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
+            store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
 
 
 @triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
@@ -172,7 +176,11 @@ def softmax(
     has_stats: bool,
 ) -> None:
     """`stats`, the band's rows of `empty_stats`, is filled unless `has_stats`."""
-    _prepare(band, stats.stride(0), has_stats, probs.itemsize, scores.device)(scores, probs, stats, *mixes)
+    layout = band, stats.stride(0), probs.itemsize, scores.device
+    if not has_stats and programs_a_row(band, scores.device) > 1:
+        _prepare(*layout, False)(scores, None, stats, mixes[0], None)
+        has_stats = True
+    _prepare(*layout, has_stats)(scores, probs, stats, *mixes)
 
 
 def softmax_backward(
@@ -196,11 +204,14 @@ def empty_stats(q: Tensor) -> Tensor:
 
 
 @remember
-def _prepare(band: Band, stats_stride: int, has_stats: bool, itemsize: int, device: torch.device) -> Launch:
+def _prepare(band: Band, stats_stride: int, itemsize: int, device: torch.device, has_stats: bool) -> Launch:
     constants, _ = choose_row_tile(band.heads, itemsize)
+    shared = programs_a_row(band, device)
+    # Launched early, a few long programs would crowd onto the first SM that has room.
+    options = COMPILER_OPTIONS | {"EARLY": False} if shared > 1 and not has_stats else early_launch(device)
     return Launch(
-        softmax_kernel, (band.sequences * band.rows,), stats_stride=stats_stride, **band.arguments,
-        HAS_STATS=has_stats, **constants, **early_launch(device),
+        softmax_kernel, (band.sequences * band.rows, shared if has_stats else 1), stats_stride=stats_stride,
+        **band.arguments, HAS_STATS=has_stats, **constants, **options,
     )  # fmt: skip
 
 
@@ -208,7 +219,7 @@ def _prepare(band: Band, stats_stride: int, has_stats: bool, itemsize: int, devi
 def _prepare_backward(
     band: Band, stats_stride: int, has_post_mix: bool, itemsize: int, device: torch.device
 ) -> Launch:
-    constants, splits = choose_row_tile(band.heads, itemsize, narrow=has_post_mix)
+    constants, splits = choose_row_tile(band.heads, itemsize, warps=2 if has_post_mix or itemsize == 4 else 1)
     return Launch(
         softmax_backward_kernel, (band.sequences * band.rows,), stats_stride=stats_stride, **band.arguments,
         **constants, SPLITS=splits, **early_launch(device),

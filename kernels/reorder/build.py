@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kcli.kernels.common.arguments import check_choice
 from kcli.kernels.common.launch import launch_guard, upload
+from kcli.kernels.common.operation import outside_graphs
 from kcli.kernels.reorder.cut import ascending, first_order, invert, make_cuts
 from kcli.kernels.reorder.directions import find_directions
 from kcli.kernels.reorder.hilbert import cached_sample, check_grid
@@ -28,6 +29,7 @@ from kcli.kernels.reorder.tree import plan_tree
 SIDES_BUILT = {"independent": ("query", "key"), "q_from_k": ("key",), "k_from_q": ("query",)}
 
 
+@outside_graphs
 def reblock(
     q: Tensor,
     k: Tensor,

@@ -6,10 +6,12 @@ from torch import Tensor
 from kcli.kernels.common.arguments import INDEX_DTYPES, check_choice, check_tensor
 from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import launch_guard
+from kcli.kernels.common.operation import outside_graphs
 from kcli.kernels.reorder.layout import check_alike
 from kcli.kernels.reorder.metric import M2_SIDES, check_moment, sampled_metric
 
 
+@outside_graphs
 def landmark_direction_factors(
     query: Tensor,
     key: Tensor,
@@ -37,6 +39,7 @@ def landmark_direction_factors(
         )
 
 
+@outside_graphs
 def landmark_single_direction_factor(
     query: Tensor, key: Tensor, indices: Tensor, feature_side: str, moment: str = "raw", ridge: float = 1e-3
 ) -> Tensor:

@@ -15,6 +15,7 @@ from kcli.kernels.common.arguments import INDEX_DTYPES, check_number, check_tens
 from kcli.kernels.common.gradients import no_backward, refuse_gradient
 from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, launch_guard
 from kcli.kernels.common.numerics import LOG2_E, as_mask, dot, softmax_finish, softmax_step
+from kcli.kernels.common.operation import outside_graphs
 from kcli.kernels.reorder.layout import BLOCK, BLOCK_TOKENS, BlockLayout, check_alike, rows_at
 from kcli.kernels.sparse.pack import pack, plan_visits
 from kcli.kernels.sparse.route import best_blocks, block_ids, block_means, check_density, check_layout
@@ -107,6 +108,7 @@ def sparse_kernel(
     tl.store(rows_at(out_ptr, out_strides, heads, head, ids, HEAD_DIM), acc * normaliser[:, None], exists)
 
 
+@outside_graphs
 def sparse_attention(
     q: Tensor,
     k: Tensor,

@@ -13,6 +13,7 @@ from torch import Tensor
 from kcli.kernels.common.arguments import INDEX_DTYPES, check_number, check_tensor
 from kcli.kernels.common.launch import COMPILER_OPTIONS, ceil_div, launch_guard
 from kcli.kernels.common.numerics import dot
+from kcli.kernels.common.operation import outside_graphs
 from kcli.kernels.common.selection import NO_KEY, as_key, choose, find_limit, next_places
 from kcli.kernels.reorder.layout import BLOCK, BLOCK_TOKENS, BlockLayout, check_alike, own_head, rows_at
 
@@ -86,6 +87,7 @@ def route_kernel(
         tl.store(route_ptr + row * length + before, columns, chosen)
 
 
+@outside_graphs
 def route_blocks(q: Tensor, k: Tensor, layout: BlockLayout, *, density: float = 0.1) -> Tensor:
     """int32 [batch, heads, B, n]: for each query block its n = max(1, ⌊density·B + ½⌋) key blocks, ascending.
 

@@ -1,11 +1,15 @@
-"""Compile, without a GPU, the kernels that real calls launch. Usage: compile_ahead.py CAPABILITY
+"""Compile, without a GPU, the kernels that real calls launch.
 
-Prints each compiled kernel's name and shared memory as JSON.
+Usage: compile_ahead.py KERNEL CAPABILITY [--hot]
+
+Prints Triton's version and a summary of each compiled kernel, as JSON.
 """
 
 import contextlib
 import json
+import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -16,19 +20,9 @@ from kcli import kernels
 from kcli.benchmark import ceiling
 from kcli.kernels.common import launch as launching
 
-compiled = []
-launch = triton.JITFunction.run
 
-
-def compile_only(self, *args, grid, warmup, **kwargs):
-    kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
-    compiled.append(
-        {"name": kernel.name, "shared": kernel.metadata.shared, "mma": "mma" in kernel.asm["ptx"]}
-    )
-
-
-def decode(dtype, head_dim, group, batch=2, page_size=16):
-    cache = torch.empty(4, 1, page_size, head_dim, dtype=dtype)
+def decode(dtype, head_dim, group, batch=2, page_size=16, cache_dtype=None):
+    cache = torch.empty(4, 1, page_size, head_dim, dtype=cache_dtype or dtype)
     q, table = torch.empty(batch, group, head_dim, dtype=dtype), torch.empty(batch, 9, dtype=torch.int64)
     kernels.paged_decode(q, cache, cache, table[:, 0].int(), table, return_lse=group > 1)
 
@@ -51,8 +45,8 @@ def shared_prefix(dtype, head_dim, batch):
     )
 
 
-def merge(dtype, head_dim, states, fp8):
-    outputs, lses = torch.empty(states, 5, 3, head_dim, dtype=dtype), torch.empty(states, 3, 5)
+def merge(dtype, head_dim, states, fp8, heads=3):
+    outputs, lses = torch.empty(states, 5, heads, head_dim, dtype=dtype), torch.empty(states, heads, 5)
     out, lse = kernels.merge_states(outputs, lses, base2=fp8)
     out, lse, scale = (out.to(torch.float8_e4m3fn), None, torch.ones(1)) if fp8 else (out, lse, None)
     kernels.merge_attn_states(out, outputs[0], lses[0], outputs[1], lses[1], lse, 3, scale)
@@ -60,7 +54,7 @@ def merge(dtype, head_dim, states, fp8):
 
 def mta(dtype, length, channels, kernel_size, **options):
     module = kernels.MultiTokenAttention(
-        channels, channels, kernel_size, padding=kernel_size // 2, causal_conv=True, dtype=dtype, **options
+        channels, channels, kernel_size, padding=kernel_size // 2, dtype=dtype, **options
     )
     out = module(torch.empty(1, channels, length, length, dtype=dtype, requires_grad=True))
     out.backward(out.detach())
@@ -77,38 +71,78 @@ def video(dtype, grid, head_dim, moment):
     kernels.sparse_attention(q, q, q, kernels.reblock(q, q, grid, moment=moment))
 
 
-if __name__ == "__main__":
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
+
+# A kernel's named calls are its hot paths, which test_compile.py holds to budgets. The others are corners.
+CALLS = {
+    "decode": [
+        ("GQA", lambda: decode(bf16, 128, 4)),
+        ("fp8", lambda: decode(bf16, 128, 4, batch=64, cache_dtype=torch.float8_e4m3fn)),
+        ("crowded", lambda: decode(fp16, 128, 1, batch=200)),
+        (None, lambda: decode(bf16, 256, 128, batch=64)),
+        (None, lambda: decode(bf16, 16, 70, page_size=5)),
+        (None, lambda: decode(fp32, 256, 7)),
+        (None, lambda: decode(fp32, 40, 64)),
+        (None, lambda: serve_with_every_option(bf16, torch.float8_e4m3fn, page_size=3)),
+    ],
+    "shared-prefix": [
+        ("plain", lambda: shared_prefix(fp16, 128, 64)),
+        (None, lambda: shared_prefix(bf16, 256, 64)),
+        (None, lambda: shared_prefix(fp32, 64, 64)),
+        (None, lambda: shared_prefix(fp32, 256, 2)),
+    ],
+    "merge": [
+        ("plain", lambda: merge(bf16, 128, 8, fp8=False, heads=32)),
+        ("many states", lambda: merge(bf16, 128, 64, fp8=True, heads=32)),
+        (None, lambda: merge(fp32, 3000, 40, fp8=False)),
+        (None, lambda: merge(fp16, 1, 40, fp8=False)),
+    ],
+    "mta": [
+        ("plain", lambda: mta(bf16, 1024, 4, 3)),
+        ("odd length", lambda: mta(bf16, 1023, 4, 3)),
+        (None, lambda: mta(fp16, 1, 1, 1)),
+        (None, lambda: mta(fp32, 32, 3, 11)),
+        (None, lambda: mta(bf16, 32, 16, 3, stride=2, dilation=2, sparse=True)),
+    ],
+    "mta-attention": [
+        ("plain", lambda: mta_layer(bf16, 16, 96)),
+        (None, lambda: mta_layer(fp16, 64, 256, conv_size=(2, 3))),
+        (None, lambda: mta_layer(fp32, 32, 256, pre_conv=False, post_conv=False)),
+    ],
+    "video": [
+        ("plain", lambda: video(bf16, (11, 33, 45), 128, "raw")),
+        (None, lambda: video(fp32, (2, 8, 8), 128, "unit")),
+        (None, lambda: ceiling.read_kernel[(1,)](torch.empty(4096), torch.empty(1), BLOCK=4096)),
+    ],
+}
+
+
+def compile_calls(calls, capability):
+    target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
-    triton.JITFunction.run = compile_only
-    launching._capability = lambda device: divmod(target.arch, 10)
+    launching._capability = lambda device: divmod(capability, 10)
     for name, module in list(sys.modules.items()):
         if name.startswith("kcli.kernels."):
             module.launch_guard = lambda name, tensor: contextlib.nullcontext()
+            module.processor_count = lambda device: 132
 
-    decode(torch.float16, 128, 1, batch=200)
-    decode(torch.bfloat16, 256, 128, batch=64)
-    decode(torch.bfloat16, 16, 70, page_size=5)
-    decode(torch.float32, 256, 7)
-    decode(torch.float32, 40, 64)
-    serve_with_every_option(torch.bfloat16, torch.float8_e4m3fn, page_size=3)
-    shared_prefix(torch.float16, 128, 64)
-    shared_prefix(torch.bfloat16, 256, 64)
-    shared_prefix(torch.float32, 64, 64)
-    shared_prefix(torch.float32, 256, 2)
-    merge(torch.bfloat16, 128, 2, fp8=True)
-    merge(torch.float32, 3000, 40, fp8=False)
-    merge(torch.float16, 1, 40, fp8=False)
-    mta(torch.bfloat16, 1024, 4, 3)
-    mta(torch.float16, 32, 2, 8)
-    mta(torch.float16, 1, 1, 1)
-    mta(torch.float32, 32, 3, 11)
-    mta(torch.bfloat16, 32, 16, 3, stride=2, dilation=2, sparse=True)
-    mta_layer(torch.bfloat16, 64, 256)
-    mta_layer(torch.float32, 32, 256, pre_conv=False, post_conv=False)
-    video(torch.bfloat16, (11, 33, 45), 128, "raw")
-    video(torch.float32, (2, 8, 8), 128, "unit")
-    ceiling.read_kernel[(1,)](torch.empty(4096), torch.empty(1), BLOCK=4096)
-    print(json.dumps(compiled))
+    summarise = runpy.run_path(str(Path(__file__).with_name("machine_code.py")))["summarise"]
+    launch, compiled = triton.JITFunction.run, {}
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    for label, call in calls:
+        call()
+        yield from (summarise(kernel) | {"call": label} for kernel in compiled.values())
+        compiled.clear()
+
+
+if __name__ == "__main__":
+    chosen = [(label, call) for label, call in CALLS[sys.argv[1]] if label or "--hot" not in sys.argv]
+    summaries = list(compile_calls(chosen, int(sys.argv[2])))
+    print(json.dumps({"triton": triton.__version__, "kernels": summaries}))

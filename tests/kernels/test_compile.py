@@ -1,43 +1,187 @@
-"""The interpreter accepts code that the compiler refuses, so every kernel is compiled too."""
+"""Every kernel is compiled, under the oldest and the newest Triton, and its machine code is inspected.
+
+The interpreter accepts code that the compiler refuses, and cannot show what makes a kernel slow.
+"""
 
 import json
+import os
 import re
+import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+import triton
 
+from tests.kernels.machine_code import constant_wgmma_operands, unset_wgmma_operands
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
 
-@pytest.mark.no_gpu
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles(capability):
-    process = run_python(Path(__file__).with_name("compile_ahead.py"), capability)
-    assert process.returncode == 0, process.stderr[-3000:]
-    compiled = json.loads(process.stdout)
+class Cost(NamedTuple):
+    """Summed over the variants of a kernel that one call compiles for sm_90."""
 
-    sources = "".join(
-        path.read_text() for folder in ("kernels", "kcli") for path in (ROOT / folder).rglob("*.py")
+    accesses: int  # instructions that read or write global memory: a load that narrows becomes up to eight
+    shuffles: int
+    spilled: int  # bytes of stack
+
+
+SLACK = Cost(6, 12, 0)
+
+# The larger of the two Tritons' costs, as they were when the calls were last timed on an H100.
+BUDGETS = {
+    "decode": {
+        ("GQA", "decode_kernel"): Cost(75, 33, 0),
+        ("fp8", "decode_kernel"): Cost(120, 45, 0),
+        ("crowded", "decode_kernel"): Cost(52, 50, 8),
+    },
+    "shared-prefix": {
+        ("plain", "prefix_split_kernel"): Cost(148, 34, 0),
+        ("plain", "merge_states_kernel"): Cost(5, 0, 0),
+    },
+    "merge": {
+        ("plain", "merge_states_kernel"): Cost(6, 0, 0),
+        ("plain", "merge_pair_kernel"): Cost(8, 0, 0),
+        ("many states", "merge_states_kernel"): Cost(7, 34, 0),
+        ("many states", "merge_pair_kernel"): Cost(6, 0, 0),
+    },
+    "mta": {
+        ("plain", "band_matrix_kernel"): Cost(10, 0, 0),
+        ("plain", "row_stats_kernel"): Cost(4, 20, 0),
+        ("plain", "convolve_kernel"): Cost(212, 14, 56),
+        ("plain", "weight_grad_kernel"): Cost(86, 24, 16),
+        ("plain", "sum_terms_kernel"): Cost(18, 14, 0),
+        ("odd length", "band_matrix_kernel"): Cost(10, 0, 0),
+        ("odd length", "row_stats_kernel"): Cost(18, 112, 0),
+        ("odd length", "convolve_kernel"): Cost(592, 14, 0),
+        ("odd length", "weight_grad_kernel"): Cost(156, 24, 152),
+        ("odd length", "sum_terms_kernel"): Cost(18, 14, 0),
+    },
+    "mta-attention": {
+        ("plain", "into_band_kernel"): Cost(60, 0, 0),
+        ("plain", "convolve_band_kernel"): Cost(394, 0, 0),
+        ("plain", "softmax_kernel"): Cost(88, 20, 0),
+        ("plain", "mix_kernel"): Cost(64, 16, 0),
+        ("plain", "over_keys_kernel"): Cost(56, 0, 0),
+        ("plain", "over_queries_kernel"): Cost(56, 0, 0),
+        ("plain", "conv_weight_grad_kernel"): Cost(204, 192, 0),
+        ("plain", "softmax_backward_kernel"): Cost(85, 28, 0),
+    },
+    "video": {
+        ("plain", "moment_kernel"): Cost(33, 8, 0),
+        ("plain", "norms_kernel"): Cost(67, 36, 0),
+        ("plain", "tail_kernel"): Cost(72, 100, 0),
+        ("plain", "directions_kernel"): Cost(74, 220, 424),
+        ("plain", "score_kernel"): Cost(28, 0, 0),
+        ("plain", "cut_kernel"): Cost(131, 90, 0),
+        ("plain", "move_kernel"): Cost(20, 0, 0),
+        ("plain", "invert_kernel"): Cost(16, 0, 0),
+        ("plain", "means_kernel"): Cost(18, 16, 0),
+        ("plain", "affinity_kernel"): Cost(32, 0, 0),
+        ("plain", "route_kernel"): Cost(8, 29, 0),
+        ("plain", "pack_kernel"): Cost(44, 89, 0),
+        ("plain", "visits_kernel"): Cost(37, 47, 0),
+        ("plain", "sparse_kernel"): Cost(53, 16, 0),
+    },
+}
+
+FOLDERS = {
+    "decode": ["kernels/decode/a*.py"],
+    "shared-prefix": ["kernels/decode/prefix_splits.py"],
+    "merge": ["kernels/merge/*.py"],
+    "mta": ["kernels/mta/*.py"],
+    "mta-attention": ["kernels/mta_layer/*.py"],
+    "video": ["kernels/reorder/*.py", "kernels/sparse/*.py", "kcli/benchmark/*.py"],
+}
+PRODUCTS = {
+    "decode_kernel", "prefix_split_kernel", "convolve_kernel", "weight_grad_kernel", "sparse_kernel",
+    "into_band_kernel", "over_keys_kernel", "over_queries_kernel", "convolve_band_kernel",
+    "conv_weight_grad_kernel", "mix_kernel",
+}  # fmt: skip
+
+
+def supported_tritons():
+    dependencies = " ".join(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    oldest, too_new = re.search(r"triton>=3\.(\d+),<3\.(\d+)", dependencies).groups()
+    return f"3.{oldest}", f"3.{int(too_new) - 1}"
+
+
+OLDEST, NEWEST = supported_tritons()
+
+
+def defined_in(*patterns):
+    sources = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    return set(re.findall(r"@triton.jit(?:\([^)]*\))?\ndef (\w+_kernel)", sources))
+
+
+def compile_ahead(kernel, version, capability, *options):
+    """`make test` installs both Tritons in the folder TRITONS. Without it, the environment's own must do."""
+    variables = {}
+    if folder := os.environ.get("TRITONS"):
+        variables["PYTHONPATH"] = str(Path(folder) / version)
+    elif not triton.__version__.startswith(f"{version}."):
+        pytest.skip(f"needs Triton {version}, which `make test` installs")
+    script = Path(__file__).with_name("compile_ahead.py")
+    process = run_python(script, kernel, capability, *options, **variables)
+    assert process.returncode == 0, process.stderr[-3000:]
+    report = json.loads(process.stdout)
+    assert report["triton"].startswith(f"{version}.")
+    assert all(compiled["mma"] for compiled in report["kernels"] if compiled["name"] in PRODUCTS)
+    return report["kernels"]
+
+
+def test_every_kernel_belongs_to_a_test():
+    covered = defined_in(*(pattern for patterns in FOLDERS.values() for pattern in patterns))
+    assert covered == defined_in("kernels/**/*.py", "kcli/**/*.py")
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+@pytest.mark.parametrize("kernel", FOLDERS)
+def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
+    # The oldest Triton meets the corners in the next test.
+    compiled = compile_ahead(kernel, version, 90, *(["--hot"] if version == OLDEST else []))
+    assert [variant for variant in compiled if variant["wgmma_hazards"]] == []
+    assert {(variant["call"], variant["name"]) for variant in compiled if variant["call"]} == set(
+        BUDGETS[kernel]
     )
-    assert {kernel["name"] for kernel in compiled} == set(
-        re.findall(r"@triton.jit(?:\([^)]*\))?\ndef (\w+_kernel)", sources)
-    )
-    if capability == 80:
-        assert not [kernel for kernel in compiled if kernel["shared"] > LEAST_SHARED_MEMORY]
-    products = {
-        "decode_kernel",
-        "prefix_split_kernel",
-        "convolve_kernel",
-        "weight_grad_kernel",
-        "sparse_kernel",
-        "into_band_kernel",
-        "over_keys_kernel",
-        "over_queries_kernel",
-        "convolve_band_kernel",
-        "conv_weight_grad_kernel",
-        "mix_kernel",
-    }
-    assert all(kernel["mma"] for kernel in compiled if kernel["name"] in products)
+    excess = {}
+    for key, budget in BUDGETS[kernel].items():
+        variants = [variant for variant in compiled if (variant["call"], variant["name"]) == key]
+        cost = Cost(*(sum(variant[field] for variant in variants) for field in Cost._fields))
+        if any(found > allowed + slack for found, allowed, slack in zip(cost, budget, SLACK, strict=True)):
+            excess[key] = f"{cost}, against {budget}"
+    assert excess == {}
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("kernel", FOLDERS)
+def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel):
+    compiled = compile_ahead(kernel, OLDEST, 80)
+    assert {variant["name"] for variant in compiled} >= defined_in(*FOLDERS[kernel])
+    assert [variant for variant in compiled if variant["shared"] > LEAST_SHARED_MEMORY] == []
+
+
+def test_a_constant_wgmma_operand_is_found():
+    ptx = """
+        mov.b32 %r1, 0;
+        mov.b32 %r2, %r1;
+        mov.u32 %r3, 0x0;
+        @%p1 ld.global.b32 { %r3 }, [ %rd1 + 0 ];
+        prmt.b32 %r4, %r3, %r3, 0x5410;
+        mov.b32 %r5, {%rs1, %rs2};
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%r6,%r7,%r8,%r9}, {%r2,%r3,%r4,%r5}, %rd2, 0;
+    """
+    assert constant_wgmma_operands(ptx) == ["%r2"]
+
+
+def test_an_unset_wgmma_operand_is_found():
+    sass = """
+        /*0000*/ @!P0 LDG.E.64 R64, desc[UR8][R2.64] ;
+        /*0010*/      HGMMA.64x16x16.F32.BF16 R32, R64, gdesc[UR12], R32 ;
+        /*0020*/      CS2R R66, SRZ ;
+        /*0030*/      HGMMA.64x16x16.F32.BF16 R40, R64, gdesc[UR16], R40 ;
+    """
+    assert unset_wgmma_operands(sass) == ["R66", "R67"]

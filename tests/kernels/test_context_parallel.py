@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from kcli import references
 from kcli.kernels import context_parallel_decode
@@ -62,6 +63,18 @@ def check_on_ranks(folder, backend, ranks, calls):
                 assert collectives == 1
             else:
                 assert (result, collectives) == (f"group does not include this process, rank {rank}", 0)
+
+
+def test_a_backward_pass_through_it_raises(tmp_path):
+    inputs = make([20])
+    inputs["q"].requires_grad_()
+    dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        out = context_parallel_decode(**inputs)
+    finally:
+        dist.destroy_process_group()
+    with pytest.raises(NotImplementedError, match="context_parallel_decode has no backward pass"):
+        (out + inputs["q"]).sum().backward()
 
 
 def test_two_gloo_ranks(tmp_path):

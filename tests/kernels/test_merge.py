@@ -180,6 +180,33 @@ def test_tokens_past_the_cut_off_take_the_suffix(cut):
     assert_same_bits(merged(inputs, prefill_tokens_with_context=cut), (out, lse))
 
 
+@pytest.mark.parametrize("mark", [math.inf, -math.inf, math.nan])
+def test_past_the_cut_off_even_an_empty_suffix_is_copied_as_vllm_does(mark):
+    inputs = sides()
+    inputs["suffix_lse"][:, 4:] = mark
+    suffix = inputs["suffix_output"][4:], inputs["suffix_lse"][:, 4:]
+    for out, lse in (
+        merged(inputs, prefill_tokens_with_context=4),
+        merge_pair(**inputs, prefill_tokens_with_context=4),
+    ):
+        assert_same_bits((out[4:], lse[:, 4:]), suffix)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_ring_of_states_adds_up_in_an_fp32_output(dtype):
+    outputs, lses = states(6, dtype=dtype, empty="tenth")
+    results = []
+    for merge in (merge_attn_states, references.merge_attn_states):
+        out, lse = torch.empty_like(outputs[0], dtype=torch.float32), torch.empty_like(lses[0])
+        merge(out, outputs[0], lses[0], outputs[1], lses[1], lse)
+        for state in zip(outputs[2:], lses[2:], strict=True):
+            merge(out, out, lse, *state, lse)
+        results.append((out, lse))
+    truth = references.merge_states(outputs.double(), lses.double())
+    for result in results:
+        assert_right(result, truth, references.merge_states(outputs.float(), lses))
+
+
 def test_fp8_rounds_as_pytorch_does_and_saturates():
     exact = torch.arange(127, dtype=torch.uint8).view(E4M3).float()
     ties = (exact[1:] + exact[:-1]) / 2
@@ -227,7 +254,7 @@ def test_sizes_of_zero(shape):
         ("suffix_lse", lambda t: t.half(), "suffix_lse has dtype torch.float16, but must be torch.float32"),
         ("suffix_lse", lambda t: None, "suffix_lse is a NoneType"),
         ("output", lambda t: t[..., 1:], "output has shape [9, 3, 15]"),
-        ("output", lambda t: t.float(), "output has dtype torch.float32"),
+        ("output", lambda t: t.bfloat16(), "output has dtype torch.bfloat16"),
         ("output", lambda t: t.to(E4M3), "which needs an output_scale"),
         ("output", lambda t: t[:1].expand_as(t), "output is an expanded view"),
         ("output_lse", lambda t: t.T, "output_lse has shape [9, 3]"),

@@ -1,6 +1,5 @@
 import random
 import re
-import warnings
 
 import pytest
 import torch
@@ -8,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kcli import references
 from kcli.kernels import MultiTokenAttention, multi_token_attention
-from kcli.kernels.mta import band, function, operation
+from kcli.kernels.mta import band, operation
 from tests.kernels.mta_support import check, forward_and_backward, make
-from tests.support import DEVICE, DTYPES, scrambled
+from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -121,6 +120,67 @@ def test_nan_above_the_diagonal_has_no_effect(sparse):
     assert all(map(torch.equal, *results))
 
 
+def spoilt_rows(matrix):
+    return (~matrix.isfinite()).any(3).any(1)[0].nonzero().flatten().tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("value", "sparse"), [(torch.nan, False), (torch.inf, False), (torch.nan, True)])
+def test_a_bad_score_spoils_only_the_rows_whose_window_holds_it(value, sparse, dtype):
+    tensors = make(48, dtype=dtype)
+    incoming = torch.randn_like(tensors[0])
+    _, clean_grad, *_ = forward_and_backward(multi_token_attention, tensors, incoming, sparse=sparse)
+    tensors[0][0, 1, 30, 7] = value
+    out, grad, *_ = forward_and_backward(multi_token_attention, tensors, incoming, sparse=sparse)
+    assert spoilt_rows(out) == [30, 31, 32]
+    assert torch.equal(grad[:, :, :30], clean_grad[:, :, :30])
+    assert set(spoilt_rows(grad)) <= {30}
+    assert_matches_reference(out, tensors, padding=1, sparse=sparse)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_bad_incoming_gradient_spoils_only_the_rows_that_its_output_read(value, dtype):
+    tensors = make(48, dtype=dtype)
+    incoming = torch.randn_like(tensors[0])
+    incoming[0, 1, 30, 7] = value
+    _, grad, *_ = forward_and_backward(multi_token_attention, tensors, incoming)
+    assert spoilt_rows(grad) == [28, 29, 30]
+    truth, yardstick = (
+        forward_and_backward(references.multi_token_attention, given, incoming.nan_to_num(0, 0))[1]
+        for given in (map(upcast, tensors), tensors)
+    )
+    assert_right(*([x[:, :, [*range(28), *range(31, 48)]]] for x in (grad, truth, yardstick)))
+
+
+@pytest.mark.parametrize(
+    ("length", "channels", "kernel", "options"),
+    [
+        (12, (4, 2), (3, 3), {"padding": 1, "groups": 2, "causal_conv": False}),
+        (14, (1, 2), (2, 2), {"padding": 1, "stride": 2, "dilation": 3}),
+        (12, (1, 1), (1, 11), {"padding": (0, 5)}),
+        pytest.param(1024, (4, 4), (3, 3), {"padding": 1}, marks=pytest.mark.gpu),
+        pytest.param(600, (20, 40), (3, 3), {"padding": 1}, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_rows_beside_a_nan_stay_right(length, channels, kernel, options):
+    tensors = make(length, channels, kernel, options.get("groups", 1), dtype=torch.float16)
+    tensors[0][0, 0, length // 2 + 1, 2] = torch.nan
+    out = multi_token_attention(*tensors, **options)
+    assert 0 < len(spoilt_rows(out)) <= kernel[0]
+    assert_matches_reference(out, tensors, **options)
+
+
+def assert_matches_reference(out, tensors, **options):
+    """On the CPU, and without its libraries: a fast convolution spreads NaN beyond the window too."""
+    with torch.backends.mkldnn.flags(enabled=False):
+        truth, yardstick = (
+            references.multi_token_attention(*(tensor.cpu().to(dtype) for tensor in tensors), **options)
+            for dtype in (torch.float64, torch.float32)
+        )
+    assert_right([out.cpu()], [truth], [yardstick.to(out.dtype)])
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 def test_rows_of_minus_infinity_and_of_huge_scores(sparse):
     tensors = make(12)
@@ -188,18 +248,23 @@ def test_it_is_fused_and_saves_no_matrix_but_the_scores():
     assert [t.data_ptr() for t in saved if t.numel() >= 24 * 24] == [tensors[0].data_ptr()]
 
 
-@pytest.mark.parametrize(
-    ("options", "warnings_given"),
-    [({"padding": 1}, 1), ({"padding": 2}, 0), ({"padding": 1, "causal_conv": False}, 0)],
-)
-def test_an_unstated_look_ahead_warns_once(options, warnings_given):
-    function._warn_once_of_lookahead.cache_clear()
-    tensors = make(4)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        outs = [multi_token_attention(*tensors, **options) for _ in range(2)]
-    assert sum("later queries" in str(warning.message) for warning in caught) == warnings_given
-    assert torch.equal(outs[0], multi_token_attention(*tensors, **options | {"causal_conv": False}))
+@pytest.mark.parametrize("function", [multi_token_attention, references.multi_token_attention])
+def test_by_default_no_row_reads_a_later_query(function):
+    tensors = make(6)
+    default = function(*tensors, padding=1)
+    assert torch.equal(default, function(*tensors, padding=1, causal_conv=True))
+    tensors[0][:, :, 4:] *= 3
+    assert torch.equal(default[:, :, :4], function(*tensors, padding=1)[:, :, :4])
+
+
+@pytest.mark.parametrize("value", [None, 0, "False"])
+def test_causal_conv_must_be_a_bool(value):
+    message = re.escape(f"causal_conv is {value!r}, but must be True or False")
+    for function in (multi_token_attention, references.multi_token_attention):
+        with pytest.raises(TypeError, match=message):
+            function(*make(4), causal_conv=value)
+    with pytest.raises(TypeError, match=message):
+        MultiTokenAttention(2, 2, 3, causal_conv=value)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +293,7 @@ def test_bad_arguments_are_named(name, change, message):
 
 
 def test_the_module_starts_and_loads_as_ligers_does():
-    module = MultiTokenAttention(4, 6, (3, 5), padding=(1, 2), groups=2, causal_conv=True, device=DEVICE)
+    module = MultiTokenAttention(4, 6, (3, 5), padding=(1, 2), groups=2, device=DEVICE)
     assert 0.9 * 30**-0.5 < module.weight.abs().max() <= 30**-0.5
     assert not module.bias.any()
     scores, weight, bias = make(7, (4, 6), (3, 5), groups=2)
@@ -236,6 +301,16 @@ def test_the_module_starts_and_loads_as_ligers_does():
     expected = multi_token_attention(scores, weight, bias, padding=(1, 2), groups=2, causal_conv=True)
     assert torch.equal(module(scores), expected)
     assert list(MultiTokenAttention(1, 1, 3, bias=False).state_dict()) == ["weight"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "length"), [(3, 1024), (2, 4096)])
+def test_the_scores_gradient_reads_no_unset_register(batch, length):
+    tensors = make(length, (4, 4), batch=batch, dtype=torch.bfloat16)
+    incoming = torch.randn_like(tensors[0])
+    for _ in range(3):
+        torch.full_like(incoming, torch.nan).add_(1)  # leaves NaN in registers
+        assert forward_and_backward(multi_token_attention, tensors, incoming)[1].isfinite().all()
 
 
 @pytest.mark.gpu

@@ -5,10 +5,11 @@ from random import Random
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from kcli import references
-from kcli.kernels import mta_attention
-from kcli.kernels.mta_layer import bands, passes
+from kcli.kernels import MTAAttention, mta_attention
+from kcli.kernels.mta_layer import bands, mix, passes
 from kcli.kernels.mta_layer.function import MAX_CONV_SIZE
 from kcli.plugins.mta_layer.case import WEIGHTS
 from tests.kernels.mta_layer_support import check, forward_and_backward, make
@@ -53,13 +54,13 @@ def test_random_shapes_strides_and_bands(workspace, seed):
     heads = kv_heads * random.randint(1, 4 if large else 2)
     # One head's mix is a single number, where the 16-bit reference's error is no yardstick: it may be near 0.
     dtypes = ["fp32"] if heads == 1 else ["fp16", "fp32", "bf16"][: 2 + large]
+    on = [name for name in WEIGHTS if random.random() < 0.8]
+    conv_size = random.randint(1, 7 if large else 3), 2 * random.randint(0, 10) + 1
     tensors = make(
         length, heads, kv_heads=kv_heads,
         batch=random.randint(1, 3 if large else 1), head_dim=random.randint(1, 130),
-        queries=random.choice([length, random.randint(1, length)]),
-        on=[name for name in WEIGHTS if random.random() < 0.8],
-        conv_size=(random.randint(1, 7 if large else 3), 2 * random.randint(0, 10) + 1),
-        dtype=random.choice(dtypes),
+        queries=random.choice([length, random.randint(min(2 * conv_size[0] - 1, length), length)]),
+        on=on, conv_size=conv_size, dtype=random.choice(dtypes),
     )  # fmt: skip
     incoming = scrambled(torch.randn_like(tensors["q"]), random)
     check(
@@ -153,6 +154,42 @@ def test_scores_far_beyond_the_range_of_exp():
     torch.testing.assert_close(mta_attention(**tensors, scale=1e6), wanted)
 
 
+@pytest.mark.parametrize("dtype", ["fp16", on_a_gpu("bf16")])
+@pytest.mark.parametrize("size", [90, 600])
+@pytest.mark.parametrize("on", [(), ("pre_conv",), ("pre_mix",), WEIGHTS], ids="+".join)
+def test_large_scores_are_as_exact_as_in_fused_attention(on, size, dtype):
+    """With identity weights it is ordinary attention. Its scores share 2025, or 90,000: beyond fp16."""
+    q, k, v = make(300 if DEVICE.type == "cuda" else 8, on=(), dtype=dtype).values()
+    q[..., 0] = k[..., 0] = size
+    layer = MTAAttention(2, 16, conv_size=(2, 3), gated_norm=False, device=DEVICE, dtype=q.dtype)
+    weights = {name: getattr(layer, name).detach() for name in on}
+    truth = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    for function in (mta_attention, references.mta_attention):
+        assert (function(q, k, v, **weights) - truth).norm() < 0.01 * truth.norm()
+
+
+@pytest.mark.parametrize("dtype", ["fp16", on_a_gpu("bf16")])
+@pytest.mark.parametrize("on", [("pre_mix", "post_mix"), WEIGHTS], ids="+".join)
+def test_what_the_scores_share_cancels_in_every_gradient(on, dtype):
+    length, heads = (500, 16) if DEVICE.type == "cuda" else (7, 4)
+    check(make(length, heads, on=on, pattern="offset", dtype=dtype))
+
+
+@pytest.mark.parametrize(("name", "spoilt"), [("q", [3, 4, 5]), ("k", [3, 4, 5, 6, 7])])
+def test_a_nan_query_or_key_leaves_earlier_rows_alone(name, spoilt):
+    tensors = make(8, 1)
+    tensors[name][:, :, 3, 0] = torch.nan
+    assert mta_attention(**tensors).isnan().any(3)[0, 0].nonzero().flatten().tolist() == spoilt
+
+
+def test_several_programs_share_a_long_row():
+    tensors = make(300 if DEVICE.type == "cpu" else 3000, queries=3)
+    assert (
+        mix.programs_a_row(bands.Band(1, 2, 0, tensors["k"].shape[2] - 3, tensors["k"].shape[2]), DEVICE) > 1
+    )
+    check(tensors)
+
+
 def zeros(*shape, dtype=torch.float16):
     return torch.zeros((), dtype=dtype, device=DEVICE).expand(shape)
 
@@ -177,6 +214,7 @@ def zeros(*shape, dtype=torch.float16):
         ({"k": zeros(1, 4, 1 << 21, 16), "v": zeros(1, 4, 1 << 21, 16)}, "k has 2,097,152 positions"),
         ({"pre_conv": zeros(4, 1, 17, 3)}, "pre_conv is 17 × 3, but must be at most"),
         ({"scale": "1"}, "scale"),
+        ({"scale": float("nan")}, "scale is nan, but must be finite"),
     ],
 )
 def test_a_bad_argument_is_named(change, message):

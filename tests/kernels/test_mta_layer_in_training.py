@@ -1,5 +1,6 @@
 """`MTAAttention`, the training example, and `mta_attention` under autocast, torch.compile and CUDA graphs."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -56,9 +57,14 @@ def test_the_context_is_just_what_a_step_needs(post_conv, context):
     module = trained(1, 16, conv_size=(2, 3), post_conv=post_conv, gated_norm=False)
     q, k, v = make(4, 1, on=(), dtype="fp32").values()
     assert module.context == context
-    whole, enough, too_few = (module(q[:, :, -rows:], k, v)[:, :, -1] for rows in (4, context + 1, context))
+    whole, enough = (module(q[:, :, -rows:], k, v)[:, :, -1] for rows in (4, context + 1))
     torch.testing.assert_close(enough, whole)
-    assert (too_few - whole).abs().max() > 1e-4
+    weights = dict(module.named_parameters())
+    for rows in range(1, context + 1):
+        with pytest.raises(ValueError, match=re.escape(f"pass q[:, :, -{context + 1}:], and take the last")):
+            module(q[:, :, -rows:], k, v)
+        with pytest.raises(ValueError, match=f"the {context} queries before"):
+            references.mta_attention(q[:, :, -rows:], k, v, **weights)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ class Case:
     dtype: Annotated[DType, "Of all tensors."] = "bf16"
     pattern: Annotated[
         Literal["flat", "peaked", "planted", "offset"],
-        "planted: dominant keys at the ends of tiles and of the sequence. offset: large scores, close together.",
+        "planted: dominant keys at the ends of tiles and sequences. offset: large scores, close together.",
     ] = "flat"
     layout: Annotated[
         Literal["plain", "projected", "sliced"],

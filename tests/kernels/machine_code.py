@@ -1,0 +1,65 @@
+"""What a compiled kernel's PTX and SASS show."""
+
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+
+from triton import knobs
+
+_PTX = re.compile(r"^\s*(?:@\S+\s+)?([a-z][\w.:]*)\s+({[^}]*}|%\w+)(.*)", re.MULTILINE)
+_SASS = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
+
+
+def summarise(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage, sass = (
+            subprocess.check_output([tool.path, option, cubin.name], text=True)
+            for tool, option in ((knobs.nvidia.cuobjdump, "-res-usage"), (knobs.nvidia.nvdisasm, "-c"))
+        )
+    opcodes = [opcode.split(".")[0] for opcode, _ in _SASS.findall(sass)]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "mma": "HMMA" in opcodes or "HGMMA" in opcodes,
+        "accesses": sum(opcode in ("LDG", "LDGSTS", "STG") for opcode in opcodes),
+        "shuffles": opcodes.count("SHFL"),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "wgmma_hazards": constant_wgmma_operands(kernel.asm["ptx"]) + unset_wgmma_operands(sass),
+    }
+
+
+def constant_wgmma_operands(ptx):
+    """The registers of a wgmma's first factor that only hold a constant. ptxas 13.3 may not set those."""
+    sources = defaultdict(list)
+    for opcode, targets, rest in _PTX.findall(ptx):
+        for target in re.findall(r"%\w+", targets):
+            sources[target].append(re.findall(r"%[\w.]+", rest) if opcode.startswith("mov") else None)
+
+    def is_constant(register):
+        (moved, *others) = sources.get(register, [None])
+        return moved is not None and not others and all(map(is_constant, moved))
+
+    operands = re.findall(r"wgmma\.mma_async\S* {[^}]*}, {([^}]*)}", ptx)
+    return sorted(filter(is_constant, set(re.findall(r"%\w+", " ".join(operands)))))
+
+
+def unset_wgmma_operands(sass):
+    """The registers of a wgmma's first factor that no earlier instruction writes."""
+    written, unset = set(), []
+    for opcode, operands in _SASS.findall(sass):
+        if opcode.startswith("HGMMA") and (factor := re.match(r"\w+, R(\d+)", operands)):
+            unset += [f"R{n}" for n in range(int(factor[1]), int(factor[1]) + 4) if n not in written]
+        if (target := re.match(r"(?:U?P\w+, )?R(\d+)", operands)) and not opcode.startswith("ST"):
+            written.update(range(int(target[1]), int(target[1]) + _registers_written(opcode)))
+    return unset
+
+
+def _registers_written(opcode):
+    if opcode.startswith("HGMMA"):
+        return int(opcode.split("x")[1]) // 2
+    if re.search(r"\.128|\.4$|^HMMA", opcode):
+        return 4
+    return 2 if re.search(r"\.64|\.2$|WIDE|^CS2R", opcode) else 1
