@@ -5,7 +5,9 @@ a row into chunks, and widens each to a window with a margin either side. One ro
 all of them in one product with a banded matrix: [chunk, window] · [window, chunks]. Each row of the weight
 adds to another row of the result, so those sums wait in registers, and move on by one at every step.
 
-The weight's gradient is that of the banded matrices, summed along their diagonals.
+The weight's gradient is that of the banded matrices, summed along their diagonals. Before the softmax, each
+row of the gradient sums to 0, so any number may be subtracted from a row of scores. Subtracting one of them
+keeps what they share from magnifying the rounding of 16-bit factors.
 """
 
 import torch
@@ -132,6 +134,7 @@ def conv_weight_grad_kernel(
     HEADS: tl.constexpr,
     KERNEL_ROWS: tl.constexpr,
     KERNEL_COLS: tl.constexpr,
+    OF_SCORES: tl.constexpr,
     WINDOW: tl.constexpr,
     UNROLL: tl.constexpr,
     EARLY: tl.constexpr,
@@ -150,10 +153,16 @@ def conv_weight_grad_kernel(
         grads = grads + (tl.zeros([_CHUNK, _CHUNK], grad_ptr.dtype.element_ty),)
         sums = sums + (tl.zeros([_CHUNK, WINDOW], tl.float32),)
     cols, window_cols = _own_cols(_CHUNK), _own_cols(WINDOW)
+    if OF_SCORES:
+        source_rows = top - (KERNEL_ROWS - 1) + tl.arange(0, 128)  # more than _BLOCK_ROWS + KERNEL_ROWS
+        is_stored = (source_rows >= origin) & (source_rows < bottom)
+        centres = tl.load(source_ptr + row_start(source_rows, origin) + source_rows // 2, is_stored, 0.0)
     for first_row in range(top, bottom + KERNEL_ROWS - 1, UNROLL):
         for step in tl.static_range(UNROLL):
             row = first_row + step
             windows = _load_row(source_ptr, row - (KERNEL_ROWS - 1), window_cols, origin, origin, end)
+            if OF_SCORES:
+                windows -= tl.sum(tl.where(source_rows == row - (KERNEL_ROWS - 1), centres, 0.0))
             grad = _load_row(grad_ptr, row, cols, origin, top, bottom)
             grads = (_in_registers(tl.trans(grad)),) + grads[:-1]
             parts = split(windows, grad.dtype)  # the largest is as precise as the gradient
@@ -176,11 +185,20 @@ def convolve(source: Tensor, weight: Tensor, target: Tensor, band: Band) -> None
 
 
 def convolve_backward(
-    source: Tensor, grad: Tensor, weight: Tensor, source_grad: Tensor, terms: Tensor | None, band: Band
+    source: Tensor,
+    grad: Tensor,
+    weight: Tensor,
+    source_grad: Tensor,
+    terms: Tensor | None,
+    band: Band,
+    *,
+    of_scores: bool,
 ) -> None:
     """Fills `source_grad` in every row that the band read, and adds to `terms`, from `conv_terms`."""
     if terms is not None:
-        _prepare_weight_grad(band, weight.shape, weight.itemsize, weight.device)(source, grad, terms)
+        _prepare_weight_grad(band, weight.shape, of_scores, weight.itemsize, weight.device)(
+            source, grad, terms
+        )
     _prepare(band, weight.shape, True, False, weight.dtype, weight.device)(grad, weight, source_grad)
 
 
@@ -226,7 +244,12 @@ def _prepare(
 
 
 @remember
-def _prepare_weight_grad(band: Band, weight_shape: torch.Size, itemsize: int, device: torch.device) -> Launch:
+def _prepare_weight_grad(
+    band: Band, weight_shape: torch.Size, of_scores: bool, itemsize: int, device: torch.device
+) -> Launch:
     # Triton prefetches nothing in a loop that hands a value on untouched, so each turn renews all of `grads`.
     constants = _constants(weight_shape, itemsize, unroll=weight_shape[2])
-    return Launch(conv_weight_grad_kernel, _grid(band), **band.arguments, **constants, **early_launch(device))
+    return Launch(
+        conv_weight_grad_kernel, _grid(band), **band.arguments, **constants, OF_SCORES=of_scores,
+        **early_launch(device),
+    )  # fmt: skip

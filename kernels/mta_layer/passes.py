@@ -162,12 +162,12 @@ def _backward_band(
         if weights.post_mix is not None:
             mix(result, weights.post_mix, grad, terms.post_mix, band)
         sum_over_queries(result, grad_out, v_grad, band, 1.0, add)
-        convolve_backward(probs, grad, weights.post_conv, result, terms.post_conv, band)
+        convolve_backward(probs, grad, weights.post_conv, result, terms.post_conv, band, of_scores=False)
         grad, mix_grads = result, (terms.pre_mix, None)
         softmax_backward(convolved, grad, stats, None, weights.softmax_mixes, mix_grads, probs_band)
 
     if weights.pre_conv is not None:
-        convolve_backward(scores, grad, weights.pre_conv, probs, terms.pre_conv, probs_band)
+        convolve_backward(scores, grad, weights.pre_conv, probs, terms.pre_conv, probs_band, of_scores=True)
         grad = probs
     sum_over_keys(grad, k, _rows(q_grad, scores_band, keys), scores_band, scale, add)
     sum_over_queries(grad, q, k_grad, scores_band, scale, add)
