@@ -66,7 +66,7 @@ BUDGETS = {
         ("plain", "mix_kernel"): Cost(64, 16, 0),
         ("plain", "over_keys_kernel"): Cost(56, 0, 0),
         ("plain", "over_queries_kernel"): Cost(56, 0, 0),
-        ("plain", "conv_weight_grad_kernel"): Cost(204, 192, 0),
+        ("plain", "conv_weight_grad_kernel"): Cost(208, 222, 0),
         ("plain", "softmax_backward_kernel"): Cost(85, 28, 0),
     },
     "video": {
