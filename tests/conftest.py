@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 
 import pytest
@@ -20,6 +21,10 @@ if not torch.cuda.is_available():
         return patch_and_call(self, *args, **kwargs)
 
     InterpretedFunction.__call__ = call_device_function
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the imports made
 
 
 def pytest_runtest_setup(item):

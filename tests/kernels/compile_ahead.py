@@ -138,7 +138,8 @@ def compile_calls(calls, capability):
     triton.JITFunction.run = compile_only
     for label, call in calls:
         call()
-        yield from (summarise(kernel) | {"call": label} for kernel in compiled.values())
+        for kernel in compiled.values():
+            yield summarise(kernel, with_costs=bool(label) and capability == 90) | {"call": label}
         compiled.clear()
 
 

@@ -11,24 +11,32 @@ _PTX = re.compile(r"^\s*(?:@\S+\s+)?([a-z][\w.:]*)\s+({[^}]*}|%\w+)(.*)", re.MUL
 _SASS = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
 
 
-def summarise(kernel):
+def summarise(kernel, *, with_costs):
+    """Disassembling takes a second, so it is done only where needed."""
+    ptx = kernel.asm["ptx"]
+    summary = {"name": kernel.name, "shared": kernel.metadata.shared, "mma": "mma" in ptx}
+    sass = _run(knobs.nvidia.nvdisasm, "-c", kernel) if with_costs or _register_operands(ptx) else ""
+    summary["wgmma_hazards"] = constant_wgmma_operands(ptx) + unset_wgmma_operands(sass)
+    if with_costs:
+        opcodes = [opcode.split(".")[0] for opcode, _ in _SASS.findall(sass)]
+        summary |= {
+            "accesses": sum(opcode in ("LDG", "LDGSTS", "STG") for opcode in opcodes),
+            "shuffles": opcodes.count("SHFL"),
+            "spilled": int(re.search(r"STACK:(\d+)", _run(knobs.nvidia.cuobjdump, "-res-usage", kernel))[1]),
+        }
+    return summary
+
+
+def _run(tool, option, kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage, sass = (
-            subprocess.check_output([tool.path, option, cubin.name], text=True)
-            for tool, option in ((knobs.nvidia.cuobjdump, "-res-usage"), (knobs.nvidia.nvdisasm, "-c"))
-        )
-    opcodes = [opcode.split(".")[0] for opcode, _ in _SASS.findall(sass)]
-    return {
-        "name": kernel.name,
-        "shared": kernel.metadata.shared,
-        "mma": "HMMA" in opcodes or "HGMMA" in opcodes,
-        "accesses": sum(opcode in ("LDG", "LDGSTS", "STG") for opcode in opcodes),
-        "shuffles": opcodes.count("SHFL"),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "wgmma_hazards": constant_wgmma_operands(kernel.asm["ptx"]) + unset_wgmma_operands(sass),
-    }
+        return subprocess.check_output([tool.path, option, cubin.name], text=True)
+
+
+def _register_operands(ptx):
+    operands = re.findall(r"wgmma\.mma_async\S* {[^}]*}, {([^}]*)}", ptx)
+    return set(re.findall(r"%\w+", " ".join(operands)))
 
 
 def constant_wgmma_operands(ptx):
@@ -42,8 +50,7 @@ def constant_wgmma_operands(ptx):
         (moved, *others) = sources.get(register, [None])
         return moved is not None and not others and all(map(is_constant, moved))
 
-    operands = re.findall(r"wgmma\.mma_async\S* {[^}]*}, {([^}]*)}", ptx)
-    return sorted(filter(is_constant, set(re.findall(r"%\w+", " ".join(operands)))))
+    return sorted(filter(is_constant, _register_operands(ptx)))
 
 
 def unset_wgmma_operands(sass):
