@@ -120,7 +120,8 @@ def join(
     row_sum = tl.zeros_like(row_max)
     acc = tl.zeros([VECTORS, THREADS, VECTOR], tl.float32)
     for first in tl.range(0, count, PIECES, num_stages=1):
-        piece, left = first_piece + first * step, count - first
+        piece = first_piece + first * step  # in a tuple, the interpreter would leave it a constexpr
+        left = count - first
         output_ptr = _slots(workspace_ptr, first_worker, piece + output_piece * step, SIZES)[0]
         lse_ptr = _slots(workspace_ptr, first_worker, piece + lse_piece * step, SIZES)[1]
         outputs = tl.load(output_ptr + output_offsets, output_piece < left, 0.0, cache_modifier=".cg")
