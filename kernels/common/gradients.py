@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta, _set_creation_meta
+from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdKeyDictionary
 
 _MARK = "kcli: refuses a gradient"
 
-# A cache that is a view has its link here, under its base. If the base required a gradient, autograd would
-# refuse every other view that `unbind` or a loop had made of it, such as the next layer's cache.
+# A cache that `unbind`, a loop or no_grad made as a view has its link here, under its base. If the base
+# required a gradient, autograd would refuse every other such view, like the next layer's cache.
 _cache_links = WeakIdKeyDictionary()
 
 
@@ -54,7 +54,7 @@ def refuse_gradient(
     for cache in caches:
         if not eager:
             _attach(cache, link)
-        elif cache._base is None or cache.requires_grad:
+        elif cache._base is None or cache.requires_grad or _get_creation_meta(cache) == CreationMeta.DEFAULT:
             _attach_once(cache, link)
         else:
             _cache_links[cache._base] = link

@@ -62,6 +62,12 @@ def append_then_read(x, q, k_cache, *rest):
     return k_cache
 
 
+def append_to_a_view_then_read(x, q, k_cache, v_cache, *paging):
+    kv = torch.stack([k_cache, v_cache])
+    kernels.append_kv(x[:, :2], q[:, :2], kv[0], kv[1], *paging)
+    return kv
+
+
 def append_to_layers(x, q, k_cache, v_cache, *paging):
     out = q
     for layer in torch.stack([torch.stack([k_cache, v_cache]).transpose(2, 3)] * 2):
@@ -102,7 +108,8 @@ def check_refusal(step, x, *arguments):
     "step",
     [
         decode, decode_into_a_buffer, decode_lse, decode_with_sinks, colossal, append_then_decode,
-        append_then_read, append_to_layers, merge_many, merge_two, merge_over_a_history,
+        append_then_read, append_to_a_view_then_read, append_to_layers, merge_many, merge_two,
+        merge_over_a_history,
     ],
 )  # fmt: skip
 def test_serving_calls_run_forward_and_refuse_to_go_back(run, step):
@@ -138,10 +145,11 @@ def test_forward_mode_is_refused():
         kernels.paged_decode(forward_ad.make_dual(q, q), *cache)
 
 
-@pytest.mark.parametrize("as_views", [False, True])
-def test_generating_without_no_grad_does_not_keep_every_steps_graph(as_views):
+@pytest.mark.parametrize("kind", ["whole", "indexed", "unbound"])
+def test_generating_without_no_grad_does_not_keep_every_steps_graph(kind):
     q, *caches, seq_lens, table = paged()
-    caches = list(torch.stack(caches)) if as_views else caches
+    kv = torch.stack(caches)
+    caches = {"whole": caches, "indexed": [kv[0], kv[1]], "unbound": list(kv)}[kind]
     weight, out, activations = torch.ones_like(q, requires_grad=True), torch.zeros_like(q), []
     for _ in range(4):
         x = torch.randn_like(q)
