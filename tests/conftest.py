@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that the imports made
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
