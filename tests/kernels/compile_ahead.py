@@ -100,12 +100,14 @@ CALLS = {
     "mta": [
         ("plain", lambda: mta(bf16, 1024, 4, 3)),
         ("odd length", lambda: mta(bf16, 1023, 4, 3)),
+        (None, lambda: mta(fp16, 32, 2, 8)),
         (None, lambda: mta(fp16, 1, 1, 1)),
         (None, lambda: mta(fp32, 32, 3, 11)),
         (None, lambda: mta(bf16, 32, 16, 3, stride=2, dilation=2, sparse=True)),
     ],
     "mta-attention": [
         ("plain", lambda: mta_layer(bf16, 16, 96)),
+        (None, lambda: mta_layer(bf16, 64, 256)),
         (None, lambda: mta_layer(fp16, 64, 256, conv_size=(2, 3))),
         (None, lambda: mta_layer(fp32, 32, 256, pre_conv=False, post_conv=False)),
     ],
