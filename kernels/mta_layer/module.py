@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, Size, as_pair, check_tensor
 from kcli.kernels.mta_layer.function import check_conv_size, check_sizes, mta_attention
-from kcli.kernels.mta_layer.passes import reach
+from kcli.kernels.mta_layer.passes import Weights
 
 
 class MTAAttention(nn.Module):
@@ -48,7 +48,7 @@ class MTAAttention(nn.Module):
     @property
     def context(self) -> int:
         """How many earlier queries a row depends on. Pass them to a decoding step, and drop their rows."""
-        return reach(self.pre_conv) + reach(self.post_conv)
+        return Weights(self.pre_conv, self.pre_mix, self.post_conv, self.post_mix).context
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

@@ -103,10 +103,9 @@ def backward(
     weights = weights.contiguous()
     if grad_out.stride(3) != 1:  # as after a sum; it would be read element by element, many times over
         grad_out = grad_out.contiguous()
-    dtypes = [torch.float32] * (weights.pre_conv is not None) + [q.dtype] * (
-        2 + (weights.post_conv is not None)
-    )
-    plan, buffers = _workspace(q, k, weights, dtypes)
+    convolved = [] if weights.pre_conv is None else [torch.float32]
+    after_softmax = [q.dtype] * (2 if weights.post_conv is None else 3)
+    plan, buffers = _workspace(q, k, weights, convolved + after_softmax)
     terms = Weights(*(
         make(weight, plan.largest) if need and weight is not None else None
         for make, weight, need in zip((conv_terms, mix_terms) * 2, weights, needed, strict=True)

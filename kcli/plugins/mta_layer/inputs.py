@@ -47,9 +47,8 @@ def _weight(name: str, case: Case) -> Tensor:
         weight[:, 0, -1, case.kernel[1] // 2] = 1
     noise = torch.randn_like(weight) * 0.5 / math.sqrt(weight[0].numel())
     if name == "pre_conv" and case.pattern == "offset":
-        noise /= _OFFSETS[
-            case.dtype
-        ]  # or the keys at a row's ends, which lose taps, would take all or nothing
+        # Or the keys at a row's ends, which lose taps, would take all or nothing.
+        noise /= _OFFSETS[case.dtype]
     return weight + noise
 
 
