@@ -1,19 +1,12 @@
 """Making a backward pass fail where a kernel has no gradient. Autograd cannot see what a kernel does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.autograd import forward_ad
-from torch.utils.weak import WeakIdKeyDictionary
-
-_MARK = "kcli: refuses a gradient"
-
-# A cache that `unbind`, a loop or no_grad made as a view has its link here, under its base. If the base
-# required a gradient, autograd would refuse every other such view, like the next layer's cache.
-_cache_links = WeakIdKeyDictionary()
 
 
 def no_backward(name: str) -> str:
@@ -25,63 +18,55 @@ def no_backward(name: str) -> str:
 
 def may_need_gradient(arguments: Sequence[Any]) -> bool:
     """A quick test, for eager calls."""
-    if torch.is_grad_enabled() and (_cache_links.data or torch._C._any_requires_grad(*arguments)):
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
         return True
     return forward_ad._current_level >= 0
 
 
 def refuse_gradient(
-    reason: str, sources: Sequence[Any], results: Iterable[Any], caches: Iterable[Any] = ()
+    reason: str, sources: Sequence[Any], results: Sequence[Any], caches: Sequence[Any] = ()
 ) -> None:
     """Tell autograd that `results`, and parts of `caches`, come from `sources`; going back raises `reason`.
 
     To autograd this is an in-place change, though it writes nothing. What is not a tensor is skipped.
     """
     eager = not torch.compiler.is_compiling()
-    if eager and not may_need_gradient(sources):
+    if eager and not may_need_gradient([*sources, *results, *caches]):
         return
     sources, results, caches = _tensors(sources), _tensors(results), _tensors(caches)
-    if eager and any(forward_ad.unpack_dual(source).tangent is not None for source in sources):
+    if eager and any(forward_ad.unpack_dual(t).tangent is not None for t in sources + results + caches):
         raise NotImplementedError(reason)
-    if eager and results:
-        sources += [_cache_links[_base(source)] for source in sources if _base(source) in _cache_links]
-    tracked = [source for source in sources if source.requires_grad]
-    if not tracked or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or not any(t.requires_grad for t in sources + results + caches):
         return
-    link = _Link.apply(reason, *tracked)
-    for tensor in results:
-        (_attach_once if eager else _attach)(tensor, link)
-    for cache in caches:
-        if not eager:
-            _attach(cache, link)
-        elif cache._base is None or cache.requires_grad or _get_creation_meta(cache) == CreationMeta.DEFAULT:
-            _attach_once(cache, link)
-        else:
-            _cache_links[cache._base] = link
+    if eager:
+        _allow_in_place(sources, results + caches)
+    link = _Link.apply(reason, *sources)
+    if eager and link.requires_grad:
+        results = [_drop_overwritten_history(result) for result in results]
+    if histories := [tensor for tensor in results + caches if tensor.requires_grad]:
+        link = _Link.apply(reason, link, *histories)
+    for tensor in results + caches:
+        nothing = tensor[None][:0]
+        nothing.copy_(link.view(nothing.shape))
 
 
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
 
 
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+def _allow_in_place(read: list[Tensor], written: list[Tensor]) -> None:
+    """Autograd refuses a view from `unbind` or no_grad once it changes, or a sibling: `k, v = kv`."""
+    views = [tensor for tensor in read if tensor._base is not None]
+    siblings = [view for view in views if _get_creation_meta(view) == CreationMeta.MULTI_OUTPUT_NODE]
+    for tensor in siblings + written:
+        if tensor._base is not None:
+            _set_creation_meta(tensor, CreationMeta.DEFAULT)
 
 
-def _attach(tensor: Tensor, link: Tensor) -> None:
-    nothing = tensor[None][:0]
-    nothing.copy_(link.view(nothing.shape))
-
-
-def _attach_once(tensor: Tensor, link: Tensor) -> None:
-    """A link for every step would keep all their graphs alive. The first one raises just as well."""
-    base = _base(tensor)
-    if base is not tensor:
-        _set_creation_meta(tensor, CreationMeta.DEFAULT)  # or autograd refuses a view from `unbind`
-    if _MARK not in getattr(base.grad_fn, "metadata", ()):
-        _attach(tensor, link)
-        node: Any = base.grad_fn
-        node.metadata[_MARK] = True
+def _drop_overwritten_history(result: Tensor) -> Tensor:
+    """Or a buffer that every step fills would keep all the steps' graphs alive."""
+    base = result if result._base is None else result._base
+    return base.detach_() if not base.is_leaf and result.numel() == base.numel() else result
 
 
 # An operation, so that torch.compile can trace the backward pass, and it raises only when that runs.

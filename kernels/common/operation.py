@@ -55,7 +55,8 @@ def operation(
 
         def refuse(values: Sequence[Any]) -> None:
             written = ([values[place] for place in group] for group in (output_places, cache_places))
-            refuse_gradient(no_backward(name), values, *written)
+            read = [value for place, value in enumerate(values) if place not in written_places]
+            refuse_gradient(no_backward(name), read, *written)
 
         def outer(*values: Any) -> None:
             arguments = dict(zip(names, values, strict=False))

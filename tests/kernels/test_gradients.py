@@ -68,13 +68,19 @@ def append_to_a_view_then_read(x, q, k_cache, v_cache, *paging):
     return kv
 
 
+def append_to_unpacked_views_then_read(x, q, k_cache, v_cache, *paging):
+    kv = torch.stack([k_cache, v_cache])
+    kernels.append_kv(x[:, :2], q[:, :2], *kv, *paging)
+    return kv
+
+
 def append_to_layers(x, q, k_cache, v_cache, *paging):
-    out = q
-    for layer in torch.stack([torch.stack([k_cache, v_cache]).transpose(2, 3)] * 2):
-        caches = [cache.transpose(1, 2) for cache in layer]
+    out, kv = q, torch.stack([torch.stack([k_cache, v_cache])] * 3)
+    *layers, only_read = [tuple(layer) for layer in kv]
+    for caches in layers:
         kernels.append_kv(x[:, :2], x[:, 2:], *caches, *paging)
         out = out + kernels.paged_decode(q, *caches, *paging)
-    return out
+    return out + kernels.paged_decode(q, *only_read, *paging)
 
 
 def merge_many(x, q, *_):
@@ -108,8 +114,8 @@ def check_refusal(step, x, *arguments):
     "step",
     [
         decode, decode_into_a_buffer, decode_lse, decode_with_sinks, colossal, append_then_decode,
-        append_then_read, append_to_a_view_then_read, append_to_layers, merge_many, merge_two,
-        merge_over_a_history,
+        append_then_read, append_to_a_view_then_read, append_to_unpacked_views_then_read, append_to_layers,
+        merge_many, merge_two, merge_over_a_history,
     ],
 )  # fmt: skip
 def test_serving_calls_run_forward_and_refuse_to_go_back(run, step):
@@ -145,22 +151,63 @@ def test_forward_mode_is_refused():
         kernels.paged_decode(forward_ad.make_dual(q, q), *cache)
 
 
-@pytest.mark.parametrize("kind", ["whole", "indexed", "unbound"])
-def test_generating_without_no_grad_does_not_keep_every_steps_graph(kind):
+@pytest.mark.parametrize("reader", ["decoder", "PyTorch", "PyTorch on the base"])
+@pytest.mark.parametrize("kind", ["indexed", "unpacked", "from no_grad"])
+def test_every_reader_of_a_cache_refuses_the_gradient_of_every_step(run, kind, reader):
     q, *caches, seq_lens, table = paged()
     kv = torch.stack(caches)
-    caches = {"whole": caches, "indexed": [kv[0], kv[1]], "unbound": list(kv)}[kind]
+    with torch.set_grad_enabled(kind != "from no_grad"):
+        caches = list(kv) if kind == "unpacked" else [kv[0], kv[1]]
+    steps = [torch.randn_like(q, requires_grad=True) for _ in range(3)]
+    for step, x in enumerate(steps):
+        kernels.append_kv(x[:, :2], x[:, 2:], *caches, seq_lens - 2 + step, table)
+    read = {
+        "decoder": lambda: kernels.paged_decode(q, *caches, seq_lens, table),
+        "PyTorch": lambda: caches[1] + 1,
+        "PyTorch on the base": lambda: kv + 1,
+    }[reader]
+    for x in steps:
+        with pytest.raises(RuntimeError, match="has no backward pass"):
+            torch.autograd.grad(run(read)().sum() + x.sum(), x, retain_graph=True)
+
+
+def test_a_view_that_was_unpacked_before_an_append_gives_the_usual_error():
+    q, *caches, seq_lens, table = paged()
+    first, second = torch.stack([torch.stack(caches)] * 2)
+    kernels.append_kv(q.requires_grad_()[:, :2], q[:, 2:], *first, seq_lens, table)
+    with pytest.raises(RuntimeError, match="another view of its base has been modified inplace"):
+        second.unbind()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("rows", [2, 3])
+def test_a_reused_buffer_refuses_the_gradient_of_all_that_it_holds(rows, in_place):
+    buffer, (q, lse) = torch.zeros(rows, 4, 32, device=DEVICE), state()
+    steps = [torch.randn_like(q, requires_grad=True) for _ in range(3)]
+    for x in steps:
+        kernels.merge_attn_states(buffer[:2], buffer[:2] if in_place else q, lse, x, lse)
+    for x in steps if in_place else steps[-1:]:
+        with pytest.raises(RuntimeError, match="has no backward pass"):
+            torch.autograd.grad(buffer.sum() + x.sum(), x, retain_graph=True)
+
+
+def test_a_partly_overwritten_history_is_refused():
+    (q, lse), x = state(), torch.randn(3, 4, 32, device=DEVICE, requires_grad=True)
+    buffer = x * 2
+    kernels.merge_attn_states(buffer[:2], q.requires_grad_(), lse, q, lse)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        torch.autograd.grad(buffer.sum(), x)
+
+
+def test_a_reused_buffer_does_not_keep_every_steps_graph():
+    q, *cache = paged()
     weight, out, activations = torch.ones_like(q, requires_grad=True), torch.zeros_like(q), []
-    for _ in range(4):
+    for _ in range(3):
         x = torch.randn_like(q)
         activations.append(weakref.ref(x.untyped_storage()))  # which the product saves
-        x = x * weight
-        kernels.append_kv(x[:, :2], x[:, 2:], *caches, seq_lens, table)
-        kernels.paged_decode(x, *caches, seq_lens, table, out=out)
+        kernels.paged_decode(x * weight, *cache, out=out)
     gc.collect()
-    assert [activation() for activation in activations[1:-1]] == [None, None]
-    with pytest.raises(RuntimeError, match="has no backward pass"):
-        out.sum().backward()
+    assert [activation() is None for activation in activations] == [True, True, False]
 
 
 def written_by_each_call():
