@@ -48,19 +48,21 @@ def merge_states_kernel(
     stacked = tl.arange(0, BLOCK_STATES * VECTORS)[:, None]
     token, head, dims = own_rows(stacked % VECTORS, HEADS, BLOCK_TOKENS, BLOCK_HEADS, BLOCK_DIM, VECTOR)
     dims += first_dim
+    state = stacked // VECTORS
     exists = (token < tokens) & (head < HEADS)
     lses_ptr += head * stride_lses_head + token * stride_lses_token
     outputs_ptr += token * stride_outputs_token + head * stride_outputs_head + dims * stride_outputs_dim
+    lses_ptr += state.to(tl.int64) * stride_lses_state
+    outputs_ptr += state.to(tl.int64) * stride_outputs_state
 
     row_max = tl.full([VECTORS], float("-inf"), tl.float32)
     row_sum = tl.zeros_like(row_max)
     acc = tl.zeros([VECTORS, VECTOR], tl.float32)
     wait_for_previous(EARLY)
     for first in range(0, states, BLOCK_STATES):
-        state = (first + stacked // VECTORS).to(tl.int64)
-        present = exists & (state < states)
-        outputs = tl.load(outputs_ptr + state * stride_outputs_state, present & (dims < HEAD_DIM))
-        lses = mark_empty(tl.load(lses_ptr + state * stride_lses_state, present, float("-inf")))
+        present, done = exists & (state < states - first), tl.cast(first, tl.int64)
+        outputs = tl.load(outputs_ptr + done * stride_outputs_state, present & (dims < HEAD_DIM))
+        lses = mark_empty(tl.load(lses_ptr + done * stride_lses_state, present, float("-inf")))
         outputs, lses = outputs.reshape(BLOCK_STATES, VECTORS, VECTOR), lses.reshape(BLOCK_STATES, VECTORS)
         weights, rescale, row_max, row_sum = softmax_step(tl.trans(lses), row_max, row_sum, BASE_2)
         terms = weighted(outputs, tl.trans(weights)[:, :, None], lses[:, :, None])
