@@ -22,6 +22,14 @@ def _pytorch(
     return attend(logits_of(q, k, pre_conv, pre_mix), v, **later)
 
 
+def _peer(*, compile: bool) -> dict[str, Provider]:
+    """Where rounded scores fail the check, the reference still gives a time to race."""
+    return {
+        "rounded-scores": Provider(_pytorch, note=_ROUNDED, compile=compile),
+        "fp32-scores": Provider(references.mta_attention, compile=compile),
+    }
+
+
 def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
     # With a short q, `is_causal` would hide all but the first keys.
     return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] == k.shape[2], enable_gqa=True)
@@ -35,8 +43,8 @@ plugin = Plugin(
     reference=references.mta_attention,
     providers={
         "kcli": Provider(mta_attention, triton=True),
-        "eager": Provider(_pytorch, note=_ROUNDED),
-        "torch.compile": Provider(_pytorch, note=_ROUNDED, compile=True),
+        "eager": _peer(compile=False),
+        "torch.compile": _peer(compile=True),
         "sdpa": Provider(_ordinary_attention, floor=True, note="ordinary attention: no convolution or mix"),
     },
     part=inputs.part,

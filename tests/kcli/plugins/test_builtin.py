@@ -59,6 +59,7 @@ def test_the_audit_passes(kcli, kernel):
         "mta --seq-len 16 --stride 2 --dilation 2 --sparse --provider eager",
         "mta-attention --batch 1 --seq-len 32 --kv-heads 4 --provider kcli,eager,sdpa",
         "mta-attention --batch 1 --seq-len 32 --queries 6 --no-pre-conv --provider eager,sdpa",
+        "mta-attention --batch 1 --seq-len 32 --pattern offset --mode forward --provider eager",
     ],
 )
 def test_bench(kcli, line):
