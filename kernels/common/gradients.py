@@ -38,6 +38,8 @@ def refuse_gradient(
         raise NotImplementedError(reason)
     if not torch.is_grad_enabled() or not any(t.requires_grad for t in sources + results + caches):
         return
+    if not sources:  # bad input, which the caller goes on to name
+        return
     if eager:
         _allow_in_place(sources, results + caches)
     link = _Link.apply(reason, *sources)

@@ -191,6 +191,13 @@ def test_a_reused_buffer_refuses_the_gradient_of_all_that_it_holds(rows, in_plac
             torch.autograd.grad(buffer.sum() + x.sum(), x, retain_graph=True)
 
 
+def test_bad_keys_are_named_when_the_cache_has_a_history():
+    q, *cache = paged()
+    kernels.append_kv(q.requires_grad_()[:, :2], q[:, 2:], *cache)
+    with pytest.raises((TypeError, ValueError), match="k has dtype"):
+        kernels.append_kv(q[:, :2].long(), q[:, 2:].long(), *cache)
+
+
 def test_a_partly_overwritten_history_is_refused():
     (q, lse), x = state(), torch.randn(3, 4, 32, device=DEVICE, requires_grad=True)
     buffer = x * 2
