@@ -118,8 +118,7 @@ def test_the_truth_of_a_part_is_that_part_of_the_truth(monkeypatch, package, cas
     monkeypatch.setitem(package.inputs._WHOLE_CHECK_ELEMENTS, DEVICE.type, 0)
     plugin = package.plugin
     trial = Trial(plugin, case, DEVICE, 0, backward=bool(plugin.gradients))
-    (eager,) = contenders(plugin, ["eager"])
-    assert trial.check(eager).part
+    assert {bool(trial.check(path).part) for path in contenders(plugin, ["eager"])} == {True}
 
 
 def test_the_truth_of_a_shared_prefix_part_is_that_part_of_the_truth(monkeypatch):
