@@ -34,9 +34,10 @@ def refuse_gradient(
     if eager and not may_need_gradient([*sources, *results, *caches]):
         return
     sources, results, caches = _tensors(sources), _tensors(results), _tensors(caches)
-    if eager and any(forward_ad.unpack_dual(t).tangent is not None for t in sources + results + caches):
+    tensors = sources + results + caches
+    if eager and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NotImplementedError(reason)
-    if not torch.is_grad_enabled() or not any(t.requires_grad for t in sources + results + caches):
+    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
         return
     if not sources:  # bad input, which the caller goes on to name
         return

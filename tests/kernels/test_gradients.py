@@ -215,6 +215,8 @@ def test_a_reused_buffer_does_not_keep_every_steps_graph():
         kernels.paged_decode(x * weight, *cache, out=out)
     gc.collect()
     assert [activation() is None for activation in activations] == [True, True, False]
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        out.sum().backward()
 
 
 def written_by_each_call():
