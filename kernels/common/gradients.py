@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 from torch.autograd import forward_ad
+
+from kcli.kernels.common.views import base_of, keep_views_usable
 
 
 def no_backward(name: str) -> str:
@@ -42,7 +43,8 @@ def refuse_gradient(
     if not sources:  # bad input, which the caller goes on to name
         return
     if eager:
-        _allow_in_place(sources, results + caches)
+        for tensor in results + caches:
+            keep_views_usable(tensor, tensors)
     link = _Link.apply(reason, *sources)
     if eager and link.requires_grad:
         results = [_drop_overwritten_history(result) for result in results]
@@ -57,18 +59,9 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
 
 
-def _allow_in_place(read: list[Tensor], written: list[Tensor]) -> None:
-    """Autograd refuses a view from `unbind` or no_grad once it changes, or a sibling: `k, v = kv`."""
-    views = [tensor for tensor in read if tensor._base is not None]
-    siblings = [view for view in views if _get_creation_meta(view) == CreationMeta.MULTI_OUTPUT_NODE]
-    for tensor in siblings + written:
-        if tensor._base is not None:
-            _set_creation_meta(tensor, CreationMeta.DEFAULT)
-
-
 def _drop_overwritten_history(result: Tensor) -> Tensor:
     """Or a buffer that every step fills would keep all the steps' graphs alive."""
-    base = result if result._base is None else result._base
+    base = base_of(result)
     return base.detach_() if not base.is_leaf and result.numel() == base.numel() else result
 
 

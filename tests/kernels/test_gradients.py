@@ -75,9 +75,8 @@ def append_to_unpacked_views_then_read(x, q, k_cache, v_cache, *paging):
 
 
 def append_to_layers(x, q, k_cache, v_cache, *paging):
-    out, kv = q, torch.stack([torch.stack([k_cache, v_cache])] * 3)
-    *layers, only_read = [tuple(layer) for layer in kv]
-    for caches in layers:
+    out, (*layers, only_read) = q, torch.stack([torch.stack([k_cache, v_cache])] * 3)
+    for caches in map(tuple, layers):
         kernels.append_kv(x[:, :2], x[:, 2:], *caches, *paging)
         out = out + kernels.paged_decode(q, *caches, *paging)
     return out + kernels.paged_decode(q, *only_read, *paging)
@@ -171,12 +170,38 @@ def test_every_reader_of_a_cache_refuses_the_gradient_of_every_step(run, kind, r
             torch.autograd.grad(run(read)().sum() + x.sum(), x, retain_graph=True)
 
 
-def test_a_view_that_was_unpacked_before_an_append_gives_the_usual_error():
+@pytest.mark.parametrize(("unpacked", "searches"), [("at every step", 2), ("once", 1), ("never", 0)])
+def test_a_loop_over_the_layers_of_one_cache_runs_step_after_step(monkeypatch, unpacked, searches):
     q, *caches, seq_lens, table = paged()
-    first, second = torch.stack([torch.stack(caches)] * 2)
-    kernels.append_kv(q.requires_grad_()[:, :2], q[:, 2:], *first, seq_lens, table)
+    kv, found, search = torch.stack([torch.stack(caches)] * 3), [], gc.get_referrers
+    monkeypatch.setattr(gc, "get_referrers", lambda kind: found.append(kind) or search(kind))
+    kept = [tuple(layer) for layer in kv] if unpacked == "once" else None
+    for _ in range(2):
+        x = torch.randn_like(q, requires_grad=True)
+        indexed = ((kv[i, 0], kv[i, 1]) for i in range(3))
+        for k, v in kept or (indexed if unpacked == "never" else kv):
+            kernels.append_kv(x[:, :2], x[:, 2:], k, v, seq_lens, table)
+            out = kernels.paged_decode(q, k, v, seq_lens, table)
+        for reader in (out, kv):
+            with pytest.raises(RuntimeError, match="has no backward pass"):
+                torch.autograd.grad(reader.sum() + x.sum(), x, retain_graph=True)
+    assert len(found) == searches  # each takes milliseconds
+
+
+def test_views_that_are_not_written_keep_their_gradients():
+    (q, lse), x = state(), torch.randn(3, 2, 4, 32, device=DEVICE, requires_grad=True)
+    buffer = x * 2
+    _, refused, _ = buffer
+    buffer.mul_(3)
+    out, side, other = buffer
+    earlier = other.sum()
+    kernels.merge_attn_states(out, side, lse, q, lse)
+    assert torch.equal(other, x[2] * 2 * 3)
+    assert torch.autograd.grad(earlier, x, retain_graph=True)[0][:, 0, 0, 0].tolist() == [0, 0, 6]
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        out.sum().backward()
     with pytest.raises(RuntimeError, match="another view of its base has been modified inplace"):
-        second.unbind()
+        refused.sum()
 
 
 @pytest.mark.parametrize("in_place", [False, True])
