@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kcli.kernels.common.arguments import check_tensor, check_writable
 from kcli.kernels.common.fp8 import FP8_FORMATS, load_divisor, to_fp8
-from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2
+from kcli.kernels.common.launch import ceil_div, has_fp8_cast, launch_guard, next_power_of_2
 from kcli.kernels.common.numerics import as_mask
 from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch, wait_for_previous
@@ -32,10 +32,10 @@ def _offsets(
 
 
 @triton.jit
-def _quantise(real: tl.tensor, scale: tl.tensor, scale_ptr: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+def _unscale(real: tl.tensor, scale: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
     if scale_ptr is not None:
         scale = load_divisor(scale_ptr)
-    return to_fp8(tl.div_rn(real.to(tl.float32), scale), FP8)
+    return tl.div_rn(real.to(tl.float32), scale)
 
 
 @triton.jit(do_not_specialize=["tokens", "pages", "capacity", "stride_table_batch"])
@@ -64,6 +64,7 @@ def append_kernel(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     FP8: tl.constexpr,
+    HAS_FP8_CAST: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     EARLY: tl.constexpr,
@@ -80,7 +81,8 @@ def append_kernel(
     table_ptr += sequence * stride_table_batch + position // PAGE_SIZE * stride_table_page
     page = tl.load(table_ptr, mask=(position >= 0) & (position < capacity), other=-1).to(tl.int64)
     if FP8 is not None:
-        k, v = _quantise(k, k_scale, k_scale_ptr, FP8), _quantise(v, v_scale, v_scale_ptr, FP8)
+        k = to_fp8(_unscale(k, k_scale, k_scale_ptr), FP8, HAS_FP8_CAST)
+        v = to_fp8(_unscale(v, v_scale, v_scale_ptr), FP8, HAS_FP8_CAST)
     mask &= as_mask((page >= 0) & (page < pages))
     tl.store(k_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, k_cache_strides), k, mask=mask)
     tl.store(v_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, v_cache_strides), v, mask=mask)
@@ -148,5 +150,6 @@ def _prepare(
         k_cache_strides=k_cache.stride(), v_cache_strides=v_cache.stride(), stride_lens=seq_lens.stride(0),
         stride_table_batch=block_tables.stride(0), stride_table_page=block_tables.stride(1),
         KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size, FP8=FP8_FORMATS.get(k_cache.dtype),
-        BLOCK_HEADS=block_heads, BLOCK_DIM=block_dim, **early_launch(k.device),
+        HAS_FP8_CAST=has_fp8_cast(k.device), BLOCK_HEADS=block_heads, BLOCK_DIM=block_dim,
+        **early_launch(k.device),
     )  # fmt: skip
