@@ -38,7 +38,6 @@ def paged_decode(
         visible &= distance <= window_left
     k = _dequantise(unpage(k_cache, block_tables), k_scale, q.dtype)
     v = _dequantise(unpage(v_cache, block_tables), v_scale, q.dtype)
-    v = v.masked_fill(~visible.any(3).mT, 0)  # 0 · NaN is NaN
 
     rows = queries.transpose(1, 2).reshape(batch, kv_heads, group * tokens, head_dim)
     scores = (scale * rows @ k.mT).unflatten(2, (group, tokens))  # [B, Hkv, group, T, N]
@@ -50,8 +49,7 @@ def paged_decode(
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(kv_heads, group, 1, 1).expand(batch, -1, -1, tokens, 1)], -1)
     probs = scores.softmax(-1)[..., : len(key)].masked_fill(~visible, 0)  # an empty row's softmax is NaN
-    out: Tensor = probs.to(q.dtype).flatten(2, 3) @ v
-    out = out.view(batch, heads, tokens, head_dim).transpose(1, 2).reshape(q.shape)
+    out = _sum_visible(probs.to(q.dtype), visible, v).flatten(1, 2).transpose(1, 2).reshape(q.shape)
     if not return_lse:
         return out
     return out, scores.to(precise).logsumexp(-1).permute(1, 2, 0, 3).reshape(heads, batch * tokens)
@@ -78,6 +76,14 @@ def append_kv(
     for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         stored = _quantise(new[sequence, token], scale, cache.dtype)
         cache[page, :, position[sequence, token] % page_size] = stored
+
+
+def _sum_visible(probs: Tensor, visible: Tensor, v: Tensor) -> Tensor:
+    """probs · v, as [B, Hkv, group, T, D]. A probability of 0 does not hide a value: 0 · NaN is NaN."""
+    one_token = probs.shape[3] == 1
+    hidden = ~visible[:, :, 0].mT if one_token else ~v.isfinite()
+    out: Tensor = (probs.flatten(2, 3) @ v.masked_fill(hidden, 0)).view(*probs.shape[:4], v.shape[3])
+    return out if one_token else out.masked_fill(visible.to(v) @ hidden[:, :, None].to(v) > 0, torch.nan)
 
 
 def _positions(seq_lens: Tensor, tokens: int) -> Tensor:

@@ -28,7 +28,11 @@ def mta_attention(
     precise = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
         logits = logits_of(q.to(precise), k.to(precise), pre_conv, pre_mix, scale)
-    return attend(logits, v, post_conv, post_mix)
+    # A NaN or an infinity spoils the rows that see it. In the product it would meet earlier rows' zeros too.
+    finite = v.isfinite()
+    spoilt = (~finite).cumsum(2)[:, :, k.shape[2] - q.shape[2] :] > 0
+    out = attend(logits, v.where(finite, 0), post_conv, post_mix)
+    return out.masked_fill(_for_each_head(spoilt, q.shape[1]), torch.nan)
 
 
 def logits_of(

@@ -26,6 +26,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def all_finite(tile: tl.tensor) -> tl.tensor:
+    """It may also fail where the values are so large that their sum overflows."""
+    return tl.abs(tl.sum(tile)) < float("inf")
+
+
+@triton.jit
 def finite_max(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from a row's scores: −inf − (−inf) would be NaN."""
     return tl.where(row_max == float("-inf"), 0.0, row_max)

@@ -5,6 +5,9 @@ product, so each K and V tile is read once for all of them. Axis 1 picks a worke
 of the batch's tiles (shares.py): the end of one sequence, whole ones, and the start of another. The last
 worker to finish a shared sequence joins its pieces (pieces.py). Axis 2 cuts up a very large batch.
 
+Several new tokens see different keys, and a weight of 0 does not hide a value that is NaN or infinite. So
+where their sums are not finite, a worker goes over its tiles again, for one token at a time.
+
 An option that is not used is None, and compiles to nothing.
 """
 
@@ -12,12 +15,22 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.fp8 import load_scale
-from kcli.kernels.common.numerics import LOG2_E, dot, power_of_2_below, softmax_step, tanh
+from kcli.kernels.common.numerics import (
+    LOG2_E,
+    all_finite,
+    as_mask,
+    dot,
+    power_of_2_below,
+    softmax_step,
+    tanh,
+)
 from kcli.kernels.common.overlap import wait_for_previous
 from kcli.kernels.decode.pages import find_pages, widen
-from kcli.kernels.decode.pieces import close_counter, open_counter
+from kcli.kernels.decode.pieces import close_counter, leave, open_counter
 from kcli.kernels.decode.results import hand_in, queries_at, write
 from kcli.kernels.decode.shares import busy_workers, sequence_at, share_start, visible_keys, worker_at
+
+_TOGETHER, _NO_ROW = tl.constexpr(-1), tl.constexpr(1 << 30)
 
 
 @triton.jit
@@ -25,6 +38,19 @@ def _as_fp16(q: tl.tensor) -> tl.tuple:
     """bf16 rows, each divided by a power of two that brings it into fp16's range; and those powers."""
     unit = power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1)) * 2.0**-14
     return (q / unit[:, None]).to(tl.float16), unit[:, None]
+
+
+@triton.jit
+def _end_turn(
+    turn: tl.tensor, is_finite: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SIZES: tl.constexpr
+) -> tl.tuple:
+    """The rows that may be stored, with the others moved out of the block; and whose turn is next."""
+    first_token = queries_at(tl.full([], 0, tl.int32), tokens, SIZES)[0]
+    last_token = min(queries_at(tl.full([], SIZES.rows - 1, tl.int32), tokens, SIZES)[0], tokens - 1)
+    done_together = (turn == _TOGETHER) & is_finite
+    is_ready = as_mask(done_together) | (queries_at(rows, tokens, SIZES)[0] == turn)
+    next_turn = tl.where(done_together | (turn == last_token), _TOGETHER, max(turn + 1, first_token))
+    return tl.where(is_ready, rows, _NO_ROW), next_turn
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.
@@ -105,11 +131,16 @@ def decode_kernel(
     sequence += first_sequence
 
     counter_in_use = False
+    turn = tl.full([], _TOGETHER, tl.int32)  # or the one token whose turn it is
     while start < end:
         length = tl.load(lens_ptr + sequence * stride_lens)
         length, first_key, end_key, tiles = visible_keys(length, capacity, reach, SIZES.keys)
         first_tile = first_key // SIZES.keys + max(begin - start, 0)
         end_tile = first_key // SIZES.keys + min(end - start, tiles)
+        if SEVERAL_TOKENS and turn != _TOGETHER:
+            end_key = min(end_key, length - tokens + turn + 1)
+            if window_left is not None:
+                first_key = max(first_key, length - tokens + turn - window_left)
         position = (length - tokens + token)[:, None]
         table = table_ptr + sequence * stride_table_batch, stride_table_page
         q = tl.load(q_ptr + sequence * q_strides[0], mask=is_query[:, None] & has_dim, other=0.0)
@@ -154,11 +185,17 @@ def decode_kernel(
                 odd_acc = dot(weights, widen(v >> 8, q.dtype, FP8, HAS_FP8_CAST), odd_acc * rescale[:, None])
 
         state = (tl.interleave(acc, odd_acc) if V_WIDTH == 2 else acc), row_max, tl.sum(sums, 1)
+        ready_rows = rows
+        if SEVERAL_TOKENS:
+            ready_rows, turn = _end_turn(turn, all_finite(state[0]), rows, tokens, SIZES)
         if workspace_ptr is None or (start >= begin and start + tiles <= end):
-            write(state, rows, dims, sequence, results, SIZES)
+            write(state, ready_rows, dims, sequence, results, SIZES)
         else:
             sharers = worker_at(start, workers, total), worker_at(start + tiles - 1, workers, total)
-            counter_in_use = hand_in(workspace_ptr, sharers, state, rows, dims, sequence, results, SIZES)
-        sequence, start = sequence + 1, start + tiles
+            leave(workspace_ptr, sharers[0], worker - sharers[0], state, ready_rows, dims, SIZES)
+            if turn == _TOGETHER:
+                counter_in_use = hand_in(workspace_ptr, sharers, sequence, results, SIZES)
+        if turn == _TOGETHER:
+            sequence, start = sequence + 1, start + tiles
     if workspace_ptr is not None and not counter_in_use:
         close_counter(workspace_ptr, worker)

@@ -38,16 +38,14 @@ def write(
 
 @triton.jit
 def hand_in(
-    workspace_ptr: tl.tensor, sharers: tl.tuple, state: tl.tuple, rows: tl.tensor,
-    dims: tl.tensor, sequence: tl.tensor, results: tl.tuple, SIZES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Leave this worker's piece, and join all if it is the last. Returns whether its counter is used."""
+    workspace_ptr: tl.tensor, sharers: tl.tuple, sequence: tl.tensor, results: tl.tuple, SIZES: tl.constexpr
+) -> tl.tensor:
+    """Announce the piece that this worker left; the last joins all. Returns whether its counter is used."""
     first_worker, last_worker = sharers
     piece = tl.program_id(1) - first_worker
     leader, count, teams = team_of(piece, last_worker - first_worker + 1, SIZES)
     counter_in_use = piece == leader or (piece == 1 and teams > 1)
     counter, step = first_worker + leader, 1
-    leave(workspace_ptr, first_worker, piece, state, rows, dims, SIZES)
     is_last = arrive(workspace_ptr, counter) == count
     while is_last:
         close_counter(workspace_ptr, counter)

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.launch import ceil_div
-from kcli.kernels.common.numerics import dot
+from kcli.kernels.common.numerics import all_finite, dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta.band import Band, band_rows, count_bands, matrix_at, sources_of, targets_of
@@ -123,7 +123,7 @@ def convolve_kernel(
         elif bias_ptr is not None:
             result += tl.load(bias_ptr + channels).to(tl.float32)
         store_causal(open_rows(target, batch, channels, rows, ROW_SPACING), cols, result, COL_SPACING)
-        if not TAP_BY_TAP and tl.abs(tl.sum(result)) < float("inf"):
+        if not TAP_BY_TAP and all_finite(result):
             return
 
 

@@ -5,6 +5,9 @@
 - `sum_over_queries`: the gradients of k and v.
 
 Nothing beyond a row's end is computed, read or written. Vectors of queries hold only the band's rows.
+
+The zeros above the diagonal would carry a NaN or an infinity to positions that do not depend on it. So a
+program whose sum is not finite adds it up again, with a mask.
 """
 
 import torch
@@ -13,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.launch import ceil_div, next_power_of_2, processor_count
-from kcli.kernels.common.numerics import dot
+from kcli.kernels.common.numerics import all_finite, dot
 from kcli.kernels.common.overlap import early_launch, let_next_start, wait_for_previous
 from kcli.kernels.common.prepared import Launch, remember
 from kcli.kernels.mta_layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start, zero_unless
@@ -50,6 +53,22 @@ def _put(place: tl.tuple, values: tl.tensor, ADD: tl.constexpr) -> None:
     if ADD:
         values += tl.load(pointers, mask=mask)
     tl.store(pointers, values, mask=mask)
+
+
+@triton.constexpr_function
+def _step(block: int, masked: bool) -> int:
+    """A long masked one would raise the whole kernel's count of registers."""
+    return 32 if masked else block
+
+
+@triton.jit
+def _masked_dot(tile: tl.tensor, mask: tl.tensor, vectors: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`dot` over the tile's entries that the mask keeps. Without a mask it is fast."""
+    if mask is not None:
+        finite = tl.abs(vectors) < float("inf")
+        total = tl.where(tl.dot(mask.to(tl.float16), (~finite).to(tl.float16)) > 0, float("nan"), total)
+        tile, vectors = tl.where(mask, tile, 0.0), tl.where(finite, vectors, 0.0)
+    return dot(tile, vectors, total)
 
 
 @triton.jit(do_not_specialize=BAND_ARGUMENTS)
@@ -129,10 +148,15 @@ def over_keys_kernel(
     wait_for_previous(EARLY)
     let_next_start(EARLY)
     total = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
-    for col in range(0, tl.minimum(first_row + BLOCK_ROWS, end), BLOCK_COLS):
-        cols = col + tl.arange(0, BLOCK_COLS)
-        tile = tl.load(band_ptr + cols[None, :], mask=cols[None, :] < ends[:, None], other=0.0)
-        total = dot(tile, _load(key_head, cols, end, dims, HEAD_DIM), total)
+    end_col = tl.minimum(first_row + BLOCK_ROWS, end)
+    for MASKED in tl.static_range(2):
+        if not MASKED or not all_finite(total):
+            total = tl.zeros_like(total)
+            for col in tl.range(0, end_col, _step(BLOCK_COLS, MASKED), num_stages=1 if MASKED else None):
+                cols = col + tl.arange(0, _step(BLOCK_COLS, MASKED))
+                tile = tl.load(band_ptr + cols[None, :], mask=cols[None, :] < ends[:, None], other=0.0)
+                mask = cols[None, :] <= rows[:, None] if MASKED else None
+                total = _masked_dot(tile, mask, _load(key_head, cols, end, dims, HEAD_DIM), total)
     out_head = _open_head(out_ptr, out_strides, plane, HEADS)
     _put(_locate(out_head, rows - first, end - first, dims, HEAD_DIM), total * scale, ADD)
 
@@ -165,13 +189,17 @@ def over_queries_kernel(
     wait_for_previous(EARLY)
     let_next_start(EARLY)
     total = tl.zeros([BLOCK_COLS, BLOCK_DIM], tl.float32)
-    for row in range(tl.maximum(first, first_col), end, BLOCK_ROWS):
-        rows = row + tl.arange(0, BLOCK_ROWS)
-        ends = zero_unless(rows < end, row_end(rows))
-        tile = tl.load(
-            band_ptr + row_start(rows, origin)[:, None], mask=cols[None, :] < ends[:, None], other=0.0
-        )
-        total = dot(tl.trans(tile), _load(query_head, rows - first, end - first, dims, HEAD_DIM), total)
+    first_row = tl.maximum(first, first_col)
+    for MASKED in tl.static_range(2):
+        if not MASKED or not all_finite(total):
+            total = tl.zeros_like(total)
+            for row in tl.range(first_row, end, _step(BLOCK_ROWS, MASKED), num_stages=1 if MASKED else None):
+                rows = row + tl.arange(0, _step(BLOCK_ROWS, MASKED))
+                is_stored = cols[None, :] < zero_unless(rows < end, row_end(rows))[:, None]
+                tile = tl.load(band_ptr + row_start(rows, origin)[:, None], mask=is_stored, other=0.0)
+                queries = _load(query_head, rows - first, end - first, dims, HEAD_DIM)
+                mask = cols[:, None] <= rows[None, :] if MASKED else None
+                total = _masked_dot(tl.trans(tile), mask, queries, total)
     out_head = _open_head(out_ptr, out_strides, plane, HEADS)
     _put(_locate(out_head, cols, end, dims, HEAD_DIM), total * scale, ADD)
 

@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from kcli import references
 from kcli.kernels import merge_attn_states, paged_decode
 from tests.kernels.decoding import FP8_DTYPES, assert_matches_reference, check, make
 from tests.support import DEVICE, DTYPES, scrambled
@@ -65,6 +66,28 @@ def test_keys_before_the_window_have_no_effect():
     for cache in (inputs["k_cache"], inputs["v_cache"]):
         cache[table[:4]] = cache[table[4], :, :13] = torch.nan  # the first query is at 97
     assert torch.equal(paged_decode(**inputs, window_left=20), expected)
+
+
+@pytest.mark.parametrize(
+    ("length", "group", "dtype", "cache_dtype", "value"),
+    [
+        (40, 24, torch.float32, None, torch.nan),  # a token's heads lie in two blocks of rows
+        (700, 2, torch.float16, None, torch.inf),
+        (40, 1, torch.float16, torch.float8_e4m3fn, torch.nan),
+        pytest.param(9000, 16, torch.bfloat16, None, torch.nan, marks=pytest.mark.gpu),
+        pytest.param(9000, 4, torch.bfloat16, torch.float8_e5m2, torch.inf, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("function", [paged_decode, references.paged_decode])
+def test_a_bad_value_spoils_only_the_tokens_that_see_it(function, length, group, dtype, cache_dtype, value):
+    """One value is a later token's. The other has left the window of all but the first token."""
+    inputs = make([length, 20], 2 * group, dtype=dtype, tokens=4, cache_dtype=cache_dtype)
+    expected, values = function(**inputs, window_left=length - 9), inputs["v_cache"].float()
+    for position, channel, tokens in ((length - 2, 3, [2, 3]), (5, 8, [0])):
+        values[inputs["block_tables"][0, position // 16], 1, position % 16, channel] = value
+        expected[0, tokens, group:, channel] = torch.nan
+    out = function(**inputs | {"v_cache": values.to(cache_dtype or dtype)}, window_left=length - 9)
+    torch.testing.assert_close(out.where(out.isfinite(), torch.nan), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_query_that_sees_nothing_gives_its_sink():

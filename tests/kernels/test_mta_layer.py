@@ -182,6 +182,40 @@ def test_a_nan_query_or_key_leaves_earlier_rows_alone(name, spoilt):
     assert mta_attention(**tensors).isnan().any(3)[0, 0].nonzero().flatten().tolist() == spoilt
 
 
+@pytest.mark.parametrize("function", [mta_attention, references.mta_attention])
+@pytest.mark.parametrize(
+    ("length", "queries", "dtype", "value"),
+    [
+        (6, 6, "fp16", torch.nan),
+        (70, 4, "fp32", torch.inf),
+        on_a_gpu(700, 700, "bf16", torch.nan),
+        on_a_gpu(700, 11, "bf16", -torch.inf),
+    ],
+)
+def test_a_bad_value_spoils_only_its_channel_in_the_rows_that_see_it(function, length, queries, dtype, value):
+    tensors = make(length, queries=queries, dtype=dtype, head_dim=96)
+    expected = function(**tensors)
+    tensors["v"][0, 1, -2, 5], expected[0, 1, -2:, 5] = value, torch.nan
+    torch.testing.assert_close(function(**tensors), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("on", [(), WEIGHTS], ids="+".join)
+@pytest.mark.parametrize("name", ["q", "k", "v", "incoming"])
+def test_a_nan_leaves_the_gradients_alone_that_do_not_depend_on_it(workspace, name, on):
+    length, place = (700, 345) if DEVICE.type == "cuda" else (7, 3)
+    workspace(0, 200)
+    tensors, context = make(length, 1, on=on), 2 if on else 0
+    incoming = torch.randn_like(tensors["q"])
+    _, *clean = forward_and_backward(mta_attention, tensors, incoming)
+    (tensors | {"incoming": incoming})[name][0, 0, place, 0] = torch.nan
+    _, *grads = forward_and_backward(mta_attention, tensors, incoming)
+    earlier, later = slice(place - context), slice(place + context + 1, None)
+    assert grads[0][:, :, place].isnan().any()
+    assert torch.equal(grads[0][:, :, earlier], clean[0][:, :, earlier])
+    if name in ("q", "incoming"):
+        assert all(torch.equal(grads[i][:, :, later], clean[i][:, :, later]) for i in range(3))
+
+
 def test_several_programs_share_a_long_row():
     tensors = make(300 if DEVICE.type == "cpu" else 3000, queries=3)
     assert (

@@ -22,11 +22,15 @@ def _pytorch(
     return attend(logits_of(q, k, pre_conv, pre_mix), v, **later)
 
 
+def _pytorch_with_fp32_scores(q: Tensor, k: Tensor, **rest: Any) -> Tensor:
+    return _pytorch(q.float(), k.float(), **rest)
+
+
 def _peer(*, compile: bool) -> dict[str, Provider]:
-    """Where rounded scores fail the check, the reference still gives a time to race."""
+    """Where rounded scores fail the check, the other path still gives a time to race."""
     return {
         "rounded-scores": Provider(_pytorch, note=_ROUNDED, compile=compile),
-        "fp32-scores": Provider(references.mta_attention, compile=compile),
+        "fp32-scores": Provider(_pytorch_with_fp32_scores, compile=compile),
     }
 
 
