@@ -6,7 +6,7 @@ the product is the probabilities' gradient, and becomes the scores' on its way o
 nothing is read.
 
 0 · NaN is NaN, so the banded matrix's zeros would carry a NaN or an infinity to outputs whose window does not
-hold it. A program whose result is not finite therefore computes its tile again, tap by tap.
+hold it. A program that meets one therefore computes its tile again, tap by tap.
 """
 
 from typing import NamedTuple
@@ -123,7 +123,9 @@ def convolve_kernel(
         elif bias_ptr is not None:
             result += tl.load(bias_ptr + channels).to(tl.float32)
         store_causal(open_rows(target, batch, channels, rows, ROW_SPACING), cols, result, COL_SPACING)
-        if not TAP_BY_TAP and all_finite(result):
+        if not TAP_BY_TAP and all_finite(
+            result if BAND.TRANSPOSED else _last_stats(source, stats_ptr, tile, BAND, SPARSE)
+        ):
             return
 
 
@@ -154,6 +156,19 @@ def _open_source(
     if not BAND.TRANSPOSED:
         stats = load_stats(stats_ptr, tile.batch * (BAND.GROUPS * BAND.SOURCES) + channels, rows, SPARSE)
     return rows, stats
+
+
+@triton.jit
+def _last_stats(
+    source: Matrix, stats_ptr: tl.tensor, tile: Tile, BAND: tl.constexpr, SPARSE: tl.constexpr
+) -> tl.tensor:
+    """A bad score shows in its row's last statistic. Unlike the result, each warp can check these alone."""
+    total = tl.zeros([BAND.BLOCK_K, 1], tl.float32)
+    for k_tile in range(BAND.K_TILES):
+        k = k_tile * BAND.BLOCK_K + tl.arange(0, BAND.BLOCK_K)[:, None]
+        _, stats = _open_source(source, stats_ptr, tile, k, BAND, SPARSE)
+        total += stats[len(stats) - 1]
+    return total
 
 
 @triton.jit

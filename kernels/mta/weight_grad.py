@@ -221,7 +221,7 @@ def _choose_tile(band: Band, length: int, itemsize: int) -> tuple[int, int, int]
     The first two shape the scores' gradient's rounding, and so must not depend on the batch.
     """
     splits = 1 if length <= 512 else max(1, 4 // (band.K_TILES * band.PASSES))
-    if itemsize == 4 or band.BLOCK_M > 16 or (3 if is_narrow(length) else 5) < band.TAPS:
+    if itemsize == 4 or length <= 128 or band.BLOCK_M > 16 or (3 if is_narrow(length) else 5) < band.TAPS:
         return 32, splits, 8
     return 2048 // band.BLOCK_K // (2 if band.TAPS > 3 else 1), splits, 8
 

@@ -21,9 +21,10 @@ from kcli.benchmark import ceiling
 from kcli.kernels.common import launch as launching
 
 
-def decode(dtype, head_dim, group, batch=2, page_size=16, cache_dtype=None):
+def decode(dtype, head_dim, group, batch=2, page_size=16, cache_dtype=None, tokens=1):
     cache = torch.empty(4, 1, page_size, head_dim, dtype=cache_dtype or dtype)
-    q, table = torch.empty(batch, group, head_dim, dtype=dtype), torch.empty(batch, 9, dtype=torch.int64)
+    q = torch.empty(batch, tokens, group, head_dim, dtype=dtype)
+    table = torch.empty(batch, 9, dtype=torch.int64)
     kernels.paged_decode(q, cache, cache, table[:, 0].int(), table, return_lse=group > 1)
 
 
@@ -79,6 +80,7 @@ CALLS = {
         ("GQA", lambda: decode(bf16, 128, 4)),
         ("fp8", lambda: decode(bf16, 128, 4, batch=64, cache_dtype=torch.float8_e4m3fn)),
         ("crowded", lambda: decode(fp16, 128, 1, batch=200)),
+        ("several tokens", lambda: decode(bf16, 128, 4, tokens=4)),
         (None, lambda: decode(bf16, 256, 128, batch=64)),
         (None, lambda: decode(bf16, 16, 70, page_size=5)),
         (None, lambda: decode(fp32, 256, 7)),
