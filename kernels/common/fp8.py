@@ -25,17 +25,16 @@ def load_divisor(scale_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, FORMAT: tl.constexpr, HAS_FP8_CAST: tl.constexpr) -> tl.tensor:
+def to_fp8(x: tl.tensor, FORMAT: tl.constexpr, ROUNDS_TO_FP8: tl.constexpr) -> tl.tensor:
     """fp32 as bytes, rounded to nearest even and saturated."""
-    if HAS_FP8_CAST:
+    if ROUNDS_TO_FP8:
         return x.to(tl.float8e4nv if FORMAT == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
     else:
-        return _round_to_fp8(x, FORMAT)
+        return _round_in_software(x, FORMAT)
 
 
 @triton.jit
-def _round_to_fp8(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """GPUs before sm_89 lack the cast, and the interpreter rounds it wrongly (1.95 to 1)."""
+def _round_in_software(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     MANTISSA: tl.constexpr = 3 if FORMAT == "e4m3" else 2
     LEAST_EXPONENT: tl.constexpr = -6 if FORMAT == "e4m3" else -14
     magnitude = tl.minimum(tl.abs(x), 448.0 if FORMAT == "e4m3" else 57344.0)

@@ -88,6 +88,11 @@ def has_fp8_cast(device: torch.device) -> bool:
     return _capability(device) >= (8, 9)
 
 
+def rounds_to_fp8(device: torch.device) -> bool:
+    """Whether a cast from fp32 is right. Triton 3.6 rounds twice on sm_89; the interpreter makes 1.95 a 1."""
+    return is_hopper_or_later(device)
+
+
 def is_hopper_or_later(device: torch.device) -> bool:
     return _capability(device) >= (9, 0)
 

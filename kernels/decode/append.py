@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kcli.kernels.common.arguments import check_tensor, check_writable
 from kcli.kernels.common.fp8 import FP8_FORMATS, load_divisor, to_fp8
-from kcli.kernels.common.launch import ceil_div, has_fp8_cast, launch_guard, next_power_of_2
+from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2, rounds_to_fp8
 from kcli.kernels.common.numerics import as_mask
 from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch, wait_for_previous
@@ -64,7 +64,7 @@ def append_kernel(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     FP8: tl.constexpr,
-    HAS_FP8_CAST: tl.constexpr,
+    ROUNDS_TO_FP8: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     EARLY: tl.constexpr,
@@ -81,8 +81,8 @@ def append_kernel(
     table_ptr += sequence * stride_table_batch + position // PAGE_SIZE * stride_table_page
     page = tl.load(table_ptr, mask=(position >= 0) & (position < capacity), other=-1).to(tl.int64)
     if FP8 is not None:
-        k = to_fp8(_unscale(k, k_scale, k_scale_ptr), FP8, HAS_FP8_CAST)
-        v = to_fp8(_unscale(v, v_scale, v_scale_ptr), FP8, HAS_FP8_CAST)
+        k = to_fp8(_unscale(k, k_scale, k_scale_ptr), FP8, ROUNDS_TO_FP8)
+        v = to_fp8(_unscale(v, v_scale, v_scale_ptr), FP8, ROUNDS_TO_FP8)
     mask &= as_mask((page >= 0) & (page < pages))
     tl.store(k_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, k_cache_strides), k, mask=mask)
     tl.store(v_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, v_cache_strides), v, mask=mask)
@@ -150,6 +150,6 @@ def _prepare(
         k_cache_strides=k_cache.stride(), v_cache_strides=v_cache.stride(), stride_lens=seq_lens.stride(0),
         stride_table_batch=block_tables.stride(0), stride_table_page=block_tables.stride(1),
         KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size, FP8=FP8_FORMATS.get(k_cache.dtype),
-        HAS_FP8_CAST=has_fp8_cast(k.device), BLOCK_HEADS=block_heads, BLOCK_DIM=block_dim,
+        ROUNDS_TO_FP8=rounds_to_fp8(k.device), BLOCK_HEADS=block_heads, BLOCK_DIM=block_dim,
         **early_launch(k.device),
     )  # fmt: skip

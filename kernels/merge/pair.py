@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kcli.kernels.common.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
 from kcli.kernels.common.fp8 import load_divisor, to_fp8
-from kcli.kernels.common.launch import has_fp8_cast, launch_guard
+from kcli.kernels.common.launch import launch_guard, rounds_to_fp8
 from kcli.kernels.common.numerics import exp, finite_max, softmax_finish
 from kcli.kernels.common.operation import operation
 from kcli.kernels.common.overlap import early_launch, wait_for_previous
@@ -54,7 +54,7 @@ def merge_pair_kernel(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    HAS_FP8_CAST: tl.constexpr,
+    ROUNDS_TO_FP8: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     rows = tl.arange(0, BLOCK_TOKENS * BLOCK_HEADS)[:, None]
@@ -84,7 +84,7 @@ def merge_pair_kernel(
         tl.debug_barrier()  # in place, no warp may overwrite what another has yet to read
         merged, lse = _merge(prefix, marked_prefix_lse, suffix, marked_suffix_lse, scale)
         if scale_ptr is not None:
-            merged = to_fp8(merged, "e4m3", HAS_FP8_CAST)
+            merged = to_fp8(merged, "e4m3", ROUNDS_TO_FP8)
         tl.store(out_ptr + dims * out_strides[2], merged, mask=exists & (dims < HEAD_DIM))
     if out_lse_ptr is not None:
         lse = tl.where(has_prefix, lse, suffix_lse)
@@ -158,7 +158,8 @@ def _prepare(
         suffix_lse_strides=suffix_lse.stride(),
         out_lse_strides=None if output_lse is None else output_lse.stride(),
         HEADS=heads, HEAD_DIM=head_dim, BLOCK_TOKENS=tile.tokens, BLOCK_HEADS=tile.heads,
-        BLOCK_DIM=tile.dim, HAS_FP8_CAST=has_fp8_cast(device), num_warps=tile.warps, **early_launch(device),
+        BLOCK_DIM=tile.dim, ROUNDS_TO_FP8=rounds_to_fp8(device), num_warps=tile.warps,
+        **early_launch(device),
     )  # fmt: skip
 
 
