@@ -75,11 +75,12 @@ def append_to_unpacked_views_then_read(x, q, k_cache, v_cache, *paging):
 
 
 def append_to_layers(x, q, k_cache, v_cache, *paging):
-    out, (*layers, only_read) = q, torch.stack([torch.stack([k_cache, v_cache])] * 3)
-    for caches in map(tuple, layers):
+    out, (*layers, only_read) = q, torch.stack([torch.stack([k_cache, v_cache]).transpose(2, 3)] * 3)
+    for layer in layers:
+        caches = [cache.transpose(1, 2) for cache in layer]
         kernels.append_kv(x[:, :2], x[:, 2:], *caches, *paging)
         out = out + kernels.paged_decode(q, *caches, *paging)
-    return out + kernels.paged_decode(q, *only_read, *paging)
+    return out + kernels.paged_decode(q, *only_read.transpose(2, 3), *paging)
 
 
 def merge_many(x, q, *_):
