@@ -1,17 +1,18 @@
 """Each kernel's mathematics in plain PyTorch: any device, any floating dtype, no regard for speed."""
 
-from kcli.references.decode import append_kv, paged_decode, shared_prefix_decode
 from kcli.references.merge import merge_attn_states, merge_states
-from kcli.references.mta import multi_token_attention
-from kcli.references.mta_layer import gated_norm, mta_attention
-from kcli.references.reorder import (
+from kcli.references.mta.layer import gated_norm, mta_attention
+from kcli.references.mta.scores import multi_token_attention
+from kcli.references.paged.decode import append_kv, paged_decode
+from kcli.references.paged.prefix import shared_prefix_decode
+from kcli.references.video.reblock import (
     BlockLayout,
     hilbert_midpoint_sample_indices,
     landmark_direction_factors,
     landmark_single_direction_factor,
     reblock,
 )
-from kcli.references.sparse import recall, route_blocks, sparse_attention
+from kcli.references.video.sparse import recall, route_blocks, sparse_attention
 
 __all__ = [
     "BlockLayout",

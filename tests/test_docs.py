@@ -10,10 +10,10 @@ import pytest
 
 from kcli.cli.app import main
 from kcli.cli.output import emit
-from kcli.cli.sections import bench_sections
-from kcli.cli.timings import case_options
-from kcli.cli.wording import number, words
-from kcli.plot import files
+from kcli.report.bench import bench_sections
+from kcli.report.cells import number, words
+from kcli.report.plot import files
+from kcli.report.timings import case_options
 from kcli.results import read_results
 from kcli.results.schema import to_rows
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from kcli import cases, machine
 from kcli.benchmark import ceiling, environment, nvml
 from kcli.benchmark.clocks import clock_for, method_for
 from kcli.benchmark.race import Race, Report
 from kcli.benchmark.rows import Ceilings, make_rows
-from kcli.contenders import DeviceLost, contenders, forget_compiled
+from kcli.core import cases, machine
+from kcli.core.providers import DeviceLost, contenders, forget_compiled
+from kcli.core.registry import Kernel
 from kcli.correctness.calls import modes_of
 from kcli.correctness.verify import repeat_command
-from kcli.registry import Kernel
 from kcli.results.schema import Row
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from kcli.benchmark.clocks import Call, clock_for
-from kcli.machine import free_memory, interpreting
+from kcli.core.machine import free_memory, interpreting
 
 _READ_BLOCK = 4096
 

@@ -13,7 +13,7 @@ from kcli.api import Inputs, Stage
 from kcli.benchmark.clocks import Clock
 from kcli.benchmark.sampling import Sampler, is_enough
 from kcli.benchmark.workload import MAX_SETS, Rotation, Workload
-from kcli.contenders import Contender, DeviceLost, Failure, as_failure, without_interpreter
+from kcli.core.providers import Contender, DeviceLost, Failure, as_failure, without_interpreter
 from kcli.correctness.trial import Trial, Verdict
 
 _NOT_TIMED = "Triton needs a GPU to be timed; the interpreter's time is not a speed"

@@ -9,11 +9,11 @@ import torch
 
 from kcli.api import Stage
 from kcli.benchmark.clocks import Call
-from kcli.contenders import Contender
+from kcli.core.machine import free_memory
+from kcli.core.providers import Contender
 from kcli.correctness import calls
 from kcli.correctness.calls import Results
 from kcli.correctness.tensors import tensors_in
-from kcli.machine import free_memory
 
 MAX_SETS = 32
 MAX_CALLS = 64

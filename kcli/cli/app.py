@@ -18,7 +18,7 @@ from kcli.cli.plot import FIELDS_AS_OPTIONS, plot
 from kcli.cli.report import report
 from kcli.cli.sweep import sweep
 from kcli.cli.verify import verify
-from kcli.errors import InputError, one_line
+from kcli.core.errors import InputError, one_line
 
 app = typer.Typer(
     help="Check and time Triton attention kernels against their references and their peers.",

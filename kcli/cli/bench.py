@@ -10,11 +10,11 @@ import typer
 from kcli.cli import options
 from kcli.cli.kernel_command import case_settings, load_kernels, only_with
 from kcli.cli.output import emit, notice, progress
-from kcli.errors import InputError
+from kcli.core.errors import InputError
 
 if TYPE_CHECKING:
     from kcli.benchmark.bench import Settings
-    from kcli.registry import Kernel
+    from kcli.core.registry import Kernel
     from kcli.results.store import RunWriter
 
 
@@ -43,12 +43,12 @@ def bench(
 
     `kcli bench KERNEL --help` shows the options that set the case.
     """
-    from kcli import cases, machine
     from kcli.benchmark.bench import Settings, standard_cases
-    from kcli.cli.sections import bench_sections
-    from kcli.models import apply_model, find_model
+    from kcli.core import cases, machine
+    from kcli.core.models import apply_model, find_model
+    from kcli.core.statuses import is_failure
+    from kcli.report.bench import bench_sections
     from kcli.results.store import RunWriter
-    from kcli.statuses import is_failure
 
     options.require_kernel_or_all(kernel_name, all_cases)
     device = machine.select_device(device_name)
@@ -84,7 +84,7 @@ def _run(
 ) -> list[str]:
     """Returns why cases were refused. One that is too large does not stop the others."""
     from kcli.benchmark.bench import bench_case, plan_races
-    from kcli.machine import TooLarge
+    from kcli.core.machine import TooLarge
 
     race_counts = [len(plan_races(kernel, case, settings)) for kernel, case, _ in work]
     refusals, done = [], 0

@@ -7,8 +7,8 @@ import typer
 
 from kcli.cli import options
 from kcli.cli.output import emit
-from kcli.errors import InputError
-from kcli.spelling import parse_float
+from kcli.core.errors import InputError
+from kcli.core.spelling import parse_float
 
 _Side = Annotated[str, typer.Argument(help="A tag, a run, or a results folder or file.", show_default=False)]
 
@@ -33,7 +33,7 @@ def compare(
 
     --format markdown prints it for a pull request.
     """
-    from kcli.cli.changes import comparison_sections
+    from kcli.report.comparison import comparison_sections
     from kcli.results import compare as judging
     from kcli.results.selection import find_runs, narrow_all
 

@@ -10,12 +10,12 @@ import typer
 from typer.core import TyperCommand
 
 from kcli.cli.output import notice
-from kcli.errors import InputError
-from kcli.spelling import BOOLEANS, format_value
+from kcli.core.errors import InputError
+from kcli.core.spelling import BOOLEANS, format_value
 
 if TYPE_CHECKING:
-    from kcli.cases import CaseField
-    from kcli.registry import Kernel
+    from kcli.core.cases import CaseField
+    from kcli.core.registry import Kernel
 
 _TYPED = "kcli.typed_fields"
 # Refused as fields by every command. This must not grow, or a new option would break a working plugin.
@@ -37,7 +37,7 @@ def case_lists(context: typer.Context) -> dict[str, list[Any]]:
 
 def load_kernels(name: str | None) -> tuple[list["Kernel"], bool]:
     """The named kernel or else all of them, and whether any failed to load."""
-    from kcli import registry
+    from kcli.core import registry
 
     with contextlib.redirect_stdout(sys.stderr):
         kernels, broken = registry.load_all() if name is None else ([registry.load(name)], {})
@@ -62,7 +62,7 @@ class KernelCommand(TyperCommand):
         if name is None:
             return super().parse_args(ctx, args)
 
-        from kcli import cases, machine, registry
+        from kcli.core import cases, machine, registry
 
         machine.find_device(device)
         with contextlib.redirect_stdout(sys.stderr):
@@ -97,7 +97,7 @@ class KernelCommand(TyperCommand):
 
 
 def _is_kernel(text: str) -> bool:
-    from kcli.registry import installed
+    from kcli.core.registry import installed
 
     return text.lower() in map(str.lower, installed())
 

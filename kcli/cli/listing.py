@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kcli.cli import options
 from kcli.cli.output import Section, emit
-from kcli.cli.wording import grouped
+from kcli.report.cells import grouped
 
 _MARKED = {"available": "{}", "interpreter": "{}*", "unavailable": "({})", "broken": "({})"}
 
@@ -25,8 +25,8 @@ def list_kernels(
     debug: options.Debug = False,
 ) -> None:
     """Show the installed kernels and their providers."""
-    from kcli import machine, registry
-    from kcli.contenders import Failure
+    from kcli.core import machine, registry
+    from kcli.core.providers import Failure
 
     device = machine.select_device(device_name)
     with contextlib.redirect_stdout(sys.stderr):

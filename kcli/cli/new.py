@@ -14,7 +14,7 @@ import typer
 
 from kcli.cli import options
 from kcli.cli.output import write_file
-from kcli.errors import InputError, plain_spelling
+from kcli.core.errors import InputError, plain_spelling
 
 _STARTER = Path(__file__).with_name("starter")
 _LONGEST_NAME = 40

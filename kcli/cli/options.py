@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kcli.cli.output import FORMATS
-from kcli.errors import InputError, match_name
-from kcli.spelling import split_list
-from kcli.statuses import MODES, SWEEP_MODES
+from kcli.core.errors import InputError, match_name
+from kcli.core.spelling import split_list
+from kcli.core.statuses import MODES, SWEEP_MODES
 
 if TYPE_CHECKING:
-    from kcli.registry import Kernel
+    from kcli.core.registry import Kernel
 
 
 def _known_format(text: str) -> str:
@@ -80,7 +80,7 @@ def path(text: str, option: str = "--results") -> Path:
 
 
 def require_kernel_or_all(kernel_name: str | None, everything: bool) -> None:
-    from kcli import registry
+    from kcli.core import registry
 
     if kernel_name is None and not everything:
         raise InputError(f"name a kernel ({', '.join(registry.installed())}), or pass --all")
@@ -94,7 +94,7 @@ def choose(kind: str, typed: Sequence[str] | None, names: Iterable[str]) -> list
 
 def choose_metrics(typed: Sequence[str]) -> list[str]:
     """With "all" left in, since it asks only for those that the rows have."""
-    from kcli.plot.metrics import METRICS
+    from kcli.report.plot.metrics import METRICS
 
     respelt = [text.lower().replace("speedup", "speed-up") for text in typed]
     return list(dict.fromkeys(choose("metric", respelt, [*METRICS, "all"])))

@@ -20,8 +20,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from kcli.errors import InputError
-from kcli.spelling import FORMULA_STARTS, printable, strict_json
+from kcli.core.errors import InputError
+from kcli.core.spelling import FORMULA_STARTS, printable, strict_json
 
 FORMATS = ("table", "markdown", "json", "csv")
 WIDTH = 80

@@ -9,7 +9,7 @@ import typer
 
 from kcli.cli import options
 from kcli.cli.output import notice
-from kcli.errors import InputError, match_name
+from kcli.core.errors import InputError, match_name
 
 FIELDS_AS_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
 _IMAGE_FORMATS = ("png", "svg")
@@ -56,8 +56,8 @@ def plot(
 
     Any field of the stored cases is a filter, such as --dtype bf16. The kernel need not be installed.
     """
-    from kcli.plot.files import Wanted, plot_kernel
-    from kcli.plot.metrics import METRICS
+    from kcli.report.plot.files import Wanted, plot_kernel
+    from kcli.report.plot.metrics import METRICS
     from kcli.results import selection
 
     kernel, fields = _kernel_and_fields(words or [])

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kcli.cli import options
-from kcli.errors import InputError
+from kcli.core.errors import InputError
 
 
 def report(
@@ -26,8 +26,8 @@ def report(
     """Write one Markdown page with every kernel's tables and pictures."""
     import polars as pl
 
-    from kcli.cli.page import write_page
-    from kcli.plot.metrics import METRICS
+    from kcli.report.page import write_page
+    from kcli.report.plot.metrics import METRICS
     from kcli.results import selection
 
     metrics = options.choose_metrics(metric or ["all"])

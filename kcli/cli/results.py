@@ -8,9 +8,9 @@ import typer
 
 from kcli.cli import options
 from kcli.cli.output import Section, as_text, emit, notice, write_file
-from kcli.errors import InputError, match_name
-from kcli.spelling import some_of
-from kcli.statuses import FAULTS
+from kcli.core.errors import InputError, match_name
+from kcli.core.spelling import some_of
+from kcli.core.statuses import FAULTS
 
 app = typer.Typer(help="List, show, export and import stored results.", rich_markup_mode=None)
 
@@ -71,8 +71,8 @@ def show(
     debug: options.Debug = False,
 ) -> None:
     """Show the times of a tag or a run."""
-    from kcli.cli.sections import bench_sections
-    from kcli.cli.timings import timing_sections
+    from kcli.report.bench import bench_sections
+    from kcli.report.timings import timing_sections
     from kcli.results import selection
     from kcli.results.schema import to_rows
 

@@ -12,12 +12,12 @@ import typer
 from kcli.cli import options
 from kcli.cli.kernel_command import case_lists, load_kernels, only_with
 from kcli.cli.output import emit, notice, progress
-from kcli.errors import InputError, match_name
-from kcli.spelling import parse_int
-from kcli.statuses import is_failure
+from kcli.core.errors import InputError, match_name
+from kcli.core.spelling import parse_int
+from kcli.core.statuses import is_failure
 
 if TYPE_CHECKING:
-    from kcli.registry import Kernel
+    from kcli.core.registry import Kernel
     from kcli.sweep.plan import Series
     from kcli.sweep.run import Sweep
 
@@ -73,10 +73,10 @@ def sweep(
     Alone, it runs the kernel's default sweep. Lists, such as --kv-len 256,1024, make a grid instead.
     Ctrl-C keeps what is done, and the same command resumes.
     """
-    from kcli import machine
     from kcli.benchmark.bench import Settings
-    from kcli.cli.timings import timing_sections
-    from kcli.models import find_models
+    from kcli.core import machine
+    from kcli.core.models import find_models
+    from kcli.report.timings import timing_sections
     from kcli.results.store import RunWriter
     from kcli.sweep import ranks
     from kcli.sweep.plan import Request, plan

@@ -9,12 +9,12 @@ import typer
 from kcli.cli import options
 from kcli.cli.kernel_command import case_settings, load_kernels
 from kcli.cli.output import emit, notice, progress
-from kcli.errors import InputError
+from kcli.core.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
-    from kcli.registry import Kernel
+    from kcli.core.registry import Kernel
 
 Suites = Sequence[tuple["Kernel", Sequence[Any]]]
 
@@ -43,7 +43,7 @@ def verify(
 
     A kernel's own options (see `kcli verify KERNEL --help`) set that field in each of its cases.
     """
-    from kcli import cases, machine
+    from kcli.core import cases, machine
 
     device = machine.select_device(device_name)
     kernels, any_broken = load_kernels(kernel_name)
@@ -70,10 +70,10 @@ def _verify(
     seed: int,
     output_format: str,
 ) -> bool:
-    from kcli import cases, machine
-    from kcli.cli.sections import check_sections
+    from kcli.core import cases, machine
+    from kcli.core.statuses import is_failure
     from kcli.correctness.verify import Check, verify_case
-    from kcli.statuses import is_failure
+    from kcli.report.bench import check_sections
 
     if machine.interpreting():
         machine.check_interpreter()
@@ -98,8 +98,8 @@ def _verify(
 
 
 def _audit(suites: Suites, device: "torch.device", seed: int, output_format: str) -> bool:
-    from kcli.cli.sections import audit_sections
     from kcli.correctness.audit import Finding, audit_cases, by_dtype
+    from kcli.report.bench import audit_sections
 
     work = [(kernel, *group) for kernel, suite in suites for group in by_dtype(suite).items()]
     findings: list[Finding] = []

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from kcli import cases
 from kcli.api import Stage
-from kcli.contenders import Contender, Failure, as_failure
+from kcli.core import cases
+from kcli.core.providers import Contender, Failure, as_failure
+from kcli.core.registry import Kernel
 from kcli.correctness import mutants, tensors
 from kcli.correctness.trial import Trial
 from kcli.correctness.verify import interpreter_limits, is_small
-from kcli.registry import Kernel
 
 
 @dataclass(frozen=True)

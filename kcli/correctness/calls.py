@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Stage, Wrong
-from kcli.errors import InputError, one_line
-from kcli.machine import is_out_of_memory
-from kcli.statuses import MODES
+from kcli.core.errors import InputError, one_line
+from kcli.core.machine import is_out_of_memory
+from kcli.core.statuses import MODES
 
 Results = dict[str, Tensor]
 """Outputs by name, and gradients under `gradient_name`."""

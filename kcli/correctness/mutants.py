@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import Provider
-from kcli.contenders import Contender, contenders
+from kcli.core.providers import Contender, contenders
 from kcli.correctness import calls, tensors
 from kcli.correctness.calls import Results
 from kcli.correctness.trial import Trial

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Stage, Wrong
-from kcli.contenders import Contender
+from kcli.core.providers import Contender
 from kcli.correctness import calls, tensors
 from kcli.correctness.calls import Results
 from kcli.correctness.closeness import PEER, STRICT, compare

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from kcli import cases, machine
 from kcli.api import Stage
-from kcli.contenders import (
+from kcli.core import cases, machine
+from kcli.core.providers import (
     Contender,
     DeviceLost,
     Failure,
@@ -19,9 +19,9 @@ from kcli.contenders import (
     forget_compiled,
     without_interpreter,
 )
+from kcli.core.registry import Kernel
 from kcli.correctness.tensors import tensors_in
 from kcli.correctness.trial import Trial
-from kcli.registry import Kernel
 
 SMALL_CASE_BYTES = 4 << 20
 

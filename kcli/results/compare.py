@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from kcli.errors import InputError
+from kcli.core.errors import InputError
+from kcli.core.spelling import some_of
+from kcli.core.statuses import FAULTS
 from kcli.results.selection import CASE, SOURCE, distinct, newest, with_labels
-from kcli.spelling import some_of
-from kcli.statuses import FAULTS
 
 VERDICTS = ("broken", "slower", "unclear", "fixed", "faster", "same")
 """Worst first."""

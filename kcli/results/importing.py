@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kcli.errors import InputError
+from kcli.core.errors import InputError
 from kcli.results import liger
 from kcli.results.schema import Row, new_run_id, to_rows
 from kcli.results.store import RunWriter, read_file, read_results

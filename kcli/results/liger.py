@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from kcli.errors import InputError
+from kcli.core.errors import InputError
+from kcli.core.spelling import FORMULA_STARTS, format_value
 from kcli.results.schema import Row
-from kcli.spelling import FORMULA_STARTS, format_value
 
 COLUMNS = (
     "kernel_name", "kernel_provider", "kernel_operation_mode", "metric_name", "metric_unit",

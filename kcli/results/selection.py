@@ -8,9 +8,9 @@ from typing import Any
 
 import polars as pl
 
-from kcli.errors import InputError, plain_spelling
+from kcli.core.errors import InputError, plain_spelling
+from kcli.core.spelling import format_value, some_of, spells, split_list, strict_json
 from kcli.results.store import read_file, read_results
-from kcli.spelling import format_value, some_of, spells, split_list, strict_json
 
 CASE = ("kernel", "stage", "case", "model")
 SOURCE = ("device", "timing_method")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from kcli.errors import InputError, one_line
+from kcli.core.errors import InputError, one_line
 from kcli.results.schema import SCHEMA, SCHEMA_VERSION, Row, new_run_id, to_frame
 
 log = logging.getLogger(__name__)

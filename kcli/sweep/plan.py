@@ -10,10 +10,10 @@ import torch
 
 from kcli.api import Doubling, Grid, Model, Plugin, option_name
 from kcli.benchmark.bench import standard_cases
-from kcli.errors import InputError, match_name
-from kcli.models import DEFAULT_MODEL, MODELS, apply_model
-from kcli.registry import Kernel
-from kcli.spelling import format_value
+from kcli.core.errors import InputError, match_name
+from kcli.core.models import DEFAULT_MODEL, MODELS, apply_model
+from kcli.core.registry import Kernel
+from kcli.core.spelling import format_value
 
 MAX_CASES = 100_000
 DEFAULT_TOTAL_TOKENS = 2048

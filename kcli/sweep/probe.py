@@ -8,14 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kcli import machine
 from kcli.api import Plugin
 from kcli.benchmark.bench import Settings, plan_races
 from kcli.benchmark.race import Race
-from kcli.contenders import Failure, as_failure, without_interpreter
+from kcli.core import machine
+from kcli.core.providers import Failure, as_failure, without_interpreter
+from kcli.core.registry import Kernel
 from kcli.correctness import calls
 from kcli.correctness.trial import Trial
-from kcli.registry import Kernel
 
 _TELLING_SHARE = 1 / 64  # of the free memory. Below it, small fixed costs bend the line
 _USABLE_SHARE = 0.9

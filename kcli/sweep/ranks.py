@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-from kcli.errors import InputError
+from kcli.core.errors import InputError
 
 
 class Rank(NamedTuple):

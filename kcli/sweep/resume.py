@@ -10,7 +10,7 @@ import polars as pl
 
 from kcli.benchmark.bench import Settings
 from kcli.benchmark.environment import library_versions
-from kcli.contenders import Contender, Failure
+from kcli.core.providers import Contender, Failure
 from kcli.results.schema import Row, to_rows
 from kcli.results.selection import newest, with_labels
 from kcli.results.store import read_results

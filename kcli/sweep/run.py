@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kcli import cases
 from kcli.benchmark.bench import Settings, plan_races
-from kcli.registry import Kernel
+from kcli.core import cases
+from kcli.core.registry import Kernel
 from kcli.results.schema import Row
 from kcli.results.store import RunWriter
 from kcli.sweep.messages import Entrant, Fault, Measure, Probe

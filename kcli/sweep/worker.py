@@ -6,13 +6,13 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from kcli import machine, registry
 from kcli.benchmark import environment
 from kcli.benchmark.bench import measure_ceilings, race_rows, run_race
 from kcli.benchmark.clocks import method_for
 from kcli.benchmark.race import Race
-from kcli.contenders import DeviceLost, Failure, as_failure, contenders, forget_compiled
-from kcli.errors import InputError, one_line
+from kcli.core import machine, registry
+from kcli.core.errors import InputError, one_line
+from kcli.core.providers import DeviceLost, Failure, as_failure, contenders, forget_compiled
 from kcli.results.schema import Row
 from kcli.sweep.messages import Activity, GivingUp, Measure, Probe, Ready, Start, Turn
 from kcli.sweep.probe import find_bound

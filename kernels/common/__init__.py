@@ -1,1 +1,1 @@
-"""What every kernel shares: argument checks, launch guards and the online softmax."""
+"""Device functions that several kernels share."""

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.arguments import LARGEST_NUMBER, SMALLEST_DIVISOR
+from kcli.kernels.runtime.arguments import LARGEST_NUMBER, SMALLEST_DIVISOR
 
 FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 _LARGEST, _SMALLEST = tl.constexpr(LARGEST_NUMBER), tl.constexpr(SMALLEST_DIVISOR)

@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
+from kcli.kernels.common.dependent_launch import early_launch, wait_for_previous
 from kcli.kernels.common.fp8 import load_divisor, to_fp8
-from kcli.kernels.common.launch import launch_guard, rounds_to_fp8
 from kcli.kernels.common.numerics import exp, finite_max, softmax_finish
-from kcli.kernels.common.operation import operation
-from kcli.kernels.common.overlap import early_launch, wait_for_previous
-from kcli.kernels.common.prepared import Launch, by_layout
 from kcli.kernels.merge.rows import mark_empty, own_rows, streaming_tile, weighted
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, check_count, check_tensor, check_writable
+from kcli.kernels.runtime.device import launch_guard, rounds_to_fp8
+from kcli.kernels.runtime.launch import Launch, by_layout
+from kcli.kernels.runtime.operation import operation
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.launch import ceil_div, next_power_of_2
+from kcli.kernels.runtime.device import ceil_div, next_power_of_2
 
 _TILE_BYTES = 4096
 _TOKENS_IN_A_SECTOR = 8

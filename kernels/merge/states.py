@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.arguments import FLOAT_DTYPES, check_tensor
-from kcli.kernels.common.launch import ceil_div, launch_guard, next_power_of_2
+from kcli.kernels.common.dependent_launch import early_launch, wait_for_previous
 from kcli.kernels.common.numerics import softmax_finish, softmax_step
-from kcli.kernels.common.operation import operation
-from kcli.kernels.common.overlap import early_launch, wait_for_previous
-from kcli.kernels.common.prepared import Launch, by_layout
 from kcli.kernels.merge.rows import RowTile, mark_empty, own_rows, streaming_tile, weighted
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, check_tensor
+from kcli.kernels.runtime.device import ceil_div, launch_guard, next_power_of_2
+from kcli.kernels.runtime.launch import Launch, by_layout
+from kcli.kernels.runtime.operation import operation
 
 
 @triton.jit(do_not_specialize=["states", "tokens", "stride_lses_state", "stride_lses_head"])

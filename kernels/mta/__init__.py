@@ -1,1 +1,1 @@
-"""Multi-token attention on scores."""
+"""Multi-token attention (arXiv 2504.00927)."""

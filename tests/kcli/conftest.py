@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kcli import registry
 from kcli.benchmark import sampling
 from kcli.cli.app import main
+from kcli.core import registry
 
 
 @pytest.fixture

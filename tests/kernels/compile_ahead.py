@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from kcli import kernels
 from kcli.benchmark import ceiling
-from kcli.kernels.common import launch as launching
+from kcli.kernels.runtime import device as launching
 
 
 def decode(dtype, head_dim, group, batch=2, page_size=16, cache_dtype=None, tokens=1):

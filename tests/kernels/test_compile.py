@@ -14,9 +14,8 @@ import pytest
 import triton
 
 from tests.kernels.machine_code import constant_wgmma_operands, unset_wgmma_operands
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
-ROOT = Path(__file__).parents[2]
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from kcli import references
 from kcli.plugins.video import batched, quality
 from kcli.plugins.video.case import Video, draw
-from kcli.references.reorder import layout_of
+from kcli.references.video.reblock import layout_of
 
 CPU = torch.device("cpu")
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kcli.references import reorder
-from kcli.references.reorder import BLOCK, BlockLayout
+from kcli.references.video import reblock as reference
+from kcli.references.video.reblock import BLOCK, BlockLayout
 
 
 class Cut(NamedTuple):
@@ -23,7 +23,7 @@ class Cut(NamedTuple):
 def _cuts(start: int, blocks: int, levels: int) -> Iterator[Cut]:
     """Each cut before those of its left side, and those before the right side's."""
     if levels:
-        left = reorder.left_blocks(blocks)
+        left = reference.left_blocks(blocks)
         yield Cut(start, start + BLOCK * left, start + BLOCK * blocks)
         yield from _cuts(start, left, levels - 1)
         yield from _cuts(start + BLOCK * left, blocks - left, levels - 1)
@@ -34,7 +34,7 @@ def node_groups(blocks: int, device: torch.device) -> list[tuple[Tensor, list[Cu
     """For each size of node, largest first: the places [nodes, tokens] of their tokens, and a node's cuts."""
     groups, starts = [], {blocks: [0]}
     while (size := max(starts)) > 1:
-        firsts, cuts = starts.pop(size), list(_cuts(0, size, reorder.levels_of(size)))
+        firsts, cuts = starts.pop(size), list(_cuts(0, size, reference.levels_of(size)))
         places = torch.tensor(firsts)[:, None] + torch.arange(size * BLOCK)
         groups.append((places.to(device), cuts))
         edges = sorted({edge for cut in cuts for edge in cut})
@@ -47,7 +47,7 @@ def node_directions(landmarks: Tensor, weights: Tensor, cuts: Sequence[Cut]) -> 
     """[..., D, cuts]."""
     inherited, directions = {cuts[0].start: weights}, []
     for start, middle, _ in cuts:
-        direction, inherited[start], inherited[middle] = reorder.cut_direction(
+        direction, inherited[start], inherited[middle] = reference.cut_direction(
             landmarks, inherited[start], middle - start
         )
         directions.append(direction)
@@ -55,10 +55,10 @@ def node_directions(landmarks: Tensor, weights: Tensor, cuts: Sequence[Cut]) -> 
 
 
 def _tree_order(x: Tensor) -> Tensor:
-    order, units = torch.cat(reorder.root_and_tail(x), -1), reorder.unit(x)
+    order, units = torch.cat(reference.root_and_tail(x), -1), reference.unit(x)
     for places, cuts in node_groups(x.shape[2] // BLOCK, x.device):
         ids = order[..., places]
-        directions = node_directions(*reorder.landmarks_of(x[:, :, None], ids), cuts)
+        directions = node_directions(*reference.landmarks_of(x[:, :, None], ids), cuts)
         scores = rows_of(units, ids) @ directions
         sources = torch.arange(ids.shape[-1], device=x.device).expand_as(ids).clone()
         for index, (start, middle, end) in enumerate(cuts):
@@ -79,6 +79,6 @@ def rows_of(x: Tensor, ids: Tensor) -> Tensor:
 def reblock(
     q: Tensor, k: Tensor, grid: Sequence[int], layout_reuse: str, m2_side: str, moment: str
 ) -> BlockLayout:
-    sides = reorder.SIDES_BUILT[layout_reuse]
-    orders = [_tree_order(reorder.features(q, k, grid, side, m2_side, moment)) for side in sides]
-    return reorder.layout_of(orders[0], orders[-1])
+    sides = reference.SIDES_BUILT[layout_reuse]
+    orders = [_tree_order(reference.features(q, k, grid, side, m2_side, moment)) for side in sides]
+    return reference.layout_of(orders[0], orders[-1])

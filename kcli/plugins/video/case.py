@@ -9,7 +9,7 @@ import torch
 from kcli.api import DType, Inputs, itemsize, option_name, require_at_least, slice_of_wider, to_torch
 from kcli.plugins.video.recording import read_recording
 from kcli.plugins.video.scene import draw_head
-from kcli.references.reorder import BLOCK
+from kcli.references.video.reblock import BLOCK
 
 SCENE_NOTE = "the synthetic scenes reward this method, so only a --qkv file's figures speak for a real model"
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from kcli.api import Inputs, Wrong
 from kcli.plugins.video.batched import Cut, node_directions, node_groups, rows_of
-from kcli.references import reorder
-from kcli.references.reorder import BLOCK, BlockLayout
-from kcli.references.sparse import in_blocks, route_length
+from kcli.references.video import reblock as reference
+from kcli.references.video.reblock import BLOCK, BlockLayout
+from kcli.references.video.sparse import in_blocks, route_length
 
 _SLACK = 2**-10  # of scores, which are differences of cosines, and of the longest row's norm
 _ROUTE_SLACK = 2**-17
@@ -34,7 +34,7 @@ def check_permutation(name: str, perm: Tensor, q: Tensor, cells: int) -> None:
 
 
 def check_layout(inputs: Inputs, outputs: Mapping[str, Tensor]) -> None:
-    q, k, built = inputs["q"], inputs["k"], reorder.SIDES_BUILT[inputs["layout_reuse"]]
+    q, k, built = inputs["q"], inputs["k"], reference.SIDES_BUILT[inputs["layout_reuse"]]
     for side in ("query", "key"):
         name, inverse_name = f"{side[0]}_perm", f"{side[0]}_inverse"
         perm = outputs[name]
@@ -44,7 +44,7 @@ def check_layout(inputs: Inputs, outputs: Mapping[str, Tensor]) -> None:
         _require((perm.diff() > 0) | starts_block, f"{name} does not ascend within a block")
         if side in built:
             options = inputs["grid"], side, inputs["m2_side"], inputs["moment"]
-            _check_tree(name, perm.long(), reorder.features(q.double(), k.double(), *options))
+            _check_tree(name, perm.long(), reference.features(q.double(), k.double(), *options))
     if len(built) == 1:
         _require(outputs["q_perm"] == outputs["k_perm"], "the shared order differs between q and k")
 
@@ -58,9 +58,9 @@ def _check_tree(name: str, perm: Tensor, x: Tensor) -> None:
     )
     for places, cuts in node_groups(blocks, perm.device):
         placed = perm[..., places]
-        landmarks, weights = reorder.landmarks_of(x[:, :, None], placed.sort().values)
+        landmarks, weights = reference.landmarks_of(x[:, :, None], placed.sort().values)
         _require(
-            _is_cut_rightly(reorder.unit(rows_of(x, placed)), landmarks, weights, cuts),
+            _is_cut_rightly(reference.unit(rows_of(x, placed)), landmarks, weights, cuts),
             f"{name} misplaces tokens in a node of {places.shape[1] // BLOCK} blocks",
         )
 

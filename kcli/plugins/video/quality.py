@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kcli import references
-from kcli.references.reorder import BlockLayout, layout_of
+from kcli.references.video.reblock import BlockLayout, layout_of
 
 _QUERIES = 1024
 

@@ -5,10 +5,13 @@ from dataclasses import astuple
 import pytest
 import torch
 
-from kcli.contenders import contenders
+from kcli.core.providers import contenders
 from kcli.correctness.trial import Trial
-from kcli.plugins import decode, merge, mta, mta_layer
-from kcli.plugins.decode import shared_prefix
+from kcli.plugins import merge
+from kcli.plugins.mta import layer as mta_layer
+from kcli.plugins.mta import scores as mta
+from kcli.plugins.paged import decode
+from kcli.plugins.paged import prefix as shared_prefix
 from tests.support import DEVICE, run_python
 
 KERNELS = ["decode", "merge", "merge-states", "mta", "mta-attention", "reblock", "shared-prefix", "sparse"]

@@ -7,12 +7,13 @@ import torch
 
 from kcli import references
 from kcli.api import Provider, Wrong
-from kcli.contenders import Contender, contenders
+from kcli.core.providers import Contender, contenders
 from kcli.correctness.trial import Trial
-from kcli.plugins.video import build_stages, reblock, sparse
+from kcli.plugins.video import reblock, sparse
 from kcli.plugins.video.case import Video, draw
 from kcli.plugins.video.checks import check_layout
-from kcli.references.reorder import layout_of
+from kcli.plugins.video.reblock import stages as build_stages
+from kcli.references.video.reblock import layout_of
 from tests.support import DEVICE
 
 Q, K, V = torch.randn(3, 1, 140, 2, 64, generator=torch.Generator().manual_seed(0)).half()

@@ -1,0 +1,1 @@
+"""What every command builds on: cases, plugins, providers, the machine and errors."""

@@ -1,0 +1,125 @@
+"""The models that `--model` takes: Liger's seven by name, and any other by its Hugging Face config.json."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from kcli.api import Model
+from kcli.core.cases import case_fields
+from kcli.core.errors import InputError, match_name
+from kcli.core.registry import Kernel
+from kcli.core.spelling import format_value, short_dtype, split_list
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("llama_2_7b", 4096, 11008, 32000, 32, 32, 4096),
+        Model("llama_3_8b", 4096, 14336, 128256, 32, 8, 8192),
+        Model("qwen2.5_7b", 3584, 18944, 152064, 28, 4, 32768),
+        Model("qwen2.5_14b", 5120, 13824, 152064, 40, 8, 32768),
+        Model("qwen2.5_72b", 8192, 29568, 152064, 64, 8, 32768),
+        Model("deepseek_v2_lite", 2048, 10944, 102400, 16, 16, 163840),
+        Model("deepseek_v3", 7168, 18432, 129280, 128, 128, 163840),
+    )
+}
+DEFAULT_MODEL = MODELS["llama_3_8b"]
+
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+_LARGEST_CONFIG = 16 << 20  # the weights lie in the same folder, one tab key away
+
+
+def apply_model(
+    kernel: Kernel, model: Model | None, typed: Collection[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that the model sets, unless they were typed; and the labels that its rows get."""
+    if model is None:
+        return {}, {}
+    if not kernel.plugin.for_model:
+        raise InputError(f"{kernel.name} takes no model: its plugin has no for_model")
+    fields = {field.name: field for field in case_fields(kernel.plugin.case)}
+    mapped = {name: value for name, value in kernel.plugin.for_model(model).items() if name not in typed}
+    try:
+        settings = {name: fields[name].parse(format_value(value)) for name, value in mapped.items()}
+    except InputError as error:
+        raise InputError(f"with {model.name}, {error}; give that option yourself") from None
+    return settings, {"model": model.name, "model_fields": list(settings)}
+
+
+def find_models(texts: Collection[str]) -> list[Model]:
+    """From an option that may be repeated, or hold a list."""
+    pieces = [p for text in texts for p in ([text] if Path(text).expanduser().exists() else split_list(text))]
+    models = list(dict.fromkeys(map(find_model, pieces)))
+    names = [model.name for model in models]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--model names two different models {twice[0]!r}: rename one's file or folder")
+    return models
+
+
+def find_model(text: str) -> Model:
+    """By name, or by the path of a config.json or of its folder."""
+    try:
+        return MODELS[match_name("model", text, MODELS)]
+    except InputError as unknown:
+        path = Path(text.strip()).expanduser()
+        if not text.strip() or not (path.exists() or "/" in text or path.suffix.lower() == ".json"):
+            raise InputError(f"{unknown}, or the path of a config.json") from None
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        if path.stat().st_size > _LARGEST_CONFIG:
+            raise ValueError("it is too large to be a config.json")
+        return _from_config(_name_of(path), json.loads(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"--model: cannot read {str(path)!r}: {error.strerror}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"--model: {str(path)!r} is not valid JSON: {error}") from error
+    except ValueError as error:
+        raise InputError(f"--model: {str(path)!r}: {error}") from error
+
+
+def _name_of(path: Path) -> str:
+    if path.name.lower() != "config.json":
+        return path.stem
+    folder = path.parent.resolve()
+    # In the hub's cache, the folder is models--OWNER--NAME/snapshots/COMMIT.
+    return folder.parents[1].name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
+
+
+def _from_config(name: str, config: Any) -> Model:
+    if not isinstance(config, dict):
+        raise ValueError("it must hold one JSON object")
+    if isinstance(config.get("text_config"), dict):  # the language part of a multimodal model
+        config = config | {key: value for key, value in config["text_config"].items() if value is not None}
+    heads, hidden = _size(config, *_HEADS), _size(config, "hidden_size", "n_embd", "d_model", "dim")
+    if heads is None or hidden is None:
+        raise ValueError(f"it has no {'num_attention_heads' if heads is None else 'hidden_size'}")
+    head_dim = _size(config, "head_dim", "v_head_dim", "d_kv")
+    if head_dim is None and hidden % heads:
+        raise ValueError(f"it has no head_dim, and its {heads} heads do not divide hidden_size {hidden}")
+    kv_heads = _size(config, "num_key_value_heads", "num_kv_heads", "n_kv_heads") or heads
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        kv_heads = 1
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads is {kv_heads}, which does not divide its {heads} heads")
+    return Model(
+        name,
+        hidden,
+        _size(config, "intermediate_size", "n_inner", "ffn_dim", "d_ff") or 4 * hidden,
+        _size(config, "vocab_size") or DEFAULT_MODEL.vocabulary,
+        heads,
+        kv_heads,
+        _size(config, "max_position_embeddings", "n_positions", "max_seq_len") or DEFAULT_MODEL.positions,
+        head_dim or hidden // heads,
+        short_dtype(str(config.get("dtype") or config.get("torch_dtype") or DEFAULT_MODEL.dtype)),
+    )
+
+
+def _size(config: Mapping[str, Any], *keys: str) -> int | None:
+    """Under the first of these keys that is set. Model families name one size differently."""
+    key = next((key for key in keys if config.get(key) is not None), None)
+    if key is None:
+        return None
+    value = config[key]
+    if type(value) not in (int, float) or not value >= 1 or value % 1:
+        raise ValueError(f"{key} is {json.dumps(value)}, but must be a positive whole number")
+    return int(value)

@@ -1,0 +1,110 @@
+"""A stage's providers, ready to call, and the statuses that stop one from being called or trusted."""
+
+import functools
+import importlib.util
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from kcli.api import Inputs, Provider, Stage, Unsupported, Wrong
+from kcli.core.errors import one_line
+from kcli.core.machine import interpreting, is_out_of_memory
+from kcli.core.statuses import Role, Status
+
+log = logging.getLogger(__name__)
+
+
+class Failure(Exception):
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class DeviceLost(Exception):
+    """After a fault such as an illegal memory access, CUDA refuses all further work in the process."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One provider, or one of its paths."""
+
+    name: str
+    provider: Provider
+    role: Role
+    path: str | None = None
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., Any]:
+        if self.provider.compile:
+            return torch.compile(self.provider.run, dynamic=False, fullgraph=True)
+        return self.provider.run
+
+    def bind(self, inputs: Inputs) -> Callable[[], Any]:
+        prepare = self.provider.prepare
+        return functools.partial(self._run, **(prepare(**inputs) if prepare else inputs))
+
+    def require_available(self, device: torch.device) -> None:
+        module = self.provider.requires
+        if module and importlib.util.find_spec(module) is None:
+            raise Failure("missing", f"{module} is not installed")
+        if self.provider.gpu_only and (device.type != "cuda" or interpreting()):
+            raise Failure("skipped", "needs a GPU")
+
+
+def contenders(stage: Stage[Any], names: Sequence[str] = ()) -> list[Contender]:
+    """Those of the stage's providers that are named, or all of them."""
+    found = []
+    for position, (name, entry) in enumerate(stage.providers.items()):
+        if names and name not in names:
+            continue
+        paths = entry.items() if isinstance(entry, Mapping) else [(None, entry)]
+        for path, given in paths:
+            provider = given if isinstance(given, Provider) else Provider(given)
+            role: Role = "floor" if provider.floor else "peer" if position else "kernel"
+            found.append(Contender(name, provider, role, path))
+    return found
+
+
+def forget_compiled(entrants: Sequence[Contender]) -> None:
+    """Left alone, torch.compile meets new shapes by turning dynamic, and at last eager."""
+    if any(contender.provider.compile for contender in entrants):
+        torch.compiler.reset()
+
+
+@contextmanager
+def as_failure(device: torch.device) -> Iterator[None]:
+    """Turn whatever a provider raises into a `Failure`."""
+    try:
+        yield
+    except (Failure, DeviceLost):
+        raise
+    except Unsupported as error:
+        raise Failure("unsupported", str(error)) from None
+    except Wrong as error:
+        raise Failure("wrong", str(error)) from None
+    except (Exception, SystemExit) as error:
+        log.debug("a provider raised", exc_info=True)
+        if device.type == "cuda":
+            try:
+                torch.cuda.synchronize(device)
+            except RuntimeError:
+                raise DeviceLost(f"the GPU takes no more work after {one_line(error)}") from error
+        if is_out_of_memory(error):
+            raise Failure("oom", "ran out of memory") from None
+        raise Failure("crashed", one_line(error)) from None
+
+
+@contextmanager
+def without_interpreter(contender: Contender, reason: str) -> Iterator[None]:
+    """Skip a provider that would run in the interpreter, whether or not it says that it uses Triton."""
+    if interpreting() and contender.provider.triton:
+        raise Failure("skipped", reason)
+    with mock.patch(
+        "triton.runtime.interpreter.InterpretedFunction.run", side_effect=Failure("skipped", reason)
+    ):
+        yield

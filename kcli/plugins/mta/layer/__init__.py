@@ -1,0 +1,70 @@
+"""The `mta-attention` plugin."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from kcli import references
+from kcli.api import Doubling, Plugin, Provider
+from kcli.kernels import mta_attention
+from kcli.plugins.common import attention_sizes
+from kcli.plugins.mta.layer import case, inputs, mutants
+from kcli.references.mta.layer import attend, logits_of
+
+_ROUNDED = "keeps its scores in the case's dtype, not in fp32"
+
+
+def _pytorch(
+    q: Tensor, k: Tensor, v: Tensor, pre_conv: Tensor | None, pre_mix: Tensor | None, **later: Tensor | None
+) -> Tensor:
+    """As one would write it for speed. Where the scores are large, it is wrong in 16 bits."""
+    return attend(logits_of(q, k, pre_conv, pre_mix), v, **later)
+
+
+def _pytorch_with_fp32_scores(q: Tensor, k: Tensor, **rest: Any) -> Tensor:
+    return _pytorch(q.float(), k.float(), **rest)
+
+
+def _peer(*, compile: bool) -> dict[str, Provider]:
+    """Where rounded scores fail the check, the other path still gives a time to race."""
+    return {
+        "rounded-scores": Provider(_pytorch, note=_ROUNDED, compile=compile),
+        "fp32-scores": Provider(_pytorch_with_fp32_scores, compile=compile),
+    }
+
+
+def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
+    # With a short q, `is_causal` would hide all but the first keys.
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] == k.shape[2], enable_gqa=True)
+
+
+plugin = Plugin(
+    summary="the whole multi-token attention from q, k and v: convolutions and head mixes",
+    case=case.Case,
+    inputs=inputs.inputs,
+    gradients=("q", "k", "v", *case.WEIGHTS),
+    reference=references.mta_attention,
+    providers={
+        "kcli": Provider(mta_attention, triton=True),
+        "eager": _peer(compile=False),
+        "torch.compile": _peer(compile=True),
+        "sdpa": Provider(_ordinary_attention, floor=True, note="ordinary attention: no convolution or mix"),
+    },
+    part=inputs.part,
+    mutants=mutants.MUTANTS,
+    bytes_moved=case.bytes_moved,
+    backward_bytes_moved=case.backward_bytes_moved,
+    flops=case.flops,
+    backward_flops=lambda shape: 2 * case.flops(shape),
+    verify_cases=case.VERIFY_CASES,
+    full_cases=case.FULL_CASES,
+    bench_cases=case.BENCH_CASES,
+    cpu_bench_cases=case.CPU_BENCH_CASES,
+    length_axis="seq_len",
+    batch_axis="batch",
+    quadratic=True,  # for the peers
+    for_model=attention_sizes,
+    sweep={"seq_len": Doubling(512, 4096)},
+    cpu_sweep={"batch": [1], "seq_len": Doubling(32, 128)},
+)

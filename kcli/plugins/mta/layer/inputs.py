@@ -1,0 +1,69 @@
+"""Drawing a case's tensors, and cutting a large case down to what is checked."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcli.api import Inputs, Part, slice_of_wider, to_torch
+from kcli.plugins.common import GRAIN
+from kcli.plugins.mta.layer.case import WEIGHTS, Case
+from kcli.references import mta_attention
+
+_WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 27, "cpu": 1 << 22}
+_LEAST_CHECKED_ROWS = 16
+# Rounding such scores to 16 bits is far outside the rule. In fp32 they would only blur the yardstick.
+_OFFSETS = {"fp16": 256, "bf16": 256, "fp32": 2}
+
+
+def inputs(case: Case, device: torch.device) -> Inputs:
+    q, k, v = (
+        torch.randn(case.batch, heads, length, case.head_dim, dtype=to_torch(case.dtype), device=device)
+        for heads, length in ((case.heads, case.rows), *2 * [(case.key_heads, case.seq_len)])
+    )
+    if case.pattern == "peaked":
+        q *= 4
+    elif case.pattern == "planted":
+        q[..., 0] = 2 * case.head_dim**0.25
+        for keys in (slice(0, None, GRAIN), slice(GRAIN - 1, None, GRAIN), -1):
+            k[:, :, keys, 0] = 2 * case.head_dim**0.25
+    elif case.pattern == "offset":
+        q[..., 0], k[..., 0] = _OFFSETS[case.dtype] * case.head_dim**0.5, 1
+    tensors = {"q": q, "k": k, "v": v}
+    if case.layout == "projected":
+        tensors = {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in tensors.items()}
+    elif case.layout == "sliced":
+        tensors = {name: slice_of_wider(x, 1) for name, x in tensors.items()}
+    return tensors | {name: _weight(name, case).to(q) if getattr(case, name) else None for name in WEIGHTS}
+
+
+def _weight(name: str, case: Case) -> Tensor:
+    """The identity that training starts from, plus noise of half its norm, so that every entry counts."""
+    if name.endswith("mix"):
+        weight = torch.eye(case.heads)
+    else:
+        weight = torch.zeros(case.heads, 1, *case.kernel)
+        weight[:, 0, -1, case.kernel[1] // 2] = 1
+    noise = torch.randn_like(weight) * 0.5 / math.sqrt(weight[0].numel())
+    if name == "pre_conv" and case.pattern == "offset":
+        # Or the keys at a row's ends, which lose taps, would take all or nothing.
+        noise /= _OFFSETS[case.dtype]
+    return weight + noise
+
+
+def part(case: Case, given: Inputs) -> Part | None:
+    """The last sequence's last rows, which are the longest and lie at the highest addresses."""
+    rows = _WHOLE_CHECK_ELEMENTS[given["q"].device.type] // (case.heads * case.seq_len)
+    if rows >= case.batch * case.rows:
+        return None
+    rows = min(max(rows, _LEAST_CHECKED_ROWS), case.rows)
+    last = slice(-1, None)
+    checked, read = ((last, slice(None), slice(-count, None)) for count in (rows, rows + case.context))
+
+    def last_rows(**inputs: Any) -> Tensor:
+        return mta_attention(**inputs)[checked]
+
+    index = {"q": read, "k": last, "v": last}
+    piece = given | {name: given[name][where] for name, where in index.items()}
+    return Part(f"the last sequence's last {rows} rows", piece, index | {"out": checked}, last_rows)

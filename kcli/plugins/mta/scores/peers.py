@@ -1,0 +1,58 @@
+"""Other implementations of multi-token attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kcli.api import Provider, Unsupported
+from kcli.references.mta.scores import causal_sparsemax, future_keys
+
+
+def _pytorch(
+    scores: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: tuple[int, int],
+    groups: int,
+    causal_conv: bool,
+    stride: int | tuple[int, int] = 1,
+    dilation: int | tuple[int, int] = 1,
+    sparse: bool = False,
+) -> Tensor:
+    """As one would write it for speed: the reference also pays for a padded copy and for rows of −inf."""
+    if sparse:
+        probs = causal_sparsemax(scores)
+    else:
+        probs = scores.masked_fill(future_keys(scores), -torch.inf).softmax(-1)
+    reach = (weight.shape[2] - 1) * (dilation if isinstance(dilation, int) else dilation[0])
+    if causal_conv and padding[0] > reach:
+        probs = F.pad(probs, (0, 0, 0, 2 * (padding[0] - reach)))
+    mixed = F.conv2d(
+        probs, weight, bias, stride, (reach if causal_conv else padding[0], padding[1]), dilation, groups
+    )
+    mixed = mixed[:, :, : mixed.shape[3]]
+    return mixed.masked_fill(future_keys(mixed), 0)
+
+
+def _liger(scores: Tensor, weight: Tensor, bias: Tensor | None, causal_conv: bool, **options: Any) -> Tensor:
+    from liger_kernel.transformers.functional import liger_multi_token_attention
+
+    if not causal_conv:
+        raise Unsupported("since 0.8.7 its convolution is always causal")
+    if options.get("sparse") and scores.dtype != torch.float32:
+        raise Unsupported("its sparsemax takes only fp32")
+    out: Tensor = liger_multi_token_attention(scores, weight, bias, **options)
+    return out
+
+
+def _without_empty_rows(**inputs: Tensor) -> dict[str, Tensor]:
+    if inputs["scores"].isneginf().any():
+        raise Unsupported("a row of −inf gives it NaN")
+    return inputs
+
+
+EAGER = Provider(_pytorch, _without_empty_rows)
+COMPILED = Provider(_pytorch, _without_empty_rows, compile=True)
+LIGER = Provider(_liger, _without_empty_rows, requires="liger_kernel", gpu_only=True)

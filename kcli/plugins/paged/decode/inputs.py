@@ -1,0 +1,135 @@
+"""Drawing a decoding case's tensors, and cutting a large case down to what is checked."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from kcli.api import Inputs, Part, to_torch
+from kcli.plugins.common import GRAIN, all_sliced
+from kcli.plugins.paged.decode.case import Case, sequence_lengths
+
+_SPARE_PAGES = 2
+_FP8_SCALES = {"k": 0.25, "v": 0.5}  # powers of two, so that the truth need not round what is appended
+_WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 28, "cpu": 1 << 23}
+
+
+def inputs(case: Case, device: torch.device) -> Inputs:
+    tensors = draw_tensors(case, sequence_lengths(case).to(device))
+    options: Inputs = {"scale": case.scale, "return_lse": case.return_lse}
+    options |= {"window_left": case.window_left, "softcap": case.softcap, "interface": case.interface}
+    options |= dict.fromkeys(("alibi_slopes", "sinks", "k_scale", "v_scale"))
+    if case.alibi:
+        tensors["alibi_slopes"] = torch.logspace(-8 / case.heads, -8, case.heads, base=2, device=device)
+    if case.sinks:  # each about as heavy as all of a sequence's keys together
+        tensors["sinks"] = torch.randn(case.heads, device=device) + math.log(case.kv_len)
+    if case.kv_dtype:
+        for name, scale in _FP8_SCALES.items():
+            tensors[f"{name}_cache"] = (tensors[f"{name}_cache"] / scale).to(to_torch(case.kv_dtype))
+            options[f"{name}_scale"] = scale
+    if case.append:
+        tensors |= {name: _take_new_tokens(case, tensors, name) for name in "kv"}
+    if case.out:
+        tensors["out"] = torch.zeros_like(tensors["q"])
+    return options | laid_out(tensors, case.layout)
+
+
+def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str) -> Tensor:
+    """Out of the cache, which is left with NaN there, so that any token that is not appended shows."""
+    q, cache, seq_lens = tensors["q"], tensors[f"{name}_cache"], tensors["seq_lens"]
+    position = seq_lens[:, None] + torch.arange(-case.new_tokens, 0, device=q.device)
+    sequence, token = (position >= 0).nonzero().T
+    position = position[sequence, token]
+    page, slot = tensors["block_tables"][sequence, position // case.page_size], position % case.page_size
+    new = q.new_full((case.batch, case.new_tokens, case.key_heads, case.head_dim), math.nan)
+    new[sequence, token] = cache[page, :, slot].to(q.dtype) * (_FP8_SCALES[name] if case.kv_dtype else 1)
+    cache[page, :, slot] = cache.new_full((), math.nan)
+    return new.squeeze(1)
+
+
+def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
+    """Pages are shuffled, the table is padded with −1, and every slot without a visible token holds NaN."""
+    dtype, device, page_size = to_torch(case.dtype), seq_lens.device, case.page_size
+    width = math.ceil(case.kv_len / page_size)
+    position = torch.arange(width * page_size, device=device).view(width, page_size)
+    holds_token = position < seq_lens[:, None, None]  # [B, width, S]
+    in_use = holds_token[..., 0]
+    pages = int(in_use.sum()) + _SPARE_PAGES
+    page_ids = torch.randperm(pages, device=device)[_SPARE_PAGES:]
+    block_tables = torch.full_like(in_use, -1, dtype=torch.int32).masked_scatter(in_use, page_ids.int())
+
+    q = torch.randn(len(seq_lens), case.new_tokens, case.heads, case.head_dim, dtype=dtype, device=device)
+    cache_shape = (pages, case.key_heads, page_size, case.head_dim)
+    k_cache, v_cache = (torch.randn(cache_shape, dtype=dtype, device=device) for _ in "kv")
+    if case.pattern == "peaked":
+        q *= 6
+    if case.pattern == "planted":
+        # Each head listens to one of the first channels, in which the keys carry a bonus for its score.
+        channels = min(case.heads, math.ceil(case.head_dim / 2))
+        listens = one_hot(torch.arange(case.heads, device=device) % channels, channels)
+        q[..., :channels] = listens * 2 / (case.scale or case.head_dim**-0.5)
+        dominant = _dominant_keys(position, seq_lens, channels)[in_use]
+        k_cache[page_ids, :, :, :channels] = dominant[:, None].to(dtype) * (math.log(case.kv_len) + 1) / 2
+    if case.window_left is not None:
+        holds_token = holds_token & (position >= seq_lens[:, None, None] - case.new_tokens - case.window_left)
+    empty = torch.ones(pages, page_size, dtype=torch.bool, device=device)
+    empty[page_ids] = ~holds_token[in_use]
+    for cache in (k_cache, v_cache):
+        cache.masked_fill_(empty[:, None, :, None], math.nan)
+
+    return {
+        "q": q.squeeze(1),
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "seq_lens": seq_lens.int(),
+        "block_tables": block_tables,
+    }
+
+
+def _dominant_keys(position: Tensor, seq_lens: Tensor, channels: int) -> Tensor:
+    """[B, width, S, channels]: both ends in all channels; boundaries dealt out, so that each weighs much."""
+    on_boundary = ((position + 1) % position.shape[1] <= 1) | ((position + 1) % GRAIN <= 1)
+    dealt = one_hot(on_boundary.flatten().cumsum(0).view_as(position) % channels, channels).bool()
+    at_end = (position == 0) | (position == seq_lens[:, None, None] - 1)
+    return at_end[..., None] | (dealt & on_boundary[..., None])
+
+
+def laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
+    if layout == "transposed-q":
+        return tensors | {"q": tensors["q"].movedim(-2, 0).contiguous().movedim(0, -2)}
+    if layout == "token-major":
+        caches = ("k_cache", "v_cache")
+        return tensors | {name: tensors[name].transpose(1, 2).contiguous().transpose(1, 2) for name in caches}
+    if layout == "sliced":
+        return all_sliced(tensors)
+    return tensors
+
+
+def part(case: Case, given: Inputs) -> Part | None:
+    """The first, middle and last sequences, in the first and last KV heads."""
+    device = given["q"].device
+    padded_elements = case.batch * case.kv_len * case.key_heads * case.head_dim
+    if padded_elements <= _WHOLE_CHECK_ELEMENTS[device.type]:
+        return None
+    chosen_sequences = sorted({0, case.batch // 2, case.batch - 1})
+    chosen_kv_heads = sorted({0, case.key_heads - 1})
+    sequences = torch.tensor(chosen_sequences, device=device)
+    kv_heads = torch.tensor(chosen_kv_heads, device=device)
+    heads = torch.arange(case.heads, device=device).view(case.key_heads, -1)[kv_heads].flatten()
+    table = given["block_tables"][sequences]
+    piece = {
+        "q": given["q"][sequences][..., heads, :],
+        "k_cache": given["k_cache"][table.reshape(-1, 1), kv_heads],
+        "v_cache": given["v_cache"][table.reshape(-1, 1), kv_heads],
+        "seq_lens": given["seq_lens"][sequences],
+        "block_tables": torch.arange(table.numel(), device=device).view_as(table),
+    }
+    piece |= {name: given[name][heads] for name in ("alibi_slopes", "sinks") if given.get(name) is not None}
+    piece |= {name: given[name][sequences][..., kv_heads, :] for name in "kv" if name in given}
+    tokens = torch.arange(case.new_tokens, device=device)
+    index = {
+        "out": torch.meshgrid(sequences, *[tokens] * (case.new_tokens > 1), heads, indexing="ij"),
+        "lse": (heads[:, None], (sequences[:, None] * case.new_tokens + tokens).flatten()),
+    }
+    return Part(f"sequences {chosen_sequences} in KV heads {chosen_kv_heads}", given | piece, index)

@@ -1,0 +1,61 @@
+"""Mistakes that decoders make, for `verify --audit`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from kcli.api import with_changed_input
+from kcli.plugins.paged.decode.calls import reference
+
+
+def dropping_key(position: int) -> Callable[..., Any]:
+    def mutant(q: Tensor, k_cache: Tensor, v_cache: Tensor, block_tables: Tensor, **rest: Any) -> Any:
+        # As pages of one token, so that the table can hide a single key.
+        page_size = k_cache.shape[2]
+        k_cache, v_cache = (cache.transpose(1, 2).flatten(0, 1)[:, :, None] for cache in (k_cache, v_cache))
+        table = (block_tables[..., None] * page_size + block_tables.new_tensor(range(page_size))).flatten(1)
+        table[:, position : position + 1] = -1
+        return reference(q=q, k_cache=k_cache, v_cache=v_cache, block_tables=table, **rest)
+
+    return mutant
+
+
+def _lse_in_base_2(**inputs: Any) -> Any:
+    result = reference(**inputs)
+    return (result[0], result[1] / math.log(2)) if inputs["return_lse"] else result
+
+
+def _misreading(name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:
+    """In the cases that have this input."""
+    changed = with_changed_input(reference, name, change)
+    return lambda **inputs: (reference if inputs.get(name) is None else changed)(**inputs)
+
+
+def _queries_in_reverse(q: Tensor, **rest: Any) -> Any:
+    if q.ndim == 3:
+        return reference(q=q, **rest)
+    out, lse = reference(q=q.flip(1), **rest | {"return_lse": True})
+    out, lse = out.flip(1), lse.unflatten(1, q.shape[:2]).flip(2).flatten(1)
+    return (out, lse) if rest["return_lse"] else out
+
+
+MUTANTS: dict[str, Callable[..., Any]] = {
+    "dropped last token": _misreading("seq_lens", lambda lengths: lengths - 1),
+    "dropped first token": dropping_key(0),
+    "dropped key at a split's start": dropping_key(512),
+    "one token too many": _misreading("seq_lens", lambda lengths: lengths + 1),
+    "plain mean of V": _misreading("q", lambda q: q * 0),
+    "values of another KV head": _misreading("v_cache", lambda cache: cache.roll(1, dims=1)),
+    "given scale ignored": _misreading("scale", lambda scale: None),
+    "log-sum-exp in base 2": _lse_in_base_2,
+    "new tokens at each other's positions": _queries_in_reverse,
+    "window one key short": _misreading("window_left", lambda window: window - 1),
+    "soft cap ignored": _misreading("softcap", lambda cap: None),
+    "slopes of another head": _misreading("alibi_slopes", lambda slopes: slopes.roll(1)),
+    "sinks taken as base 2": _misreading("sinks", lambda sinks: sinks * math.log(2)),
+    "K's scale ignored": _misreading("k_scale", lambda scale: None),
+    "V's scale ignored": _misreading("v_scale", lambda scale: None),
+    "appended values of another KV head": _misreading("v", lambda v: v.roll(1, dims=-2)),
+}

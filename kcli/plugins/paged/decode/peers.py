@@ -1,0 +1,135 @@
+"""Other decoders. Planning and copying happen in `prepare`, which is not timed."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from kcli.api import Inputs, Provider, Unsupported, require_one_of
+from kcli.plugins.paged.decode.calls import call, prepare_reference
+from kcli.references.paged.decode import unpage
+
+_NOT_COMPARED = {
+    "window_left": "a window",
+    "softcap": "a soft cap",
+    "alibi_slopes": "ALiBi",
+    "sinks": "sinks",
+    "k": "appending",
+    "k_scale": "an fp8 cache",
+}
+_COMMON = ("q", "k_cache", "v_cache", "seq_lens", "block_tables", "prefix_len")
+
+
+def _refuse_buffer(inputs: Inputs) -> None:
+    if inputs.get("out") is not None:
+        raise Unsupported("it takes no output buffer")
+
+
+def _prepare_eager(**inputs: Any) -> Inputs:
+    _refuse_buffer(inputs)
+    return prepare_reference(**inputs)
+
+
+def for_peer(prepare: Callable[..., Inputs], *options: str) -> Callable[..., Inputs]:
+    """It gets a case's tensors, the scale, and those `options` that the case uses.
+
+    Peers do not promise to ignore NaN in a page's unused slots, so those are zeroed for them.
+    """
+
+    def wrapped(return_lse: bool, scale: float | None, **inputs: Any) -> Inputs:
+        _refuse_buffer(inputs)
+        if return_lse:
+            raise Unsupported("its log-sum-exp is not compared")
+        for name, feature in _NOT_COMPARED.items():
+            if inputs.get(name) is not None and name not in options:
+                raise Unsupported(f"it is not compared with {feature}")
+        inputs = {name: inputs[name] for name in (*_COMMON, *options) if inputs.get(name) is not None}
+        if (inputs["seq_lens"] % inputs["k_cache"].shape[2]).any():
+            for name in ("k_cache", "v_cache"):
+                inputs[name] = inputs[name].to(inputs["q"].dtype).nan_to_num().to(inputs[name].dtype)
+        return prepare(**inputs, scale=inputs["q"].shape[-1] ** -0.5 if scale is None else scale)
+
+    return wrapped
+
+
+def require_one_token(q: Tensor) -> None:
+    if q.ndim == 4:
+        raise Unsupported("it is not compared with several new tokens")
+
+
+@for_peer
+def _prepare_sdpa(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float
+) -> Inputs:
+    require_one_token(q)
+    longest = int(seq_lens.max())
+    visible = torch.arange(longest, device=q.device) < seq_lens[:, None]
+    if not seq_lens.all():
+        raise Unsupported("a sequence is empty")
+    key, value = (
+        unpage(cache, block_tables)[:, :, :longest].nan_to_num().contiguous() for cache in (k_cache, v_cache)
+    )
+    mask = None if visible.all() else visible[:, None, None]
+    return {
+        "query": q[:, :, None].contiguous(),
+        "key": key,
+        "value": value,
+        "attn_mask": mask,
+        "scale": scale,
+    }
+
+
+def _sdpa(**arguments: Any) -> Tensor:
+    return scaled_dot_product_attention(**arguments, enable_gqa=True).squeeze(2)
+
+
+def _sdpa_cudnn(**arguments: Any) -> Tensor:
+    require_one_of("the dtype", arguments["query"].dtype, (torch.float16, torch.bfloat16))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return _sdpa(**arguments)
+
+
+@functools.cache
+def _colossalai_decoder() -> Any:
+    """Its kernel's file needs only Triton, while importing the package needs an older torch and much else."""
+    package = importlib.util.find_spec("colossalai")
+    assert package and package.submodule_search_locations
+    path = Path(package.submodule_search_locations[0], "kernel", "triton", "flash_decoding.py")
+    spec = importlib.util.spec_from_file_location("colossalai_flash_decoding", path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.flash_decoding_attention
+
+
+@for_peer
+def _prepare_colossalai(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float
+) -> Inputs:
+    require_one_token(q)
+    (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
+    require_one_of("the head size", head_dim, (32, 64, 128, 256))
+    require_one_of("the page size", page_size, (16, 32, 64, 128))
+    if not seq_lens.all():
+        raise Unsupported("a sequence is empty")
+    decode = functools.partial(
+        _colossalai_decoder(), q, k_cache, v_cache, seq_lens, block_tables, page_size, int(seq_lens.max()),
+        sm_scale=scale, kv_group_num=heads // kv_heads,
+    )  # fmt: skip
+    return {"function": lambda: decode().view(q.shape)}
+
+
+_UNPAGED = "on an unpaged copy, whose making is not timed"
+
+EAGER = Provider(call, _prepare_eager)
+SDPA = {
+    "default": Provider(_sdpa, _prepare_sdpa, note=_UNPAGED),
+    "cudnn": Provider(_sdpa_cudnn, _prepare_sdpa, note=_UNPAGED, gpu_only=True),
+}
+COLOSSALAI = Provider(call, _prepare_colossalai, requires="colossalai", gpu_only=True)

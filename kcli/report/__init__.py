@@ -1,0 +1,1 @@
+"""Tables, the Markdown page and plots, from rows and checks."""

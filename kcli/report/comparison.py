@@ -1,0 +1,104 @@
+"""A comparison as tables: a summary, and then each kernel's cases."""
+
+import json
+from typing import Any
+
+import polars as pl
+
+from kcli.cli.output import Section
+from kcli.core.spelling import describe
+from kcli.report.cells import grouped, number, tally, words
+from kcli.report.timings import split_fields, with_model
+from kcli.results.compare import REGRESSIONS, VERDICTS, Comparison
+
+_MOST_LINES = 400  # about what a pull request's comment holds
+_SUMMARY = ("kernel", "provider", "regressions", "faster", "same", "unclear", "mean\nchange")
+
+
+def comparison_sections(title: str, found: Comparison, percent: float) -> list[Section]:
+    gravity = pl.col("verdict").cast(pl.Enum(VERDICTS))
+    judged = (
+        found.pairs.filter("judged").with_row_index("order").sort(gravity, "ratio", descending=[False, True])
+    )
+    notes = [
+        f"Same: within {percent:g}% throughout the interval. Slower or faster: beyond it, and by more than "
+        "two runs can drift."
+    ]
+    if len(peers := found.pairs.filter(~pl.col("judged")).sort(gravity)):
+        drift = peers.select(pl.col("ratio").median()).item()
+        notes.append(
+            words(
+                f"The peers are not judged: {tally(peers['verdict'])}.",
+                drift and f"Their median change, {drift - 1:+.1%}, shows how far the machine drifted.",
+            )
+        )
+    if moved := len(judged.filter(~pl.col("same_card"))):
+        notes.append(
+            f"{moved:,} case(s) ran on another card of the same model, which can differ by a few percent."
+        )
+    if found.only_before or found.only_after:
+        notes.append(
+            f"Not compared: {found.only_before:,} row(s) only before, and {found.only_after:,} only after."
+        )
+    if len(judged) > _MOST_LINES:
+        notes.append(f"Only the {_MOST_LINES} worst are listed; --format csv has all.")
+
+    listed = judged.head(_MOST_LINES).sort("order").to_dicts()
+    groups = grouped(
+        listed, lambda pair: (pair["kernel"], pair["stage"], pair["device"], pair["timing_method"])
+    )
+    summary = Section(f"{title}: {tally(judged['verdict'])}", _SUMMARY, _summary(judged), 2, notes=notes)
+    return [summary, *map(_kernel_section, groups)]
+
+
+def _summary(judged: pl.DataFrame) -> list[Any]:
+    kinds = (REGRESSIONS, ("faster", "fixed"), ("same",), ("unclear",))
+    counts = [pl.col("verdict").is_in(kind).sum().alias(kind[0]) for kind in kinds]
+    totals = judged.group_by("kernel", "provider").agg(*counts, pl.col("ratio").log().mean().exp())
+    return [
+        (kernel, provider, *(f"{count:,}" for count in tallies), _change(ratio))
+        for kernel, provider, *tallies, ratio in totals.sort("kernel", "provider").rows()
+    ]
+
+
+def _change(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio - 1:+.1%}"
+
+
+def _kernel_section(pairs: list[dict[str, Any]]) -> Section:
+    first = pairs[0]
+    cases = [
+        {
+            **with_model(json.loads(pair["case"]), pair["model"]),
+            "mode": pair["mode"],
+            "provider": pair["provider"],
+        }
+        for pair in pairs
+    ]
+    shared, differing = split_fields(cases)
+    # A field is named only where it is not at its commonest value, unless few differ.
+    usual = {name: max(grouped((c.get(name) for c in cases), str), key=len) for name in differing}
+    common = {
+        n: values[0] for n, values in usual.items() if len(differing) > 2 and 2 * len(values) > len(cases)
+    }
+    section = Section(
+        words(first["kernel"], first["stage"], f"on {first['device']}"),
+        ("case", "verdict", "before\nµs", "after\nµs", "change", "interval"),
+        [],
+        2,
+        words(describe(shared), describe(common) and f"and, unless named, {describe(common)}"),
+    )
+    for pair, case in zip(pairs, cases, strict=True):
+        label = (
+            describe({n: case.get(n) for n in differing if n not in common or case.get(n) != common[n]})
+            or "-"
+        )
+        times = [
+            number(pair[f"{side}_us"]) if pair[f"{side}_status"] == "ok" else pair[f"{side}_status"]
+            for side in ("before", "after")
+        ]
+        interval = f"{pair['ratio_low'] - 1:+.1%}…{pair['ratio_high'] - 1:+.1%}" if pair["ratio_low"] else "-"
+        section.rows.append((label, pair["verdict"], *times, _change(pair["ratio"]), interval))
+        if pair["verdict"] == "broken":
+            section.notes.append(f"{label}: {pair['reason']}")
+    return section

@@ -1,0 +1,91 @@
+"""`mta_attention`: the public call, and the checks on its arguments."""
+
+import torch
+from torch import Tensor
+
+from kcli.kernels.mta.layer.operation import attend
+from kcli.kernels.mta.layer.passes import Weights
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, autocast, check_number, check_tensor
+
+MAX_HEADS = 128  # a program holds a row of every head, and their mixes; half as many in fp32
+MAX_HEAD_DIM = 256
+MAX_KEYS = 2_000_000  # a grid's last axis ends at 65,535 tiles of 32
+MAX_CONV_SIZE = 16, 49  # a warp holds a matrix for each row of the weight, over a window of 64 keys
+
+
+def mta_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    pre_conv: Tensor | None = None,
+    pre_mix: Tensor | None = None,
+    post_conv: Tensor | None = None,
+    post_mix: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Causal attention whose scores, and then whose probabilities, are convolved and mixed across heads.
+
+    Args:
+        q: [B, H, queries, D] in fp16, bf16 or fp32, any strides. If it is shorter than k, it holds the last
+            positions: those whose rows you want, after the cq − 1 earlier ones that each convolution reads.
+            The earlier ones' rows lack their own context, so drop them.
+        k, v: [B, Hkv, L, D], where Hkv divides H.
+        pre_conv, post_conv: [H, 1, cq, ck] with an odd ck, before and after the softmax. Row cq − 1 weighs
+            the query's own row, and the others earlier ones.
+        pre_mix, post_mix: [H, H], indexed (out, in), after each convolution.
+        scale: of the scores; 1 / √D if left out.
+
+    Returns q's shape. Gradients go to every tensor, and memory grows linearly in L. Under autocast all
+    tensors take its dtype.
+    """
+    check_tensor("q", q, ("batch", "heads", "queries", "head_dim"), FLOAT_DTYPES)
+    weights = Weights(pre_conv, pre_mix, post_conv, post_mix)
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = (autocast(tensor, dtype) for tensor in (q, k, v))
+        weights = Weights(*(autocast(weight, dtype) for weight in weights))
+    batch, heads, queries, head_dim = q.shape
+    check_sizes(heads, head_dim)
+    if q.dtype == torch.float32 and heads > MAX_HEADS // 2:
+        raise ValueError(f"there are {heads} heads, but fp32 allows {MAX_HEADS // 2}: use fp16 or bf16")
+    like_q = (q.dtype,), q.device
+    check_tensor("k", k, (batch, "kv_heads", "keys", head_dim), *like_q)
+    check_tensor("v", v, k.shape, *like_q)
+    _, kv_heads, keys, _ = k.shape
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads, which does not divide q's {heads}")
+    if keys > MAX_KEYS:
+        raise ValueError(f"k has {keys:,} positions, but must have at most {MAX_KEYS:,}")
+    if queries > keys:
+        raise ValueError(f"q has {queries} positions, but must have at most k's {keys}")
+    for name, conv in (("pre_conv", weights.pre_conv), ("post_conv", weights.post_conv)):
+        if conv is not None:
+            check_tensor(name, conv, (heads, 1, "queries", "keys"), *like_q)
+            check_conv_size(name, conv.shape[2], conv.shape[3])
+    for name, mix in (("pre_mix", weights.pre_mix), ("post_mix", weights.post_mix)):
+        if mix is not None:
+            check_tensor(name, mix, (heads, heads), *like_q)
+    if 0 < queries < keys and queries <= (context := weights.context):
+        raise ValueError(
+            f"q has {queries} of k's {keys} positions, but each row also depends on the {context} queries "
+            f"before it: keep those beside the KV cache, pass q[:, :, -{context + 1}:], and take the last row"
+        )
+    return attend(q, k, v, *weights, head_dim**-0.5 if scale is None else check_number("scale", scale))
+
+
+def check_sizes(heads: int, head_dim: int) -> None:
+    if not 1 <= heads <= MAX_HEADS:
+        raise ValueError(f"there are {heads} heads, but there must be 1 to {MAX_HEADS}")
+    if not 1 <= head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"the head size is {head_dim}, but must be 1 to {MAX_HEAD_DIM}")
+
+
+def check_conv_size(name: str, queries: int, keys: int) -> None:
+    if keys % 2 == 0:
+        raise ValueError(f"{name} is {keys} keys wide, but that must be odd, to centre on a key")
+    if queries == 0:
+        raise ValueError(f"{name} spans 0 queries, but must span at least 1")
+    most_queries, most_keys = MAX_CONV_SIZE
+    if queries > most_queries or keys > most_keys:
+        raise ValueError(f"{name} is {queries} × {keys}, but must be at most {most_queries} × {most_keys}")

@@ -1,0 +1,73 @@
+"""The forward and backward passes, as one differentiable operation."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kcli.kernels.mta.layer import passes
+from kcli.kernels.mta.layer.passes import Weights
+from kcli.kernels.mta.layer.softmax import empty_stats
+from kcli.kernels.runtime.differentiable import Backward, Gradients, differentiable
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pre_conv: Tensor | None,
+    pre_mix: Tensor | None,
+    post_conv: Tensor | None,
+    post_mix: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    return passes.forward(q, k, v, Weights(pre_conv, pre_mix, post_conv, post_mix), scale)
+
+
+def _backward(
+    grad_out: Tensor,
+    stats: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weights: Sequence[Tensor | None],
+    scale: float,
+    needed: Sequence[bool],
+) -> list[Tensor]:
+    return passes.backward(grad_out, q, k, v, stats, Weights(*weights), scale, needed)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], stats: Tensor) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(stats, *tensors)
+
+
+def _gradients(backward: Backward, ctx: Any, grad_out: Tensor) -> Gradients:
+    stats, q, k, v, *weights = ctx.saved_tensors
+    needed = ctx.needs_input_grad[3:7]
+    grads = iter(backward(grad_out, stats, q, k, v, weights, ctx.scale, needed))
+    return tuple(next(grads) if need else None for need in (True, True, True, *needed, False))
+
+
+def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), empty_stats(q)
+
+
+def _backward_shapes(
+    grad_out: Tensor,
+    stats: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weights: Sequence[Tensor],
+    scale: float,
+    needed: Sequence[bool],
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (q, k, v, *itertools.compress(weights, needed))]
+
+
+attend = differentiable(
+    "mta_attention", _forward, _backward,
+    forward_shapes=_forward_shapes, backward_shapes=_backward_shapes, save=_save, gradients=_gradients,
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Multi-token attention on scores."""

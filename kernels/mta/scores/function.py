@@ -1,0 +1,72 @@
+"""`multi_token_attention`: the public call, and the checks on its arguments."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from kcli.kernels.mta.scores.operation import attend
+from kcli.kernels.mta.scores.options import Convolution, check_channels
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, Size, as_pair, autocast, check_flag, check_tensor
+
+
+def multi_token_attention(
+    scores: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    sparse: bool = False,
+    *,
+    causal_conv: bool = True,
+) -> Tensor:
+    """Causal softmax of the scores, a 2-D convolution over (query, key), and zeros above the diagonal.
+
+    Args:
+        scores: [B, C_in, L, L] in fp16, bf16 or fp32, any strides. Values above the diagonal are not used.
+        weight: [C_out, C_in / groups, Kh, Kw], in the scores' dtype.
+        bias: [C_out].
+        stride, padding, dilation: one size, or (query axis, key axis). The output, [B, C_out, L', L'], must
+            be square.
+        sparse: sparsemax in place of softmax.
+        causal_conv: moves the query axis's padding, so that no row reads a later query. False keeps plain
+            padding, with which a language model can see its next token.
+
+    Gradients go to scores, weight and bias. Under autocast the convolution and the output take its dtype.
+    """
+    check_tensor("scores", scores, ("batch", "channels", "L", "L"), FLOAT_DTYPES)
+    _, in_channels, length, keys = scores.shape
+    dtype, device = (scores.dtype,), scores.device
+    if torch.is_autocast_enabled("cuda" if scores.is_cuda else "cpu"):
+        dtype = (torch.get_autocast_dtype(device.type),)
+        weight, bias = autocast(weight, *dtype), autocast(bias, *dtype)
+    check_tensor("weight", weight, ("C_out", "C_in / groups", "Kh", "Kw"), dtype, device)
+    out_channels, group_channels, kernel_rows, kernel_cols = weight.shape
+    if bias is not None:
+        check_tensor("bias", bias, (out_channels,), dtype, device)
+    if length != keys or length == 0:
+        raise ValueError(f"scores has {length} queries and {keys} keys, but must be square and not empty")
+    if weight.numel() == 0:
+        raise ValueError(f"weight has shape {list(weight.shape)}, but must not be empty")
+    check_channels(in_channels, out_channels, groups)
+    if group_channels * groups != in_channels:
+        raise ValueError(
+            f"weight takes {group_channels} channels a group, but scores has {in_channels // groups}"
+        )
+
+    strides, dilations = as_pair("stride", stride, least=1), as_pair("dilation", dilation, least=1)
+    pad_rows, pad_cols = as_pair("padding", padding, least=0)
+    reach_rows, reach_cols = (kernel_rows - 1) * dilations[0], (kernel_cols - 1) * dilations[1]
+    out_rows = (length + 2 * pad_rows - reach_rows - 1) // strides[0] + 1
+    out_cols = (length + 2 * pad_cols - reach_cols - 1) // strides[1] + 1
+    if out_rows != out_cols or out_rows < 1:
+        raise ValueError(
+            f"a {kernel_rows}x{kernel_cols} weight with stride {stride}, padding {padding} and dilation "
+            f"{dilation} at L {length} gives a {max(out_rows, 0)}x{max(out_cols, 0)} output, "
+            "but it must be square and not empty"
+        )
+    top = reach_rows if check_flag("causal_conv", causal_conv) else pad_rows
+    conv = Convolution(top, pad_cols, *strides, *dilations, operator.index(groups), out_rows)
+    return attend(scores, weight, bias, list(conv), bool(sparse))

@@ -1,0 +1,193 @@
+"""Loading tiles of a causal matrix [B, C, L, L], plain, as probabilities or shifted, and storing them.
+
+A strided convolution is computed as a plain one. Its output is thought of as spread over the plain one's
+positions, `SPACING` apart: stores skip the gaps, and loads find zeros there.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kcli.kernels.common.numerics import exp
+from kcli.kernels.mta.scores.fragments import RUN
+from kcli.kernels.runtime.device import INTERPRETING
+
+_INTERPRETING = tl.constexpr(INTERPRETING)
+STAGES = 1  # for kernels that call `load_shifted`: pipelining would fetch each overlapping tile in full
+
+
+def is_narrow(*lengths: int) -> bool:
+    """Triton widens loads only where lengths and strides are multiples of 16."""
+    return any(length % 16 for length in lengths)
+
+
+class Matrix(NamedTuple):
+    pointer: tl.tensor
+    strides: tl.tuple
+    length: tl.tensor
+
+
+class Rows(NamedTuple):
+    """Some rows of a causal matrix, from any of its channels."""
+
+    pointers: tl.tensor  # to column 0
+    last: tl.tensor  # the last visible column, which is the row's index, or −1 for a row that is not there
+    end: tl.tensor  # of the columns to load: a mask that changes only between runs keeps a load wide
+    length: tl.tensor
+    stride_col: tl.tensor
+
+
+@triton.jit
+def open_rows(
+    matrix: Matrix, batch: tl.tensor, channels: tl.tensor, rows: tl.tensor, SPACING: tl.constexpr = 1
+) -> Rows:
+    """A row outside the matrix reads as empty, and is not written."""
+    matrix_ptr, strides, length = matrix
+    rows = _unspread(rows, SPACING)
+    matrix_ptr += batch.to(tl.int64) * strides[0]
+    pointers = matrix_ptr + channels.to(tl.int64) * strides[1] + rows.to(tl.int64) * strides[2]
+    last = tl.where((rows >= 0) & (rows < length), rows, -1)
+    return Rows(pointers, last, tl.minimum((last + RUN) // RUN * RUN, length), length, strides[3])
+
+
+@triton.jit
+def _unspread(positions: tl.tensor, SPACING: tl.constexpr) -> tl.tensor:
+    if SPACING > 1:
+        positions = tl.where(positions % SPACING == 0, positions // SPACING, -1)
+    return positions
+
+
+@triton.jit
+def load_causal(
+    rows: Rows, cols: tl.tensor, FILL: tl.constexpr, NARROW: tl.constexpr = False, SHIFT: tl.constexpr = 0
+) -> tl.tensor:
+    """fp32 values at cols + SHIFT, with FILL above the diagonal and outside the matrix.
+
+    NARROW is for a tile [slots, RUN] whose rows are not aligned, and so load element by element.
+    """
+    pointers = (
+        rows.pointers + cols.to(tl.int64) * rows.stride_col + SHIFT * tl.cast(rows.stride_col, tl.int64)
+    )
+    mask = _within(cols + SHIFT, rows.end)
+    if NARROW:  # flattened column by column, so that each run still lands in one thread
+        flat = tl.load(tl.trans(pointers).reshape(mask.numel), mask=tl.trans(mask).reshape(mask.numel))
+        tile = tl.trans(flat.reshape(RUN, mask.shape[0]))
+    else:
+        tile = tl.load(pointers, mask=mask)
+    return tl.where(_within(cols + SHIFT, rows.last + 1), tile.to(tl.float32), FILL)
+
+
+@triton.jit
+def store_causal(rows: Rows, cols: tl.tensor, tile: tl.tensor, SPACING: tl.constexpr = 1) -> None:
+    """Writes zeros above the diagonal."""
+    cols = _unspread(cols, SPACING)
+    pointers = rows.pointers + cols.to(tl.int64) * rows.stride_col
+    tl.store(
+        pointers, tl.where(cols <= rows.last, tile, 0.0), mask=(rows.last >= 0) & _within(cols, rows.length)
+    )
+
+
+@triton.jit
+def prefetch(rows: Rows, cols: tl.tensor) -> None:
+    """Bring the cache lines that hold these columns into L2, without waiting for them or taking registers."""
+    if not _INTERPRETING:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }", "=r,l,r",
+            [rows.pointers + cols.to(tl.int64) * rows.stride_col, _within(cols, rows.end).to(tl.int32)],
+            dtype=tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def _within(cols: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """0 ≤ cols < end, in one comparison."""
+    return cols.to(tl.uint32) < tl.cast(end, tl.uint32)
+
+
+@triton.jit
+def load_stats(stats_ptr: tl.tensor, planes: tl.tensor, rows: Rows, SPARSE: tl.constexpr) -> tl.tuple:
+    """What row_stats.py stored for these rows. A plane is batch · C + channel."""
+    pointers = stats_ptr + (planes.to(tl.int64) * rows.length + rows.last) * (2 + SPARSE)
+    stats: tl.tuple = ()
+    for index in tl.static_range(2 + SPARSE):
+        stats = stats + (tl.load(pointers + index, mask=rows.last >= 0, other=0.0),)
+    return stats
+
+
+@triton.jit
+def load_probs(
+    rows: Rows, cols: tl.tensor, stats: tl.tuple, NARROW: tl.constexpr, SHIFT: tl.constexpr = 0
+) -> tl.tensor:
+    """The softmax or, given a threshold, the sparsemax of the scores at [rows, cols]."""
+    below_max = load_causal(rows, cols, float("-inf"), NARROW, SHIFT) - stats[0]
+    if len(stats) == 2:
+        probs = exp(below_max) * stats[1]
+    else:
+        probs = tl.maximum(below_max - stats[2], 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return probs
+
+
+@triton.jit
+def load_source(
+    rows: Rows,
+    cols: tl.tensor,
+    stats: tl.tuple,
+    BAND: tl.constexpr,
+    NARROW: tl.constexpr,
+    SHIFT: tl.constexpr = 0,
+) -> tl.tensor:
+    """What a convolution reads: with `stats` the probabilities, and without the output's gradient."""
+    if len(stats) > 0:
+        tile = load_probs(rows, cols, stats, NARROW, SHIFT)
+    elif BAND.COL_STRIDE == 1:
+        tile = load_causal(rows, cols, 0.0, NARROW, SHIFT)
+    else:
+        tile = load_causal(rows, _unspread(cols + SHIFT, BAND.COL_STRIDE), 0.0, NARROW)
+    return tile
+
+
+@triton.jit
+def load_shifted(
+    rows: Rows, cols: tl.tensor, stats: tl.tuple, BAND: tl.constexpr, NARROW: tl.constexpr
+) -> tl.tuple:
+    """A tile of `load_source` for each tap t, at cols − LEFT + t · COL_DILATION.
+
+    A load that starts off a 16-byte boundary goes element by element. So only aligned tiles are loaded, a run
+    apart, and split into phases: phase p is column p of every run. Any 8 phases in a row make a shifted tile,
+    within the thread. The overlapping loads hit the L1 cache, and unused phases are never computed.
+    """
+    RUNS: tl.constexpr = _runs_under_taps(BAND.LEFT, BAND.TAPS, BAND.COL_DILATION)
+    phases: tl.tuple = ()
+    for index in tl.static_range(len(RUNS)):
+        phases = phases + _to_phases(load_source(rows, cols, stats, BAND, NARROW, RUNS[index] * RUN))
+    tiles: tl.tuple = ()
+    for tap in tl.static_range(BAND.TAPS):
+        tiles = tiles + (_from_phases(phases, _phase_of(tap * BAND.COL_DILATION - BAND.LEFT, RUNS)),)
+    return tiles
+
+
+@triton.constexpr_function
+def _runs_under_taps(left: int, taps: int, dilation: int) -> tuple[int, ...]:
+    return tuple(sorted({(tap * dilation - left + end) // 8 for tap in range(taps) for end in (0, 7)}))
+
+
+@triton.constexpr_function
+def _phase_of(col: int, runs: tuple[int, ...]) -> int:
+    return list(runs).index(col // 8) * 8 + col % 8
+
+
+@triton.jit
+def _to_phases(tile: tl.tensor) -> tl.tuple:
+    # Not the joins in reverse, which Triton 3.9 would cancel: an operand needs a join (see fragments.py).
+    low, high = tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, 2, 2]), 0, 3, 2, 1))
+    p01, p23 = tl.split(low)
+    p45, p67 = tl.split(high)
+    return tl.split(p01) + tl.split(p23) + tl.split(p45) + tl.split(p67)
+
+
+@triton.jit
+def _from_phases(p: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
+    even = tl.join(tl.join(p[FIRST], p[FIRST + 4]), tl.join(p[FIRST + 2], p[FIRST + 6]))
+    odd = tl.join(tl.join(p[FIRST + 1], p[FIRST + 5]), tl.join(p[FIRST + 3], p[FIRST + 7]))
+    return tl.reshape(tl.join(even, odd), [even.shape[0], RUN])

@@ -1,0 +1,155 @@
+"""Writing new keys and values into a paged cache. A program owns one token, in a block of KV heads."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kcli.kernels.common.dependent_launch import early_launch, wait_for_previous
+from kcli.kernels.common.fp8 import FP8_FORMATS, load_divisor, to_fp8
+from kcli.kernels.common.numerics import as_mask
+from kcli.kernels.paged.cache import (
+    Scale,
+    check_cache,
+    check_new_tokens,
+    check_scale,
+    split_scale,
+    token_count,
+    token_strides,
+)
+from kcli.kernels.runtime.arguments import check_tensor, check_writable
+from kcli.kernels.runtime.device import ceil_div, launch_guard, next_power_of_2, rounds_to_fp8
+from kcli.kernels.runtime.launch import Launch, by_layout
+from kcli.kernels.runtime.operation import operation
+
+_TILE_ELEMENTS = 1024
+
+
+@triton.jit
+def _offsets(
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, dims: tl.tensor, strides: tl.tuple
+) -> tl.tensor:
+    return first * strides[0] + second * strides[1] + third * strides[2] + dims * strides[3]
+
+
+@triton.jit
+def _unscale(real: tl.tensor, scale: tl.tensor, scale_ptr: tl.tensor) -> tl.tensor:
+    if scale_ptr is not None:
+        scale = load_divisor(scale_ptr)
+    return tl.div_rn(real.to(tl.float32), scale)
+
+
+@triton.jit(do_not_specialize=["tokens", "pages", "capacity", "stride_table_batch"])
+def append_kernel(
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    k_cache_ptr: tl.tensor,
+    v_cache_ptr: tl.tensor,
+    lens_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    k_scale_ptr: tl.tensor,  # or None
+    v_scale_ptr: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
+    tokens: tl.tensor,
+    pages: tl.tensor,
+    capacity: tl.tensor,
+    k_strides: tl.tuple,  # batch, token, head, channel
+    v_strides: tl.tuple,
+    k_cache_strides: tl.tuple,  # page, head, slot, channel
+    v_cache_strides: tl.tuple,
+    stride_lens: tl.tensor,
+    stride_table_batch: tl.tensor,
+    stride_table_page: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    FP8: tl.constexpr,
+    ROUNDS_TO_FP8: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    sequence, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
+    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
+    dims = tl.arange(0, BLOCK_DIM).to(tl.int64)[None, :]
+    mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
+
+    wait_for_previous(EARLY)
+    k = tl.load(k_ptr + _offsets(sequence, token, heads, dims, k_strides), mask=mask)
+    v = tl.load(v_ptr + _offsets(sequence, token, heads, dims, v_strides), mask=mask)
+    position = tl.load(lens_ptr + sequence * stride_lens).to(tl.int64) - tokens + token
+    table_ptr += sequence * stride_table_batch + position // PAGE_SIZE * stride_table_page
+    page = tl.load(table_ptr, mask=(position >= 0) & (position < capacity), other=-1).to(tl.int64)
+    if FP8 is not None:
+        k = to_fp8(_unscale(k, k_scale, k_scale_ptr), FP8, ROUNDS_TO_FP8)
+        v = to_fp8(_unscale(v, v_scale, v_scale_ptr), FP8, ROUNDS_TO_FP8)
+    mask &= as_mask((page >= 0) & (page < pages))
+    tl.store(k_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, k_cache_strides), k, mask=mask)
+    tl.store(v_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, v_cache_strides), v, mask=mask)
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> None:
+    """Write each sequence's new keys and values where `paged_decode` will look for them.
+
+    Args:
+        k, v: [B, Hkv, D], or [B, T, Hkv, D] for T new tokens, with any strides.
+        k_cache, v_cache, seq_lens, block_tables: as for `paged_decode`, so `seq_lens` counts the new tokens.
+            Token t goes to position length − T + t. It is dropped if that is negative, beyond the table, or
+            on a page outside the cache.
+        k_scale, v_scale: a number or a one-element tensor. An fp8 cache gets the values divided by it,
+            rounded to nearest and saturated.
+    """
+    k_factor, k_scale = split_scale("k_scale", k_scale)
+    v_factor, v_scale = split_scale("v_scale", v_scale)
+    _append(k, v, k_cache, v_cache, seq_lens, block_tables, k_scale, v_scale, k_factor, v_factor)
+
+
+@operation("append_kv", caches=("k_cache", "v_cache"))
+def _append(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor,
+    k_scale: Tensor | None, v_scale: Tensor | None, k_factor: float | None, v_factor: float | None,
+) -> None:  # fmt: skip
+    tensors = k, v, k_cache, v_cache, seq_lens, block_tables, k_scale, v_scale
+    launch = _prepare(tensors, k_factor, v_factor)
+    with launch_guard("k", k):
+        launch(*tensors)
+
+
+@by_layout
+def _prepare(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor,
+    k_scale: Tensor | None, v_scale: Tensor | None, k_factor: float | None, v_factor: float | None,
+) -> Launch:  # fmt: skip
+    check_new_tokens("k", k)
+    check_tensor("v", v, k.shape, (k.dtype,), k.device)
+    check_cache(k, k_cache, v_cache, seq_lens, block_tables)
+    pages, kv_heads, page_size, head_dim = k_cache.shape
+    if k.shape[-2] != kv_heads:
+        raise ValueError(f"k has {k.shape[-2]} heads, but k_cache has {kv_heads}")
+    check_writable("k_cache", k_cache)
+    check_writable("v_cache", v_cache)
+    check_scale("k_scale", k_factor, k_scale, k_cache)
+    check_scale("v_scale", v_factor, v_scale, v_cache)
+
+    tokens, block_dim = token_count(k), next_power_of_2(head_dim)
+    block_heads = min(next_power_of_2(kv_heads), ceil_div(_TILE_ELEMENTS, block_dim))
+    return Launch(
+        append_kernel, (len(k) * tokens, ceil_div(kv_heads, block_heads)),
+        k_scale=k_factor or 1.0, v_scale=v_factor or 1.0, tokens=tokens, pages=pages,
+        capacity=block_tables.shape[1] * page_size, k_strides=token_strides(k), v_strides=token_strides(v),
+        k_cache_strides=k_cache.stride(), v_cache_strides=v_cache.stride(), stride_lens=seq_lens.stride(0),
+        stride_table_batch=block_tables.stride(0), stride_table_page=block_tables.stride(1),
+        KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size, FP8=FP8_FORMATS.get(k_cache.dtype),
+        ROUNDS_TO_FP8=rounds_to_fp8(k.device), BLOCK_HEADS=block_heads, BLOCK_DIM=block_dim,
+        **early_launch(k.device),
+    )  # fmt: skip

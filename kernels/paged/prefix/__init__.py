@@ -1,0 +1,1 @@
+"""Decoding behind a prefix that the whole batch shares."""

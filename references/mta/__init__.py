@@ -1,0 +1,1 @@
+"""Multi-token attention (arXiv 2504.00927)."""

@@ -1,0 +1,40 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kcli.kernels.runtime.launch import Launch
+from tests.support import DEVICE
+
+
+@triton.jit
+def add_kernel(x_ptr, addend_ptr, out_ptr, factor, SIZE: tl.constexpr):
+    offsets = tl.arange(0, SIZE)
+    x = tl.load(x_ptr + offsets) * factor
+    if addend_ptr is not None:
+        x += tl.load(addend_ptr + offsets)
+    tl.store(out_ptr + offsets, x)
+
+
+def test_a_launch_follows_its_tensors_dtypes_alignment_and_absence():
+    launch = Launch(add_kernel, (1,), SIZE=1024, factor=3)
+    for dtype, start, has_addend in 2 * [
+        (torch.float32, 0, True),
+        (torch.float32, 1, True),
+        (torch.float16, 0, True),
+        (torch.float32, 0, False),
+    ]:
+        x = torch.randint(99, (1025,), device=DEVICE).to(dtype)[start : start + 1024]
+        launch(x, x if has_addend else None, out := torch.empty_like(x))
+        assert torch.equal(out, x * (3 + has_addend))
+
+
+@pytest.mark.gpu
+def test_a_repeated_launch_takes_the_current_stream():
+    launch, x = Launch(add_kernel, (1,), SIZE=1024, factor=3), torch.zeros(1024, device=DEVICE)
+    launch(x, None, out := torch.empty_like(x))
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        launch(x.fill_(1), None, out)
+    side.synchronize()
+    assert out.eq(3).all()
