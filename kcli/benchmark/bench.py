@@ -12,8 +12,8 @@ from kcli.benchmark.clocks import clock_for, method_for
 from kcli.benchmark.race import Race, Report
 from kcli.benchmark.rows import Ceilings, make_rows
 from kcli.core import cases, machine
-from kcli.core.providers import DeviceLost, contenders, forget_compiled
-from kcli.core.registry import Kernel
+from kcli.core.providers import DeviceLost, forget_compiled, load_providers
+from kcli.core.registry import LoadedPlugin
 from kcli.correctness.calls import modes_of
 from kcli.correctness.verify import repeat_command
 from kcli.results.schema import Row
@@ -27,25 +27,25 @@ class Settings:
     device: torch.device
     seed: int = 0
     tag: str | None = None
-    providers: Sequence[str] = ()
+    provider_names: Sequence[str] = ()
     modes: Sequence[str] = ()
     sample_seconds: float | None = None
 
 
-def standard_cases(kernel: Kernel, device: torch.device) -> Sequence[Any]:
-    plugin = kernel.plugin
+def standard_cases(plugin: LoadedPlugin, device: torch.device) -> Sequence[Any]:
+    spec = plugin.spec
     if device.type == "cuda":
-        return plugin.bench_cases or [plugin.case()]
-    return plugin.cpu_bench_cases or plugin.verify_cases[:1]
+        return spec.bench_cases or [spec.case()]
+    return spec.cpu_bench_cases or spec.verify_cases[:1]
 
 
-def plan_races(kernel: Kernel, case: Any, settings: Settings) -> list[tuple[str | None, Race]]:
+def plan_races(plugin: LoadedPlugin, case: Any, settings: Settings) -> list[tuple[str | None, Race]]:
     races = []
-    for stage_name, stage in kernel.stages.items():
-        entrants = contenders(stage, settings.providers)
+    for stage_name, stage in plugin.stages.items():
+        providers = load_providers(stage, settings.provider_names)
         for mode in modes_of(stage):
-            if entrants and (not settings.modes or mode in settings.modes):
-                races.append((stage_name, Race(stage, case, mode, entrants, settings.device)))
+            if providers and (not settings.modes or mode in settings.modes):
+                races.append((stage_name, Race(stage, case, mode, providers, settings.device)))
     return races
 
 
@@ -54,19 +54,23 @@ def _prefixed(report: Report, *words: str | None) -> Report:
 
 
 def bench_case(
-    kernel: Kernel, case: Any, settings: Settings, report: Report, labels: Mapping[str, Any] | None = None
+    plugin: LoadedPlugin,
+    case: Any,
+    settings: Settings,
+    report: Report,
+    labels: Mapping[str, Any] | None = None,
 ) -> Iterator[list[Row]]:
     """Yields each race's rows as soon as they exist. `labels` go into their `extra`."""
-    races = plan_races(kernel, case, settings)
-    forget_compiled([lane.contender for _, race in races for lane in race.lanes])
+    races = plan_races(plugin, case, settings)
+    forget_compiled([state.provider for _, race in races for state in race.states])
     while races:
         stage_name, race = races.pop(0)  # a finished race must let go of its tensors
         lost = None
         try:
-            run_race(kernel, race, settings, _prefixed(report, kernel.name, stage_name, race.mode))
+            run_race(plugin, race, settings, _prefixed(report, plugin.name, stage_name, race.mode))
         except DeviceLost as error:
             lost = error
-        yield race_rows(kernel, stage_name, race, settings, labels or {})
+        yield race_rows(plugin, stage_name, race, settings, labels or {})
         if lost:
             raise lost
 
@@ -75,8 +79,8 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     return Ceilings(ceiling.bytes_per_second(device), ceiling.flops_per_second(device))
 
 
-def run_race(kernel: Kernel, race: Race, settings: Settings, report: Report) -> None:
-    label = f"{kernel.name} ({cases.summarise(race.case)})"
+def run_race(plugin: LoadedPlugin, race: Race, settings: Settings, report: Report) -> None:
+    label = f"{plugin.name} ({cases.summarise(race.case)})"
     with machine.memory_guard(race.device, label, race.stage, race.case, race.backward):
         report("measuring the device's ceilings")
         measure_ceilings(race.device)  # which are cached: after the race, the GPU may take no more work
@@ -84,22 +88,30 @@ def run_race(kernel: Kernel, race: Race, settings: Settings, report: Report) -> 
 
 
 def race_rows(
-    kernel: Kernel, stage_name: str | None, race: Race, settings: Settings, labels: Mapping[str, Any]
+    plugin: LoadedPlugin, stage_name: str | None, race: Race, settings: Settings, labels: Mapping[str, Any]
 ) -> list[Row]:
     device, case = race.device, race.case
     blank = functools.partial(
-        Row, run_id=settings.run_id, tag=settings.tag, kernel=kernel.name, stage=stage_name, mode=race.mode,
-        params=dataclasses.asdict(case), seed=settings.seed, timing_method=method_for(device),
-        device=environment.device_name(device), driver=nvml.driver_version(device),
+        Row,
+        run_id=settings.run_id,
+        tag=settings.tag,
+        kernel=plugin.name,
+        stage=stage_name,
+        mode=race.mode,
+        params=dataclasses.asdict(case),
+        seed=settings.seed,
+        timing_method=method_for(device),
+        device=environment.device_name(device),
+        driver=nvml.driver_version(device),
         git_commit=environment.git_commit(type(case)),
-    )  # fmt: skip
-    repeat = functools.partial(repeat_command, kernel, case, backward=race.backward)
+    )
+    repeat = functools.partial(repeat_command, plugin, case, backward=race.backward)
     rows = make_rows(race, blank, measure_ceilings(device), repeat)
     # With the defaults, a reader without the plugin can complete older rows that lack a field.
     defaults = dataclasses.asdict(type(case)())
     for row in rows:
         row.extra |= {
-            "code": kernel.code,
+            "code": plugin.code,
             "card": environment.card_id(device),
             "defaults": defaults,
             **labels,

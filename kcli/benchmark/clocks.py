@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from kcli.benchmark.nvml import is_throttled
+from kcli.core.compat import spin_gpu
 
 Call = Callable[[], object]
 
@@ -72,7 +73,7 @@ class CudaClock:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # The GPU spins while the host queues the whole batch, and then runs it without waiting for a launch.
         blocker_us = 2 * expected_host_us * len(calls) + self._BLOCKER_SLACK_US
-        torch.cuda._sleep(int(blocker_us * self._SPIN_CYCLES_PER_US))
+        spin_gpu(int(blocker_us * self._SPIN_CYCLES_PER_US))
         self._flush.sum()  # reading, unlike writing, leaves no dirty lines for the timed calls to pay for
         start.record()
         host_us = _issue(calls, keep)

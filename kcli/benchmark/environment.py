@@ -16,6 +16,7 @@ import torch
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    # psutil has no name for the CPU. Stored rows pair up by this one, so it must stay as it is.
     models = re.findall(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return f"{models[0] if models else platform.machine()} ({torch.get_num_threads()} threads)"
 

@@ -13,7 +13,7 @@ from kcli.api import Inputs, Stage
 from kcli.benchmark.clocks import Clock
 from kcli.benchmark.sampling import Sampler, is_enough
 from kcli.benchmark.workload import MAX_SETS, Rotation, Workload
-from kcli.core.providers import Contender, DeviceLost, Failure, as_failure, without_interpreter
+from kcli.core.providers import DeviceLost, Failure, LoadedProvider, as_failure, without_interpreter
 from kcli.correctness.trial import Trial, Verdict
 
 _NOT_TIMED = "Triton needs a GPU to be timed; the interpreter's time is not a speed"
@@ -23,10 +23,10 @@ Report = Callable[[str], None]
 
 
 @dataclass
-class Lane:
-    """What is known of one contender so far."""
+class ProviderState:
+    """What is known of one provider so far."""
 
-    contender: Contender
+    provider: LoadedProvider
     status: str = "ok"
     reason: str | None = None
     seed: int | None = None
@@ -40,20 +40,25 @@ class Lane:
 
 class Race:
     def __init__(
-        self, stage: Stage[Any], case: Any, mode: str, entrants: Sequence[Contender], device: torch.device
+        self,
+        stage: Stage[Any],
+        case: Any,
+        mode: str,
+        providers: Sequence[LoadedProvider],
+        device: torch.device,
     ) -> None:
         self.stage, self.case, self.mode, self.device = stage, case, mode, device
         self.backward = mode != "forward"
-        self.lanes = [Lane(contender) for contender in entrants]
-        self.on_turn: Callable[[Contender | None], None] = lambda contender: None
-        """Told whose code runs next: if the process then hangs or dies, that is who to blame."""
+        self.states = [ProviderState(provider) for provider in providers]
+        self.on_turn: Callable[[LoadedProvider | None], None] = lambda provider: None
+        """Called with the provider that runs next, so that a hang or a crash can be put down to it."""
 
     @property
-    def running(self) -> list[Lane]:
-        return [lane for lane in self.lanes if lane.status == "ok"]
+    def running(self) -> list[ProviderState]:
+        return [state for state in self.states if state.status == "ok"]
 
     def drop_unavailable(self) -> None:
-        self._each(self.running, lambda lane: lane.contender.require_available(self.device))
+        self._each(self.running, lambda state: state.provider.require_available(self.device))
 
     def run(self, clock: Clock, seed: int, report: Report, seconds_each: float | None = None) -> None:
         self.drop_unavailable()
@@ -62,9 +67,9 @@ class Race:
             return
         rotation = Rotation(self.stage, self.case, self.device, seed + 1, clock.cache_bytes)
 
-        def warm_up(lane: Lane) -> None:
-            report(f"warming up {lane.contender.name}")
-            lane.sampler = Sampler(Workload(self.stage, lane.contender, self.mode, rotation), clock)
+        def warm_up(state: ProviderState) -> None:
+            report(f"warming up {state.provider.name}")
+            state.sampler = Sampler(Workload(self.stage, state.provider, self.mode, rotation), clock)
 
         self._each(self.running, warm_up)
         self._sample(clock, report, seconds_each)
@@ -72,46 +77,49 @@ class Race:
         self._check(seed + 1 + 2 * MAX_SETS, rotation.sets[0], report)
 
     def _check(self, seed: int, reuse: Inputs | None, report: Report) -> None:
-        lanes = [lane for lane in self.running if lane.contender.role != "floor"]
-        if not lanes:
+        states = [state for state in self.running if state.provider.role != "floor"]
+        if not states:
             return
         report("computing the truth")
         trial = Trial(self.stage, self.case, self.device, seed, self.backward)
 
-        def check(lane: Lane) -> None:
-            report(f"checking {lane.contender.name}")
-            lane.seed = seed
-            lane.verdict = trial.check(lane.contender, reuse)
+        def check(state: ProviderState) -> None:
+            report(f"checking {state.provider.name}")
+            state.seed = seed
+            state.verdict = trial.check(state.provider, reuse)
 
-        self._each(lanes, check, "after timing, " if reuse else "")
+        self._each(states, check, "after timing, " if reuse else "")
 
     def _sample(self, clock: Clock, report: Report, seconds_each: float | None) -> None:
         gc.collect()
         start = time.perf_counter()
         for rounds in itertools.count():
-            lanes = self.running
-            samplers = [lane.sampler for lane in lanes if lane.sampler]
+            states = self.running
+            samplers = [state.sampler for state in states if state.sampler]
             if is_enough(samplers, clock, rounds, time.perf_counter() - start, seconds_each):
                 return
             if rounds % 10 == 0:
                 report(f"timing, round {rounds + 1}")
-            first = rounds % len(lanes)  # nobody always follows the same neighbour's heat
+            first = rounds % len(states)  # rotate, so that no provider always runs after the same one
             self._each(
-                lanes[first:] + lanes[:first], lambda lane: lane.sampler.sample() if lane.sampler else None
+                states[first:] + states[:first],
+                lambda state: state.sampler.sample() if state.sampler else None,
             )
 
-    def _each(self, lanes: Sequence[Lane], step: Callable[[Lane], object], when: str = "") -> None:
-        """Take one step in each lane. A provider that fails loses its lane, and the others go on."""
-        for lane in lanes:
-            self.on_turn(lane.contender)
+    def _each(
+        self, states: Sequence[ProviderState], step: Callable[[ProviderState], object], when: str = ""
+    ) -> None:
+        """Run the step for each provider. One that fails is stopped, and the others go on."""
+        for state in states:
+            self.on_turn(state.provider)
             try:
-                with as_failure(self.device), without_interpreter(lane.contender, _NOT_TIMED):
-                    step(lane)
+                with as_failure(self.device), without_interpreter(state.provider, _NOT_TIMED):
+                    step(state)
             except Failure as failure:
-                lane.stop(failure.status, when + failure.reason)
+                state.stop(failure.status, when + failure.reason)
             except DeviceLost as error:
-                lane.stop("crashed", str(error))
+                state.stop("crashed", str(error))
                 for other in self.running:
-                    other.stop("skipped", f"{lane.contender.name} left the GPU unusable")
+                    other.stop("skipped", f"{state.provider.name} left the GPU unusable")
                 raise
         self.on_turn(None)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kcli.benchmark.environment import library_versions
-from kcli.benchmark.race import Lane, Race
+from kcli.benchmark.race import ProviderState, Race
 from kcli.results.schema import Row
 
 CEILING_TOLERANCE = 1.02  # the ceiling is a measurement too
@@ -29,17 +29,21 @@ def make_rows(
     `repeat` gives the command that checks a provider again at a seed.
     """
     by_provider: dict[str, dict[str | None, Row]] = {}
-    for lane in race.lanes:
-        contender = lane.contender
+    for state in race.states:
+        provider = state.provider
         row = blank(
-            provider=contender.name, role=contender.role, status=lane.status, reason=lane.reason,
-            note=contender.provider.note or None, versions=library_versions(contender.provider.requires),
-        )  # fmt: skip
-        if lane.status == "wrong" and lane.seed is not None:
-            row.extra["repeat"] = repeat(contender.name, lane.seed)
-        _add_measurements(row, lane)
+            provider=provider.name,
+            role=provider.role,
+            status=state.status,
+            reason=state.reason,
+            note=provider.spec.note or None,
+            versions=library_versions(provider.spec.requires),
+        )
+        if state.status == "wrong" and state.seed is not None:
+            row.extra["repeat"] = repeat(provider.name, state.seed)
+        _add_measurements(row, state)
         _add_rates(row, race, ceilings)
-        by_provider.setdefault(contender.name, {})[contender.path] = row
+        by_provider.setdefault(provider.name, {})[provider.path] = row
     rows = [_best_path(paths) for paths in by_provider.values()]
 
     times = {row.provider: row.median_us for row in rows if row.median_us and row.role != "floor"}
@@ -50,14 +54,14 @@ def make_rows(
     return rows
 
 
-def _add_measurements(row: Row, lane: Lane) -> None:
-    if not (sampler := lane.sampler):
+def _add_measurements(row: Row, state: ProviderState) -> None:
+    if not (sampler := state.sampler):
         return
     row.samples_us = sampler.samples_us
     row.p20_us, row.median_us, row.p80_us = map(float, np.percentile(row.samples_us, (20, 50, 80)))
     row.host_us, row.peak_memory_bytes, row.flags = sampler.host_us, sampler.peak_memory, sampler.flags
     row.extra["calls_per_sample"] = sampler.calls_per_sample
-    if verdict := lane.verdict:
+    if verdict := state.verdict:
         row.max_error, row.margin, row.checked_part = verdict.max_error, verdict.margin, verdict.part
         if verdict.figures:
             row.extra["figures"] = verdict.figures

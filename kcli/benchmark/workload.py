@@ -10,7 +10,7 @@ import torch
 from kcli.api import Stage
 from kcli.benchmark.clocks import Call
 from kcli.core.machine import free_memory
-from kcli.core.providers import Contender
+from kcli.core.providers import LoadedProvider
 from kcli.correctness import calls
 from kcli.correctness.calls import Results
 from kcli.correctness.tensors import tensors_in
@@ -41,13 +41,12 @@ class Rotation:
 
 
 class Workload:
-    def __init__(self, stage: Stage[Any], contender: Contender, mode: str, rotation: Rotation) -> None:
+    def __init__(self, stage: Stage[Any], provider: LoadedProvider, mode: str, rotation: Rotation) -> None:
         self.stage, self.mode, self.rotation = stage, mode, rotation
         # Also for `forward`, which is thus the first half of `full`, and not a different program.
         self._leaves = [calls.make_leaves(stage, inputs) for inputs in rotation.sets]
         self._forward = [
-            contender.bind(inputs | leaves)
-            for inputs, leaves in zip(rotation.sets, self._leaves, strict=True)
+            provider.bind(inputs | leaves) for inputs, leaves in zip(rotation.sets, self._leaves, strict=True)
         ]
         self._turns = itertools.cycle(range(len(rotation.sets)))
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_settings, load_kernels, only_with
+from kcli.cli.kernel_command import case_settings, load_plugins, only_with
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError
 
 if TYPE_CHECKING:
     from kcli.benchmark.bench import Settings
-    from kcli.core.registry import Kernel
+    from kcli.core.registry import LoadedPlugin
     from kcli.results.store import RunWriter
 
 
@@ -52,24 +52,24 @@ def bench(
 
     options.require_kernel_or_all(kernel_name, all_cases)
     device = machine.select_device(device_name)
-    kernels, any_broken = load_kernels(kernel_name)
-    kernels = kernels if model is None else only_with("for_model", kernels)
-    providers, modes = options.choose_providers(provider, kernels), options.choose_modes(mode, kernels)
+    plugins, any_broken = load_plugins(kernel_name)
+    plugins = plugins if model is None else only_with("for_model", plugins)
+    provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
     given = case_settings(context)
     chosen = None if model is None else find_model(model)
     work = []
-    for kernel in kernels:
-        from_model, labels = apply_model(kernel, chosen, given)
-        labels["code"] = kernel.code  # read now, while the source is still what was imported
+    for plugin in plugins:
+        from_model, labels = apply_model(plugin, chosen, given)
+        labels["code"] = plugin.code  # read now, while the source is still what was imported
         if all_cases:
-            listed = cases.with_settings(standard_cases(kernel, device), from_model | given)
+            listed = cases.with_settings(standard_cases(plugin, device), from_model | given)
         else:
-            listed = [cases.make_case(kernel.plugin.case, from_model | given)]
-        work += [(kernel, case, labels) for case in listed]
+            listed = [cases.make_case(plugin.spec.case, from_model | given)]
+        work += [(plugin, case, labels) for case in listed]
 
     writer = RunWriter(options.path(results))
     try:
-        refusals = _run(work, Settings(writer.run_id, device, seed, tag, providers, modes), writer)
+        refusals = _run(work, Settings(writer.run_id, device, seed, tag, provider_names, modes), writer)
     finally:  # what was measured before an error or Ctrl-C is shown, even if it cannot be stored
         if writer.rows:
             emit(output_format, [dataclasses.asdict(row) for row in writer.rows], bench_sections(writer.rows))
@@ -80,22 +80,22 @@ def bench(
 
 
 def _run(
-    work: Sequence[tuple["Kernel", Any, dict[str, Any]]], settings: "Settings", writer: "RunWriter"
+    work: Sequence[tuple["LoadedPlugin", Any, dict[str, Any]]], settings: "Settings", writer: "RunWriter"
 ) -> list[str]:
     """Returns why cases were refused. One that is too large does not stop the others."""
     from kcli.benchmark.bench import bench_case, plan_races
     from kcli.core.machine import TooLarge
 
-    race_counts = [len(plan_races(kernel, case, settings)) for kernel, case, _ in work]
+    race_counts = [len(plan_races(plugin, case, settings)) for plugin, case, _ in work]
     refusals, done = [], 0
     with progress(sum(race_counts)) as show:
 
         def report(activity: str) -> None:
             show(done, activity)
 
-        for (kernel, case, labels), end in zip(work, itertools.accumulate(race_counts), strict=True):
+        for (plugin, case, labels), end in zip(work, itertools.accumulate(race_counts), strict=True):
             try:
-                for rows in bench_case(kernel, case, settings, report, labels):
+                for rows in bench_case(plugin, case, settings, report, labels):
                     writer.add(rows)
                     done += 1
             except TooLarge as error:

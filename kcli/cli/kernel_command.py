@@ -15,14 +15,24 @@ from kcli.core.spelling import BOOLEANS, format_value
 
 if TYPE_CHECKING:
     from kcli.core.cases import CaseField
-    from kcli.core.registry import Kernel
+    from kcli.core.registry import LoadedPlugin
 
 _TYPED = "kcli.typed_fields"
 # Refused as fields by every command. This must not grow, or a new option would break a working plugin.
 _COMMON = (
-    "--all", "--audit", "--debug", "--device", "--format", "--full", "--help", "--mode", "--provider",
-    "--results", "--seed", "--tag",
-)  # fmt: skip
+    "--all",
+    "--audit",
+    "--debug",
+    "--device",
+    "--format",
+    "--full",
+    "--help",
+    "--mode",
+    "--provider",
+    "--results",
+    "--seed",
+    "--tag",
+)
 
 
 def case_settings(context: typer.Context) -> dict[str, Any]:
@@ -35,25 +45,25 @@ def case_lists(context: typer.Context) -> dict[str, list[Any]]:
     return {field.name: field.parse_list(text) for field, text in context.meta.get(_TYPED, [])}
 
 
-def load_kernels(name: str | None) -> tuple[list["Kernel"], bool]:
-    """The named kernel or else all of them, and whether any failed to load."""
+def load_plugins(name: str | None) -> tuple[list["LoadedPlugin"], bool]:
+    """The named kernel's plugin or else all plugins, and whether any failed to load."""
     from kcli.core import registry
 
     with contextlib.redirect_stdout(sys.stderr):
-        kernels, broken = registry.load_all() if name is None else ([registry.load(name)], {})
-    for message in (*broken.values(), *(why for kernel in kernels for why in kernel.left_out.values())):
+        plugins, broken = registry.load_all() if name is None else ([registry.load(name)], {})
+    for message in (*broken.values(), *(why for plugin in plugins for why in plugin.left_out.values())):
         notice(message)
-    return kernels, bool(broken)
+    return plugins, bool(broken)
 
 
-def only_with(hook: str, kernels: Sequence["Kernel"]) -> list["Kernel"]:
+def only_with(hook: str, plugins: Sequence["LoadedPlugin"]) -> list["LoadedPlugin"]:
     """Leave out the kernels whose plugins lack what an option needs. If all do, that is an error later."""
-    lacking = [kernel for kernel in kernels if not getattr(kernel.plugin, hook)]
-    if len(lacking) == len(kernels):
-        return list(kernels)
-    for kernel in lacking:
-        notice(f"Left out {kernel.name}: its plugin has no {hook}.")
-    return [kernel for kernel in kernels if kernel not in lacking]
+    lacking = [plugin for plugin in plugins if not getattr(plugin.spec, hook)]
+    if len(lacking) == len(plugins):
+        return list(plugins)
+    for plugin in lacking:
+        notice(f"Left out {plugin.name}: its plugin has no {hook}.")
+    return [plugin for plugin in plugins if plugin not in lacking]
 
 
 class KernelCommand(TyperCommand):
@@ -66,15 +76,15 @@ class KernelCommand(TyperCommand):
 
         machine.find_device(device)
         with contextlib.redirect_stdout(sys.stderr):
-            kernel = registry.load(name)
-        fields = cases.case_fields(kernel.plugin.case)
-        given_up = {"grid": not kernel.plugin.grids, "model": not kernel.plugin.for_model}
+            plugin = registry.load(name)
+        fields = cases.case_fields(plugin.spec.case)
+        given_up = {"grid": not plugin.spec.grids, "model": not plugin.spec.for_model}
         for field in fields:
             if given_up.get(field.name):  # the plugin makes no use of that option, so it means the field
                 self.params = [p for p in self.params if f"--{field.name}" not in p.opts]
-        _refuse_collisions(self.params, kernel.name, fields)
+        _refuse_collisions(self.params, plugin.name, fields)
         self.params = [*_as_parameters(fields), *self.params]
-        self.help = f"{self.help}\n\n{kernel.name}: {kernel.plugin.summary}".removesuffix(": ")
+        self.help = f"{self.help}\n\n{plugin.name}: {plugin.spec.summary}".removesuffix(": ")
         rest = super().parse_args(ctx, _spell_out_flags(args, fields))
         ctx.meta[_TYPED] = [(f, text) for f in fields if (text := ctx.params.pop(_key(f))) is not None]
         return rest

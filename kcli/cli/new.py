@@ -13,8 +13,8 @@ from typing import Annotated
 import typer
 
 from kcli.cli import options
-from kcli.cli.output import write_file
 from kcli.core.errors import InputError, plain_spelling
+from kcli.core.files import write_file
 
 _STARTER = Path(__file__).with_name("starter")
 _LONGEST_NAME = 40

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kcli.cli.output import FORMATS
 from kcli.core.errors import InputError, match_name
 from kcli.core.spelling import split_list
 from kcli.core.statuses import MODES, SWEEP_MODES
+from kcli.report.table import FORMATS
 
 if TYPE_CHECKING:
-    from kcli.core.registry import Kernel
+    from kcli.core.registry import LoadedPlugin
 
 
 def _known_format(text: str) -> str:
@@ -100,16 +100,16 @@ def choose_metrics(typed: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(choose("metric", respelt, [*METRICS, "all"])))
 
 
-def choose_providers(typed: Sequence[str] | None, kernels: Sequence["Kernel"]) -> list[str]:
-    stages = [stage for kernel in kernels for stage in kernel.stages.values()]
+def choose_providers(typed: Sequence[str] | None, plugins: Sequence["LoadedPlugin"]) -> list[str]:
+    stages = [stage for plugin in plugins for stage in plugin.stages.values()]
     return choose("provider", typed, (name for stage in stages for name in stage.providers))
 
 
-def choose_modes(typed: Sequence[str] | None, kernels: Sequence["Kernel"]) -> list[str]:
+def choose_modes(typed: Sequence[str] | None, plugins: Sequence["LoadedPlugin"]) -> list[str]:
     from kcli.correctness.calls import modes_of
 
     modes = choose("mode", typed, MODES)
-    offered = {mode for kernel in kernels for stage in kernel.stages.values() for mode in modes_of(stage)}
+    offered = {mode for plugin in plugins for stage in plugin.stages.values() for mode in modes_of(stage)}
     if absent := [mode for mode in modes if mode not in offered]:
-        raise InputError(f"--mode is {absent[0]}, but {', '.join(k.name for k in kernels)} has no gradients")
+        raise InputError(f"--mode is {absent[0]}, but {', '.join(k.name for k in plugins)} has no gradients")
     return modes

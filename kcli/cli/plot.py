@@ -63,9 +63,13 @@ def plot(
     kernel, fields = _kernel_and_fields(words or [])
     metrics = options.choose_metrics(metric or ["speed"])
     wanted = Wanted(
-        list(METRICS) if "all" in metrics else metrics, x, sweep_mode, bool(mode), bool(tag or run),
-        match_name("format", file_format.lstrip("."), _IMAGE_FORMATS),
-    )  # fmt: skip
+        metrics=list(METRICS) if "all" in metrics else metrics,
+        x=x,
+        sweep_mode=sweep_mode,
+        every_mode=bool(mode),
+        keep_tags=bool(tag or run),
+        file_format=match_name("format", file_format.lstrip("."), _IMAGE_FORMATS),
+    )
     folder = options.path(results) / "plots" if output is None else options.path(output, "--output")
     if folder.suffix.lstrip(".").lower() in _IMAGE_FORMATS:
         raise InputError(f"--output is {output!r}, but must be a folder: there is a file for each mode")

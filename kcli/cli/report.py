@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from kcli.cli import options
+from kcli.cli.output import notice
 from kcli.core.errors import InputError
 
 
@@ -22,6 +23,7 @@ def report(
         list[str] | None,
         typer.Option(metavar="NAME,...", help="To draw: speed, memory, bandwidth or speed-up. Else all."),
     ] = None,
+    no_pictures: Annotated[bool, typer.Option("--no-pictures", help="Write only the tables.")] = False,
 ) -> None:
     """Write one Markdown page with every kernel's tables and pictures."""
     import polars as pl
@@ -30,7 +32,9 @@ def report(
     from kcli.report.plot.metrics import METRICS
     from kcli.results import selection
 
-    metrics = options.choose_metrics(metric or ["all"])
+    if no_pictures and metric:
+        raise InputError("--metric picks pictures, but --no-pictures leaves them all out")
+    metrics = [] if no_pictures else options.choose_metrics(metric or ["all"])
     folder = options.path(results)
     path = folder / "report.md" if output is None else options.path(output, "--output")
     if path.suffix.lower() != ".md":
@@ -41,5 +45,5 @@ def report(
     rows = selection.narrow_all(rows, kernel=kernel, tag=[tag] if tag else None, device=device)
     if rows.is_empty():
         raise InputError("every stored row has a tag, so give one")
-    write_page(rows, path, list(METRICS) if "all" in metrics else metrics)
+    write_page(rows, path, list(METRICS) if "all" in metrics else metrics, notice)
     print(path)

@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from kcli.cli import options
-from kcli.cli.output import Section, as_text, emit, notice, write_file
+from kcli.cli.output import emit, notice
 from kcli.core.errors import InputError, match_name
+from kcli.core.files import write_file
 from kcli.core.spelling import some_of
-from kcli.core.statuses import FAULTS
+from kcli.report.table import as_text
 
 app = typer.Typer(help="List, show, export and import stored results.", rich_markup_mode=None)
 
@@ -28,29 +29,13 @@ def list_runs(
     debug: options.Debug = False,
 ) -> None:
     """Show the stored runs, oldest first."""
-    import polars as pl
-
+    from kcli.report.runs import runs_section, summarise_runs
     from kcli.results.selection import narrow_all
     from kcli.results.store import read_results
 
     rows = narrow_all(read_results(options.path(results)), kernel=kernel, tag=tag, device=device)
-    runs = rows.group_by("run_id", "tag", maintain_order=True).agg(
-        started=pl.col("timestamp").min(),
-        kernels=pl.col("kernel").unique(maintain_order=True),
-        devices=pl.col("device").unique(maintain_order=True),
-        rows=pl.len(),
-        failed=pl.col("status").is_in(FAULTS).sum(),
-    )
-    table = [
-        (run, tag_name or "-", some_of(kernels, 5), some_of(devices, 2), f"{count:,}", f"{failed:,}")
-        for run, tag_name, _, kernels, devices, count, failed in runs.rows()
-    ]
-    columns = ("run", "tag", "kernels", "device", "rows", "failed")
-    emit(
-        output_format,
-        runs.to_dicts(),
-        [Section(f"{len(runs):,} run(s) in {results}", columns, list(table), 4)],
-    )
+    runs = summarise_runs(rows)
+    emit(output_format, runs.to_dicts(), [runs_section(runs, results)])
 
 
 @app.command()
@@ -127,8 +112,13 @@ def export(
         raise InputError("parquet is not text, so name a file for it")
     rows = selection.narrow_all(
         selection.read_some(options.path(results)),
-        kernel=kernel, run_id=run, tag=tag, device=device, mode=mode, provider=provider,
-    )  # fmt: skip
+        kernel=kernel,
+        run_id=run,
+        tag=tag,
+        device=device,
+        mode=mode,
+        provider=provider,
+    )
 
     if chosen == "parquet":
         rows.write_parquet(buffer := io.BytesIO())

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_lists, load_kernels, only_with
+from kcli.cli.kernel_command import case_lists, load_plugins, only_with
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError, match_name
 from kcli.core.spelling import parse_int
 from kcli.core.statuses import is_failure
 
 if TYPE_CHECKING:
-    from kcli.core.registry import Kernel
+    from kcli.core.registry import LoadedPlugin
     from kcli.sweep.plan import Series
     from kcli.sweep.run import Sweep
 
@@ -85,24 +85,27 @@ def sweep(
     options.require_kernel_or_all(kernel_name, everything)
     rank = ranks.this_rank()
     device = machine.find_device(ranks.own_device(device_name, rank))
-    kernels, any_broken = load_kernels(kernel_name)
+    plugins, any_broken = load_plugins(kernel_name)
     if model or sweep_mode == "model_config":
-        kernels = only_with("for_model", kernels)
+        plugins = only_with("for_model", plugins)
     if sweep_mode or scale_dim or bt or (model and not grid):
-        kernels = only_with("length_axis", kernels)
-    providers, modes = options.choose_providers(provider, kernels), options.choose_modes(mode, kernels)
+        plugins = only_with("length_axis", plugins)
+    provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
     request = Request(
-        case_lists(context), grid, sweep_mode, find_models(model or ()),
-        None if scale_dim is None else match_name("--scale-dim", scale_dim, ("T", "B", "BT")),
-        None if bt is None else _total_tokens(bt),
-    )  # fmt: skip
+        typed=case_lists(context),
+        grid=grid,
+        sweep_mode=sweep_mode,
+        models=find_models(model or ()),
+        scale_dim=None if scale_dim is None else match_name("--scale-dim", scale_dim, ("T", "B", "BT")),
+        total_tokens=None if bt is None else _total_tokens(bt),
+    )
     requests = [request]
     if everything and not (grid or sweep_mode or model or scale_dim or bt):
         requests = [dataclasses.replace(request, grid=name) for name in ("default", "standard")]
-    work = [(k, [series for r in requests for series in plan(k, r, device, notice)]) for k in kernels]
+    work = [(k, [series for r in requests for series in plan(k, r, device, notice)]) for k in plugins]
 
     writer = RunWriter(options.path(results))
-    settings = Settings(writer.run_id, device, seed, tag, providers, modes, sample_time)
+    settings = Settings(writer.run_id, device, seed, tag, provider_names, modes, sample_time)
     run = Sweep(writer, settings, rank, timeout, overwrite, notice, progress)
     # Schedulers end a job with SIGTERM.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -128,16 +131,16 @@ def sweep(
     return int(any_broken or any(is_failure(row.status, row.role) for row in run.rows))
 
 
-def _run_each(run: "Sweep", work: Sequence[tuple["Kernel", Sequence["Series"]]]) -> bool:
+def _run_each(run: "Sweep", work: Sequence[tuple["LoadedPlugin", Sequence["Series"]]]) -> bool:
     """Returns whether any kernel's worker could not be kept going. That stops no other kernel."""
     from kcli.sweep.supervisor import WorkerLost
 
     any_lost = False
-    for kernel, planned in work:
+    for plugin, planned in work:
         try:
-            run.run(kernel, planned)
+            run.run(plugin, planned)
         except WorkerLost as lost:
-            notice(f"error: gave up on {kernel.name}: {lost}")
+            notice(f"error: gave up on {plugin.name}: {lost}")
             any_lost = True
     return any_lost
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_settings, load_kernels
+from kcli.cli.kernel_command import case_settings, load_plugins
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
-    from kcli.core.registry import Kernel
+    from kcli.core.registry import LoadedPlugin
 
-Suites = Sequence[tuple["Kernel", Sequence[Any]]]
+Suites = Sequence[tuple["LoadedPlugin", Sequence[Any]]]
 
 
 def verify(
@@ -46,45 +46,46 @@ def verify(
     from kcli.core import cases, machine
 
     device = machine.select_device(device_name)
-    kernels, any_broken = load_kernels(kernel_name)
-    providers, modes = options.choose_providers(provider, kernels), options.choose_modes(mode, kernels)
-    if audit and (providers or modes):
+    plugins, any_broken = load_plugins(kernel_name)
+    provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
+    if audit and (provider_names or modes):
         raise InputError("--audit runs its own wrong kernels, so it takes no --provider or --mode")
     suites = []
-    for kernel in kernels:
-        listed = [*kernel.plugin.verify_cases, *(kernel.plugin.full_cases if full else ())]
-        suites.append((kernel, cases.with_settings(listed, case_settings(context))))
+    for plugin in plugins:
+        listed = [*plugin.spec.verify_cases, *(plugin.spec.full_cases if full else ())]
+        suites.append((plugin, cases.with_settings(listed, case_settings(context))))
 
     if audit:
         failed = _audit(suites, device, seed, output_format)
     else:
-        failed = _verify(suites, providers, set(modes) != {"forward"}, device, seed, output_format)
+        failed = _verify(suites, provider_names, set(modes) != {"forward"}, device, seed, output_format)
     return int(failed or any_broken)
 
 
 def _verify(
     suites: Suites,
-    providers: Sequence[str],
+    provider_names: Sequence[str],
     gradients: bool,
     device: "torch.device",
     seed: int,
     output_format: str,
 ) -> bool:
     from kcli.core import cases, machine
+    from kcli.core.compat import check_interpreter
     from kcli.core.statuses import is_failure
     from kcli.correctness.verify import Check, verify_case
-    from kcli.report.bench import check_sections
+    from kcli.report.checks import check_sections
 
     if machine.interpreting():
-        machine.check_interpreter()
+        check_interpreter()
         notice("Running in Triton's interpreter. Large and bf16 cases are left for a GPU.")
-    work = [(kernel, case) for kernel, suite in suites for case in suite]
+    work = [(plugin, case) for plugin, suite in suites for case in suite]
     checks: list[Check] = []
     try:
         with progress(len(work)) as show:
-            for done, (kernel, case) in enumerate(work):
-                show(done, f"{kernel.name} {cases.summarise(case)}")
-                for check in verify_case(kernel, case, providers, device, seed, gradients):
+            for done, (plugin, case) in enumerate(work):
+                show(done, f"{plugin.name} {cases.summarise(case)}")
+                for check in verify_case(plugin, case, provider_names, device, seed, gradients):
                     checks.append(check)
     finally:  # what was found before an error or Ctrl-C is still shown
         # Here a peer was asked for by name, so its crash counts as the kernel's would.
@@ -99,14 +100,14 @@ def _verify(
 
 def _audit(suites: Suites, device: "torch.device", seed: int, output_format: str) -> bool:
     from kcli.correctness.audit import Finding, audit_cases, by_dtype
-    from kcli.report.bench import audit_sections
+    from kcli.report.checks import audit_sections
 
-    work = [(kernel, *group) for kernel, suite in suites for group in by_dtype(suite).items()]
+    work = [(plugin, *group) for plugin, suite in suites for group in by_dtype(suite).items()]
     findings: list[Finding] = []
     with progress(len(work)) as show:
-        for done, (kernel, dtype, group) in enumerate(work):
-            show(done, f"auditing {kernel.name} {dtype or ''}")
-            findings += audit_cases(kernel, group, device, seed)
+        for done, (plugin, dtype, group) in enumerate(work):
+            show(done, f"auditing {plugin.name} {dtype or ''}")
+            findings += audit_cases(plugin, group, device, seed)
     if all(finding.status == "skipped" for finding in findings):
         raise InputError(
             f"nothing was audited: {findings[0].reason if findings else 'no kernel is installed'}"

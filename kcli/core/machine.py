@@ -6,17 +6,17 @@ import resource
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import psutil
 import torch
 
 from kcli.api import Stage
 from kcli.core.errors import InputError
 
 COPIES_IN_A_CHECK = 3  # inputs are kept to compare, and results to compare with a rerun
+# psutil reports the host's memory, whatever a container's limit.
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -59,14 +59,6 @@ def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-def check_interpreter() -> None:
-    if version("triton").startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        raise InputError(
-            f"the interpreter of Triton 3.6 fails under numpy {np.__version__}: "
-            "run pip install 'numpy<2.4', or use Triton 3.7 or newer"
-        )
-
-
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -74,8 +66,9 @@ def free_memory(device: torch.device) -> int:
     limits = [
         text for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()) != "max"
     ]
-    in_use = _proc_bytes("/proc/self/status", "RssAnon")
-    return min([_proc_bytes("/proc/meminfo", "MemAvailable"), *(int(limit) - in_use for limit in limits)])
+    memory = psutil.Process().memory_info()
+    in_use = memory.rss - memory.shared  # mapped files can be dropped
+    return min([psutil.virtual_memory().available, *(int(limit) - in_use for limit in limits)])
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -112,7 +105,7 @@ def memory_guard(
 def _heap_limit(free: int) -> Iterator[None]:
     """Linux grants any allocation and kills the process later. Under a limit, the allocation fails."""
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = _proc_bytes("/proc/self/status", "VmData") + free * 9 // 10
+    limit = psutil.Process().memory_info().data + free * 9 // 10
     resource.setrlimit(
         resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(soft, limit), hard)
     )
@@ -120,7 +113,3 @@ def _heap_limit(free: int) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-
-
-def _proc_bytes(path: str, key: str) -> int:
-    return int(re.findall(rf"^{key}:\s*(\d+) kB", Path(path).read_text(), re.MULTILINE)[0]) * 1024

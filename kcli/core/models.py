@@ -8,7 +8,7 @@ from typing import Any
 from kcli.api import Model
 from kcli.core.cases import case_fields
 from kcli.core.errors import InputError, match_name
-from kcli.core.registry import Kernel
+from kcli.core.registry import LoadedPlugin
 from kcli.core.spelling import format_value, short_dtype, split_list
 
 MODELS = {
@@ -30,15 +30,15 @@ _LARGEST_CONFIG = 16 << 20  # the weights lie in the same folder, one tab key aw
 
 
 def apply_model(
-    kernel: Kernel, model: Model | None, typed: Collection[str]
+    plugin: LoadedPlugin, model: Model | None, typed: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields that the model sets, unless they were typed; and the labels that its rows get."""
     if model is None:
         return {}, {}
-    if not kernel.plugin.for_model:
-        raise InputError(f"{kernel.name} takes no model: its plugin has no for_model")
-    fields = {field.name: field for field in case_fields(kernel.plugin.case)}
-    mapped = {name: value for name, value in kernel.plugin.for_model(model).items() if name not in typed}
+    if not plugin.spec.for_model:
+        raise InputError(f"{plugin.name} takes no model: its plugin has no for_model")
+    fields = {field.name: field for field in case_fields(plugin.spec.case)}
+    mapped = {name: value for name, value in plugin.spec.for_model(model).items() if name not in typed}
     try:
         settings = {name: fields[name].parse(format_value(value)) for name, value in mapped.items()}
     except InputError as error:

@@ -4,14 +4,14 @@ import functools
 import importlib.util
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 
 from kcli.api import Inputs, Provider, Stage, Unsupported, Wrong
+from kcli.core.compat import failing_interpreter
 from kcli.core.errors import one_line
 from kcli.core.machine import interpreting, is_out_of_memory
 from kcli.core.statuses import Role, Status
@@ -30,49 +30,49 @@ class DeviceLost(Exception):
 
 
 @dataclass(frozen=True)
-class Contender:
-    """One provider, or one of its paths."""
+class LoadedProvider:
+    """A `Provider`, or one of its paths, with the name and role that it has in a stage."""
 
     name: str
-    provider: Provider
+    spec: Provider
     role: Role
     path: str | None = None
 
     @functools.cached_property
     def _run(self) -> Callable[..., Any]:
-        if self.provider.compile:
-            return torch.compile(self.provider.run, dynamic=False, fullgraph=True)
-        return self.provider.run
+        if self.spec.compile:
+            return torch.compile(self.spec.run, dynamic=False, fullgraph=True)
+        return self.spec.run
 
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
-        prepare = self.provider.prepare
+        prepare = self.spec.prepare
         return functools.partial(self._run, **(prepare(**inputs) if prepare else inputs))
 
     def require_available(self, device: torch.device) -> None:
-        module = self.provider.requires
+        module = self.spec.requires
         if module and importlib.util.find_spec(module) is None:
             raise Failure("missing", f"{module} is not installed")
-        if self.provider.gpu_only and (device.type != "cuda" or interpreting()):
+        if self.spec.gpu_only and (device.type != "cuda" or interpreting()):
             raise Failure("skipped", "needs a GPU")
 
 
-def contenders(stage: Stage[Any], names: Sequence[str] = ()) -> list[Contender]:
-    """Those of the stage's providers that are named, or all of them."""
+def load_providers(stage: Stage[Any], names: Sequence[str] = ()) -> list[LoadedProvider]:
+    """The stage's providers with these names, or all of them. Each path of a provider is an entry."""
     found = []
     for position, (name, entry) in enumerate(stage.providers.items()):
         if names and name not in names:
             continue
         paths = entry.items() if isinstance(entry, Mapping) else [(None, entry)]
         for path, given in paths:
-            provider = given if isinstance(given, Provider) else Provider(given)
-            role: Role = "floor" if provider.floor else "peer" if position else "kernel"
-            found.append(Contender(name, provider, role, path))
+            spec = given if isinstance(given, Provider) else Provider(given)
+            role: Role = "floor" if spec.floor else "peer" if position else "kernel"
+            found.append(LoadedProvider(name, spec, role, path))
     return found
 
 
-def forget_compiled(entrants: Sequence[Contender]) -> None:
+def forget_compiled(providers: Sequence[LoadedProvider]) -> None:
     """Left alone, torch.compile meets new shapes by turning dynamic, and at last eager."""
-    if any(contender.provider.compile for contender in entrants):
+    if any(provider.spec.compile for provider in providers):
         torch.compiler.reset()
 
 
@@ -99,12 +99,10 @@ def as_failure(device: torch.device) -> Iterator[None]:
         raise Failure("crashed", one_line(error)) from None
 
 
-@contextmanager
-def without_interpreter(contender: Contender, reason: str) -> Iterator[None]:
+def without_interpreter(provider: LoadedProvider, reason: str) -> AbstractContextManager[object]:
     """Skip a provider that would run in the interpreter, whether or not it says that it uses Triton."""
-    if interpreting() and contender.provider.triton:
+    if not interpreting():
+        return nullcontext()
+    if provider.spec.triton:
         raise Failure("skipped", reason)
-    with mock.patch(
-        "triton.runtime.interpreter.InterpretedFunction.run", side_effect=Failure("skipped", reason)
-    ):
-        yield
+    return failing_interpreter(Failure("skipped", reason))

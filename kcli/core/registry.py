@@ -10,7 +10,7 @@ from kcli.api import Plugin, Provider, ProviderLike, Stage
 from kcli.core.cases import case_fields
 from kcli.core.errors import InputError, match_name, one_line, plain_spelling
 from kcli.core.fingerprint import fingerprint
-from kcli.core.providers import Contender, contenders
+from kcli.core.providers import LoadedProvider, load_providers
 
 GROUP = "kcli.plugins"
 PROVIDER_GROUP = "kcli.providers"
@@ -23,34 +23,36 @@ class BrokenPlugin(InputError):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class LoadedPlugin:
+    """A `Plugin` under its entry point's name, which is the KERNEL of the command line."""
+
     name: str
-    plugin: Plugin[Any]
+    spec: Plugin[Any]
     module: str | None = None
-    """The one that its entry point names."""
+    """The module that its entry point names."""
     added_modules: tuple[str, ...] = ()
-    """Those of the providers that other packages add."""
+    """The modules of providers that other packages add."""
     left_out: Mapping[str, str] = field(default_factory=dict)
-    """By name, why other such providers could not be added."""
+    """Why an added provider was left out, by its name."""
 
     @property
     def stages(self) -> dict[str | None, Stage[Any]]:
-        """The main operation, under None, and then its pieces."""
-        stages: dict[str | None, Stage[Any]] = {None: self.plugin}
-        return stages | {name: stage for name, stage in self.plugin.stages.items()}
+        """The main operation, under None, and then its named stages."""
+        stages: dict[str | None, Stage[Any]] = {None: self.spec}
+        return stages | {name: stage for name, stage in self.spec.stages.items()}
 
-    def entrants(self, names: Sequence[str] = ()) -> list[Contender]:
-        """The contenders of all its stages."""
-        return [contender for stage in self.stages.values() for contender in contenders(stage, names)]
+    def providers(self, names: Sequence[str] = ()) -> list[LoadedProvider]:
+        """The providers of all its stages."""
+        return [provider for stage in self.stages.values() for provider in load_providers(stage, names)]
 
     @functools.cached_property
     def code(self) -> str:
         """Changes whenever the source of the plugin, the kernel under test or an added provider does."""
-        entrants = self.entrants()
-        tested = [contender.provider.run for contender in entrants if contender.role == "kernel"]
+        providers = self.providers()
+        tested = [provider.spec.run for provider in providers if provider.role == "kernel"]
         homes = {getattr(getattr(run, "func", run), "__module__", None) or "" for run in tested}
-        libraries = {"torch", "triton", *(c.provider.requires or "" for c in entrants if c.role != "kernel")}
-        roots = {self.module or self.plugin.case.__module__, *homes, *self.added_modules}
+        libraries = {"torch", "triton", *(p.spec.requires or "" for p in providers if p.role != "kernel")}
+        roots = {self.module or self.spec.case.__module__, *homes, *self.added_modules}
         return fingerprint(roots - {""}, libraries)
 
 
@@ -58,34 +60,34 @@ def installed() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name)}
 
 
-def load(name: str) -> Kernel:
+def load(name: str) -> LoadedPlugin:
     entries = installed()
     entry = entries[match_name("kernel", name, entries)]
     try:
-        plugin = entry.load()
-        if not isinstance(plugin, Plugin):
-            raise TypeError(f"it is a {type(plugin).__name__}, not a kcli.api.Plugin")
-        case_fields(plugin.case)
+        spec = entry.load()
+        if not isinstance(spec, Plugin):
+            raise TypeError(f"it is a {type(spec).__name__}, not a kcli.api.Plugin")
+        case_fields(spec.case)
     except (Exception, SystemExit) as error:
         raise BrokenPlugin(
             f"plugin {entry.name} ({entry.value}) failed to load: {one_line(error)}"
         ) from error
-    kernel = Kernel(entry.name, plugin, getattr(entry, "module", None))
+    plugin = LoadedPlugin(entry.name, spec, getattr(entry, "module", None))
     for added in _added_providers():
-        if plain_spelling(_owner(added)) == plain_spelling(kernel.name):
-            kernel = _with_provider(kernel, added)
-    return kernel
+        if plain_spelling(_owner(added)) == plain_spelling(plugin.name):
+            plugin = _with_provider(plugin, added)
+    return plugin
 
 
-def load_all() -> tuple[list[Kernel], dict[str, str]]:
-    """The kernels that load, and by name why the others do not."""
-    kernels, broken = [], {}
+def load_all() -> tuple[list[LoadedPlugin], dict[str, str]]:
+    """The plugins that load, and the error of each other one by its name."""
+    plugins, broken = [], {}
     for name in installed():
         try:
-            kernels.append(load(name))
+            plugins.append(load(name))
         except BrokenPlugin as error:
             broken[name] = str(error)
-    return kernels, broken
+    return plugins, broken
 
 
 def stray_providers() -> dict[str, str]:
@@ -107,29 +109,29 @@ def _owner(entry: EntryPoint) -> str:
     return entry.name.partition(".")[0]
 
 
-def _with_provider(kernel: Kernel, entry: EntryPoint) -> Kernel:
-    """One that cannot be added leaves the kernel usable."""
+def _with_provider(plugin: LoadedPlugin, entry: EntryPoint) -> LoadedPlugin:
+    """A provider that cannot be added is left out, and the plugin stays usable."""
     path = entry.name.partition(".")[2]
     stage_name, _, name = path.rpartition(".")
     try:
         if not name:
             raise ValueError("its name must be KERNEL.PROVIDER or KERNEL.STAGE.PROVIDER")
-        stages = kernel.plugin.stages
+        stages = plugin.spec.stages
         if stage_name:
             stage_name = match_name("stage", stage_name, stages)
-            plugin = replace(
-                kernel.plugin, stages={**stages, stage_name: _joined(stages[stage_name], name, entry.load())}
+            spec = replace(
+                plugin.spec, stages={**stages, stage_name: _joined(stages[stage_name], name, entry.load())}
             )
         else:
-            plugin = _joined(kernel.plugin, name, entry.load())
+            spec = _joined(plugin.spec, name, entry.load())
     except (Exception, SystemExit) as error:
         reason = f"provider {entry.name} ({entry.value}) was left out: {one_line(error)}"
-        return replace(kernel, left_out={**kernel.left_out, path: reason})
-    return replace(kernel, plugin=plugin, added_modules=(*kernel.added_modules, entry.module))
+        return replace(plugin, left_out={**plugin.left_out, path: reason})
+    return replace(plugin, spec=spec, added_modules=(*plugin.added_modules, entry.module))
 
 
 def _joined(stage: StageT, name: str, provider: ProviderLike) -> StageT:
-    """Last, so that it is a peer, and never in place of another."""
+    """The provider goes last, which makes it a peer. It never replaces another."""
     if plain_spelling(name) in map(plain_spelling, stage.providers):
         raise ValueError(f"there is already a provider named {name}")
     paths = list(provider.values()) if isinstance(provider, Mapping) else [provider]

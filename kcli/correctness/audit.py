@@ -9,8 +9,8 @@ import torch
 
 from kcli.api import Stage
 from kcli.core import cases
-from kcli.core.providers import Contender, Failure, as_failure
-from kcli.core.registry import Kernel
+from kcli.core.providers import Failure, LoadedProvider, as_failure
+from kcli.core.registry import LoadedPlugin
 from kcli.correctness import mutants, tensors
 from kcli.correctness.trial import Trial
 from kcli.correctness.verify import interpreter_limits, is_small
@@ -35,10 +35,12 @@ def by_dtype(suite: Sequence[Any]) -> dict[str | None, list[Any]]:
     return groups
 
 
-def audit_cases(kernel: Kernel, suite: Sequence[Any], device: torch.device, seed: int) -> Iterator[Finding]:
+def audit_cases(
+    plugin: LoadedPlugin, suite: Sequence[Any], device: torch.device, seed: int
+) -> Iterator[Finding]:
     """Audit each stage on `suite`, whose cases have one dtype."""
     dtype = cases.case_dtype(suite[0])
-    for stage_name, stage in kernel.stages.items():
+    for stage_name, stage in plugin.stages.items():
         outcomes: dict[str, tuple[str, str | None, str | None]] = {}
         skip_reason = "no case is small enough to audit"
         for case in (case for case in suite if is_small(stage, case)):
@@ -52,12 +54,12 @@ def audit_cases(kernel: Kernel, suite: Sequence[Any], device: torch.device, seed
                     # A check that refuses a right kernel would catch every mutant, and prove nothing.
                     outcomes["a right kernel"] = "refused", cases.summarise(case), failure.reason
         for name, outcome in (outcomes or {"all": ("skipped", None, skip_reason)}).items():
-            yield Finding(kernel.name, stage_name, dtype, name, *outcome)
+            yield Finding(plugin.name, stage_name, dtype, name, *outcome)
 
 
 def _mutants(
     stage: Stage[Any], case: Any, device: torch.device, seed: int
-) -> Iterator[tuple[str, Trial, Contender]]:
+) -> Iterator[tuple[str, Trial, LoadedProvider]]:
     """Faults in outputs meet a forward-only check, so that a spoilt gradient cannot give them away."""
     for backward in (False, True) if stage.gradients else (False,):
         trial, other = (Trial(stage, case, device, seed + offset, backward) for offset in (0, 1))
@@ -78,7 +80,7 @@ def _mutants(
 
 
 def _hunt(
-    trial: Trial, mutant: Contender, case: str, device: torch.device
+    trial: Trial, mutant: LoadedProvider, case: str, device: torch.device
 ) -> tuple[str, str | None, str | None]:
     try:
         with as_failure(device):

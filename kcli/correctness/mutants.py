@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import Provider
-from kcli.core.providers import Contender, contenders
+from kcli.core.providers import LoadedProvider, load_providers
 from kcli.correctness import calls, tensors
 from kcli.correctness.calls import Results
 from kcli.correctness.trial import Trial
@@ -39,14 +39,14 @@ class Planted(NamedTuple):
     stale: Tensor
 
 
-def right_kernel(trial: Trial) -> Contender:
+def right_kernel(trial: Trial) -> LoadedProvider:
     """The reference, or where there is none the kernel under test."""
     if trial.stage.reference is None:
-        return contenders(trial.stage)[0]
+        return load_providers(trial.stage)[0]
     return as_kernel(trial, trial.stage.reference)
 
 
-def as_kernel(trial: Trial, function: Callable[..., Any]) -> Contender:
+def as_kernel(trial: Trial, function: Callable[..., Any]) -> LoadedProvider:
     """A function like the reference, run in float64 and rounded once, so that a fault is its only error."""
 
     def run(**inputs: Any) -> Results:
@@ -58,10 +58,10 @@ def as_kernel(trial: Trial, function: Callable[..., Any]) -> Contender:
             for name, value in outputs.items()
         }
 
-    return Contender("mutant", Provider(run), "kernel")
+    return LoadedProvider("mutant", Provider(run), "kernel")
 
 
-def with_fault(trial: Trial, right: Contender, planted: Planted) -> Contender:
+def with_fault(trial: Trial, right: LoadedProvider, planted: Planted) -> LoadedProvider:
     def spoil(value: Tensor, buffer: Tensor | None = None) -> Tensor:
         buffer = torch.empty_like(value) if buffer is None else buffer
         planted.fault(buffer, value, planted.stale)
@@ -80,10 +80,10 @@ def with_fault(trial: Trial, right: Contender, planted: Planted) -> Contender:
             outputs[planted.result] = spoil(outputs[planted.result], buffer)
         return outputs
 
-    return Contender("mutant", Provider(run, triton=right.provider.triton), "kernel")
+    return LoadedProvider("mutant", Provider(run, triton=right.spec.triton), "kernel")
 
 
-def generic_mutants(trial: Trial, stale: Results) -> dict[str, Contender]:
+def generic_mutants(trial: Trial, stale: Results) -> dict[str, LoadedProvider]:
     """Each fault in each of the `stale` results' places."""
     plant = functools.partial(with_fault, trial, right_kernel(trial))
     return {

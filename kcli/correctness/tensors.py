@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kcli.api import Inputs
+from kcli.core.compat import TorchDispatchMode
 
 _aten = torch.ops.aten
 _UNINITIALISED = (

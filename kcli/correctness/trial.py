@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Stage, Wrong
-from kcli.core.providers import Contender
+from kcli.core.providers import LoadedProvider
 from kcli.correctness import calls, tensors
 from kcli.correctness.calls import Results
 from kcli.correctness.closeness import PEER, STRICT, compare
@@ -69,25 +69,25 @@ class Trial:
             outputs |= calls.take_gradients(outputs, leaves, incoming)
         return {name: result.detach() for name, result in outputs.items()}
 
-    def check(self, contender: Contender, reuse: Inputs | None = None) -> Verdict:
-        """Run the contender twice, in the tensors of `reuse` if given, and raise `Wrong` at any fault."""
+    def check(self, provider: LoadedProvider, reuse: Inputs | None = None) -> Verdict:
+        """Run the provider twice, in the tensors of `reuse` if given, and raise `Wrong` at any fault."""
         inputs = tensors.overwrite(reuse, self.inputs) if reuse else tensors.duplicate(self.inputs)
-        first = self.run(contender, inputs)
-        verdict = self._judge(first, contender)
-        second = self.run(contender, inputs)
+        first = self.run(provider, inputs)
+        verdict = self._judge(first, provider)
+        second = self.run(provider, inputs)
         for name, result in first.items():
             if name in second and tensors.equal_bits(result, second[name]):
                 continue
-            if contender.role == "kernel":
+            if provider.role == "kernel":
                 raise Wrong(f"{name} has other bits on a rerun")
             try:
-                return self._judge(second, contender)
+                return self._judge(second, provider)
             except Wrong as error:
                 raise Wrong(f"on a rerun, {error}") from None
         return verdict
 
-    def run(self, contender: Contender, inputs: Inputs) -> Results:
-        """Copies of the contender's results. `inputs` must equal the trial's, and are left so."""
+    def run(self, provider: LoadedProvider, inputs: Inputs) -> Results:
+        """Copies of the provider's results. `inputs` must equal the trial's, and are left so."""
         given = tensors.tensors_in(inputs)
         buffers = calls.buffers_in(self.stage, inputs)
         read_addresses = {t.data_ptr() for name, t in given.items() if name not in buffers}
@@ -96,11 +96,11 @@ class Trial:
                 tensors.poison(buffer)
 
         leaves = calls.make_leaves(self.stage, inputs)
-        call = contender.bind(inputs | leaves)
+        call = provider.bind(inputs | leaves)
         # Peers are left as they are: under a dispatch mode, torch.compile would run eagerly.
-        poisoning = contender.role == "kernel" and not contender.provider.compile
+        poisoning = provider.role == "kernel" and not provider.spec.compile
         with tensors.PoisonedAllocations() if poisoning else nullcontext():
-            finish = contender.provider.finish
+            finish = provider.spec.finish
             results = calls.name_outputs(self.stage, inputs, finish(call(), inputs) if finish else call())
             if self.backward:
                 results |= self._run_backward(results, leaves)
@@ -140,8 +140,8 @@ class Trial:
             raise Wrong(f"{name} is {found}, but must be {needed}")
         return piece
 
-    def _judge(self, results: Results, contender: Contender) -> Verdict:
-        bound = STRICT if contender.role == "kernel" else PEER
+    def _judge(self, results: Results, provider: LoadedProvider) -> Verdict:
+        bound = STRICT if provider.role == "kernel" else PEER
         if missing := [name for name in self.stage.choices if name not in results]:
             raise Wrong(f"{missing[0]} is missing")
         pieces = {

@@ -11,15 +11,15 @@ import torch
 from kcli.api import Stage
 from kcli.core import cases, machine
 from kcli.core.providers import (
-    Contender,
     DeviceLost,
     Failure,
+    LoadedProvider,
     as_failure,
-    contenders,
     forget_compiled,
+    load_providers,
     without_interpreter,
 )
-from kcli.core.registry import Kernel
+from kcli.core.registry import LoadedPlugin
 from kcli.correctness.tensors import tensors_in
 from kcli.correctness.trial import Trial
 
@@ -50,44 +50,54 @@ def is_small(stage: Stage[Any], case: Any) -> bool:
     return stage.bytes_moved is None or stage.bytes_moved(case) <= SMALL_CASE_BYTES
 
 
-def interpreter_limits(contender: Contender, trial: Trial) -> AbstractContextManager[None]:
+def interpreter_limits(provider: LoadedProvider, trial: Trial) -> AbstractContextManager[object]:
     if any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(trial.inputs).values()):
-        return without_interpreter(contender, "left for a GPU: the interpreter gets bf16 wrong")
+        return without_interpreter(provider, "left for a GPU: the interpreter gets bf16 wrong")
     return nullcontext()
 
 
-def repeat_command(kernel: Kernel, case: Any, provider: str, seed: int, backward: bool) -> str:
+def repeat_command(plugin: LoadedPlugin, case: Any, provider_name: str, seed: int, backward: bool) -> str:
     mode = "full" if backward else "forward"
-    common = f"--provider={shlex.quote(provider)} --mode={mode} --seed={seed}"
-    return f"kcli verify {shlex.quote(kernel.name)} {cases.as_options(case)} {common}"
+    common = f"--provider={shlex.quote(provider_name)} --mode={mode} --seed={seed}"
+    return f"kcli verify {shlex.quote(plugin.name)} {cases.as_options(case)} {common}"
 
 
 def verify_case(
-    kernel: Kernel, case: Any, providers: Sequence[str], device: torch.device, seed: int, gradients: bool
+    plugin: LoadedPlugin,
+    case: Any,
+    provider_names: Sequence[str],
+    device: torch.device,
+    seed: int,
+    gradients: bool,
 ) -> Iterator[Check]:
     """Check the named providers, or else the kernel under test, in each of the kernel's stages."""
-    for stage_name, stage in kernel.stages.items():
-        entrants = contenders(stage, providers or list(stage.providers)[:1])
-        forget_compiled(entrants)
+    for stage_name, stage in plugin.stages.items():
+        providers = load_providers(stage, provider_names or list(stage.providers)[:1])
+        forget_compiled(providers)
         backward = gradients and bool(stage.gradients)
-        label = f"{kernel.name} ({cases.summarise(case)})"
+        label = f"{plugin.name} ({cases.summarise(case)})"
         trial = None
-        for contender in entrants:
-            if contender.role == "floor":
+        for provider in providers:
+            if provider.role == "floor":
                 continue
-            name = "/".join(filter(None, (contender.name, contender.path)))
+            name = "/".join(filter(None, (provider.name, provider.path)))
             check = Check(
-                kernel.name, stage_name, name, contender.role, cases.summarise(case),
-                dataclasses.asdict(case), repeat=repeat_command(kernel, case, contender.name, seed, backward),
-            )  # fmt: skip
+                kernel=plugin.name,
+                stage=stage_name,
+                provider=name,
+                role=provider.role,
+                case=cases.summarise(case),
+                params=dataclasses.asdict(case),
+                repeat=repeat_command(plugin, case, provider.name, seed, backward),
+            )
             try:
-                contender.require_available(device)
+                provider.require_available(device)
                 if machine.interpreting() and not is_small(stage, case):
                     raise Failure("skipped", "left for a GPU: too large for the interpreter")
                 with machine.memory_guard(device, label, stage, case, backward):
                     trial = trial or Trial(stage, case, device, seed, backward)
-                    with as_failure(device), interpreter_limits(contender, trial):
-                        verdict = trial.check(contender)
+                    with as_failure(device), interpreter_limits(provider, trial):
+                        verdict = trial.check(provider)
             except machine.TooLarge as error:
                 yield dataclasses.replace(check, status="skipped", reason=str(error))
             except Failure as failure:
@@ -97,6 +107,9 @@ def verify_case(
                 raise
             else:
                 yield dataclasses.replace(
-                    check, margin=verdict.margin, max_error=verdict.max_error, checked_part=verdict.part,
+                    check,
+                    margin=verdict.margin,
+                    max_error=verdict.max_error,
+                    checked_part=verdict.part,
                     figures=verdict.figures,
-                )  # fmt: skip
+                )

@@ -1,7 +1,7 @@
-"""Small pieces that every table uses."""
+"""The text in tables' cells and notes."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -34,3 +34,7 @@ def mebibytes(size: int | None) -> str:
 
 def tally(statuses: Iterable[str]) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in collections.Counter(statuses).items())
+
+
+def figures_text(figures: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())

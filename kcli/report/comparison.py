@@ -5,9 +5,9 @@ from typing import Any
 
 import polars as pl
 
-from kcli.cli.output import Section
 from kcli.core.spelling import describe
 from kcli.report.cells import grouped, number, tally, words
+from kcli.report.table import Section
 from kcli.report.timings import split_fields, with_model
 from kcli.results.compare import REGRESSIONS, VERDICTS, Comparison
 

@@ -8,12 +8,13 @@ from urllib.parse import quote
 
 import polars as pl
 
-from kcli.cli.output import as_text, markdown, notice, write_file
+from kcli.core.files import write_file
 from kcli.core.spelling import describe
 from kcli.report.cells import words
 from kcli.report.plot.files import Wanted, plot_kernel
-from kcli.report.plot.layout import one_source
+from kcli.report.plot.layout import Notice, one_source
 from kcli.report.standings import standing_sections
+from kcli.report.table import as_text, markdown
 from kcli.report.timings import repeatable_sections
 from kcli.results.schema import Row, to_rows
 from kcli.results.selection import distinct, newest, with_labels
@@ -23,15 +24,16 @@ _ORIGIN = (
 )
 
 
-def write_page(rows: pl.DataFrame, path: Path, metrics: Sequence[str]) -> None:
-    """Of the newest device and tag, and of each kernel's newest code."""
+def write_page(rows: pl.DataFrame, path: Path, metrics: Sequence[str], notice: Notice) -> None:
+    """Of the newest device and tag, and each kernel's newest code, with pictures of these metrics."""
     rows = newest(with_labels(one_source(rows, rows, False, notice)))
     rows = rows.filter(pl.col("code").eq_missing(pl.col("code").last().over("kernel")))
     parts = [_heading(rows)]
     if standings := standing_sections(_whole_rows(rows)):
         parts += ["## Summary\n\n", as_text("markdown", [], standings)]
     parts += [
-        _kernel_page(rows.filter(kernel=name), path, metrics) for name in sorted(distinct(rows, "kernel"))
+        _kernel_page(rows.filter(kernel=name), path, metrics, notice)
+        for name in sorted(distinct(rows, "kernel"))
     ]
     write_file(path, "".join(parts).rstrip().encode() + b"\n")
 
@@ -69,9 +71,11 @@ def _bandwidth_ceiling(rows: pl.DataFrame) -> str | None:
     return bandwidth and f"{bandwidth / 1e9:,.0f} GB/s"
 
 
-def _kernel_page(rows: pl.DataFrame, page: Path, metrics: Sequence[str]) -> str:
+def _kernel_page(rows: pl.DataFrame, page: Path, metrics: Sequence[str], notice: Notice) -> str:
     # The page has its own folder, so that a later `plot` does not change its pictures.
-    pictures = plot_kernel(rows, Wanted(metrics), page.with_suffix(""), functools.cache(notice))
+    pictures = (
+        plot_kernel(rows, Wanted(metrics), page.with_suffix(""), functools.cache(notice)) if metrics else ()
+    )
     images = "".join(
         f"![{markdown(picture.title)}]({quote(picture.path.relative_to(page.parent).as_posix())})\n\n"
         for picture in pictures

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kcli.cli.output import Section
 from kcli.core.spelling import describe
 from kcli.report.cells import grouped, mebibytes, number, words
+from kcli.report.table import Section
 from kcli.report.timings import case_options, flag_key, time_cell
 from kcli.results.schema import Row
 

@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kcli.cli.output import Section
 from kcli.core.spelling import describe, format_value, sort_key
 from kcli.core.statuses import FAULTS
 from kcli.report.cells import grouped, mebibytes, number, percent, words
+from kcli.report.table import Section
 from kcli.results.schema import Row
 
 _MOST_FIELD_COLUMNS = 4  # in a terminal; beyond it, one column names them all

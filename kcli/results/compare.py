@@ -52,10 +52,19 @@ def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_a
     is_kernel = pl.col("role_after") == "kernel"
     judged = pl.lit(judge_all) | is_kernel | ~is_kernel.any().over("kernel", *SOURCE)
     pairs = pairs.select(
-        *_KEY, "ratio", "ratio_low", "ratio_high", "same_card", verdict=_verdict(1 + threshold),
-        before_us="median", after_us="median_after", before_status="status", after_status="status_after",
-        reason=pl.coalesce("reason_after", "reason"), judged=judged,
-    )  # fmt: skip
+        *_KEY,
+        "ratio",
+        "ratio_low",
+        "ratio_high",
+        "same_card",
+        verdict=_verdict(1 + threshold),
+        before_us="median",
+        after_us="median_after",
+        before_status="status",
+        after_status="status_after",
+        reason=pl.coalesce("reason_after", "reason"),
+        judged=judged,
+    )
     return Comparison(pairs, len(old) - len(joined), len(new) - len(joined))
 
 

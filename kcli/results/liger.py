@@ -116,11 +116,19 @@ def _parse(cells: Mapping[str, str], separator: str) -> _Line:
         x_value = int(number) if number.is_integer() else number
     values = tuple(_number(name, cells[name], separator) for name in _Y_COLUMNS)
     return _Line(
-        cells["kernel_name"], cells["kernel_provider"], cells["kernel_operation_mode"].lower(),
-        cells["gpu_name"], cells["x_name"], x_value, json.dumps(config, sort_keys=True), metric, values,
-        cells["x_label"], timestamp.astimezone(UTC) if timestamp.tzinfo else timestamp.replace(tzinfo=UTC),
-        cells["liger_version"],
-    )  # fmt: skip
+        kernel=cells["kernel_name"],
+        provider=cells["kernel_provider"],
+        mode=cells["kernel_operation_mode"].lower(),
+        device=cells["gpu_name"],
+        x_name=cells["x_name"],
+        x_value=x_value,
+        config=json.dumps(config, sort_keys=True),
+        metric=metric,
+        values=values,
+        x_label=cells["x_label"],
+        timestamp=timestamp.astimezone(UTC) if timestamp.tzinfo else timestamp.replace(tzinfo=UTC),
+        version=cells["liger_version"],
+    )
 
 
 def _number(column: str, text: str, separator: str) -> float:
@@ -153,11 +161,23 @@ def _row(lines: Mapping[str, _Line], run_id: str, own: str) -> Row:
     role = "kernel" if first.provider == own else "peer"
     row = Row(
         row_id=hashlib.sha256(json.dumps([first.subject, said]).encode()).hexdigest()[:32],
-        run_id=run_id, timestamp=max(line.timestamp for line in lines.values()), tag=None,
-        kernel=first.kernel, stage=None, provider=first.provider, role=role,
-        mode=first.mode, params=params, seed=0, timing_method=TIMING_METHOD, device=first.device, driver=None,
-        versions={"liger-kernel": first.version} if first.version else {}, git_commit=None, extra=extra,
-    )  # fmt: skip
+        run_id=run_id,
+        timestamp=max(line.timestamp for line in lines.values()),
+        tag=None,
+        kernel=first.kernel,
+        stage=None,
+        provider=first.provider,
+        role=role,
+        mode=first.mode,
+        params=params,
+        seed=0,
+        timing_method=TIMING_METHOD,
+        device=first.device,
+        driver=None,
+        versions={"liger-kernel": first.version} if first.version else {},
+        git_commit=None,
+        extra=extra,
+    )
     if speed:
         row.median_us, row.p20_us, row.p80_us = (1000 * value for value in speed.values)
     if memory:

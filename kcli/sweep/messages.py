@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kcli.benchmark.bench import Settings
 
-Entrant = tuple[str, str | None]
+ProviderKey = tuple[str, str | None]
 """A provider's name, and its path."""
 
 
@@ -45,22 +45,22 @@ class Measure:
     params: Mapping[str, Any]
     stage: str | None
     mode: str
-    providers: Sequence[str]
+    provider_names: Sequence[str]
     labels: Mapping[str, Any]
-    stopped: Mapping[Entrant | None, Fault]
-    """Those who cost an earlier worker its life, and get rows that say so. None stands for all."""
+    stopped: Mapping[ProviderKey | None, Fault]
+    """Providers that hung or killed an earlier worker. They are not run again. None stands for all."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """Sent before any answer, as often as the worker moves on. None is kcli's own code or the plugin's."""
+    """Names the provider that the worker runs next. None is kcli's own code, or the plugin's."""
 
-    entrant: Entrant | None
+    key: ProviderKey | None
 
 
 @dataclass(frozen=True)
 class Activity:
-    """Likewise, for the progress bar."""
+    """What the worker does next, for the progress bar."""
 
     text: str
 

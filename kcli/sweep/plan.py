@@ -12,7 +12,7 @@ from kcli.api import Doubling, Grid, Model, Plugin, option_name
 from kcli.benchmark.bench import standard_cases
 from kcli.core.errors import InputError, match_name
 from kcli.core.models import DEFAULT_MODEL, MODELS, apply_model
-from kcli.core.registry import Kernel
+from kcli.core.registry import LoadedPlugin
 from kcli.core.spelling import format_value
 
 MAX_CASES = 100_000
@@ -56,20 +56,20 @@ class _Walk:
 
 
 def plan(
-    kernel: Kernel, request: Request, device: torch.device, notice: Callable[[str], None]
+    plugin: LoadedPlugin, request: Request, device: torch.device, notice: Callable[[str], None]
 ) -> list[Series]:
     models: Sequence[Model | None] = request.models or [None]
     names_a_mode = bool(request.sweep_mode or request.scale_dim or request.total_tokens)
     if request.grid and names_a_mode:
         raise InputError("--grid names its own cases, so it takes no --sweep-mode, --scale-dim or --bt")
     if request.sweep_mode == "model_config":
-        models, walk = request.models or list(MODELS.values()), _across_models(kernel, request)
+        models, walk = request.models or list(MODELS.values()), _across_models(plugin, request)
     elif names_a_mode or (request.models and not request.grid):
-        if kernel.plugin.for_model:
+        if plugin.spec.for_model:
             models = request.models or [DEFAULT_MODEL]
-        walk = _along_tokens(kernel, request)
+        walk = _along_tokens(plugin, request)
     else:
-        walk = _over_a_grid(kernel, request, device)
+        walk = _over_a_grid(plugin, request, device)
 
     others = {name: list(values) for name, values in walk.others.items()}
     first = {name: values[0] for name, values in others.items()}
@@ -77,17 +77,17 @@ def plan(
     if count > MAX_CASES:
         raise InputError(f"this grid has {count:,} cases, but a sweep takes at most {MAX_CASES:,}")
     try:
-        return _valid_series(kernel, request, models, others, walk, notice)
+        return _valid_series(plugin, request, models, others, walk, notice)
     except InputError:
         if request.grid or request.models or names_a_mode or not request.typed:
             raise
     # The typed values, such as a file of inputs, rule out the default sweep. They may still make a case.
-    walk = _over_values({**request.typed}, kernel.plugin)
-    return _valid_series(kernel, request, models, walk.others, walk, notice)
+    walk = _over_values({**request.typed}, plugin.spec)
+    return _valid_series(plugin, request, models, walk.others, walk, notice)
 
 
 def _valid_series(
-    kernel: Kernel,
+    plugin: LoadedPlugin,
     request: Request,
     models: Sequence[Model | None],
     others: Grid,
@@ -96,16 +96,16 @@ def _valid_series(
 ) -> list[Series]:
     """Combinations that the case refuses are left out. A value or a model that none can take is an error."""
     found, refusals, labels = [], [], dict(walk.labels)
-    units = {kernel.plugin.length_axis: "tokens", kernel.plugin.batch_axis: "sequences"}
+    units = {plugin.spec.length_axis: "tokens", plugin.spec.batch_axis: "sequences"}
     if (axis := labels.get("axis", "")) in units:
         labels["axis_label"] = f"{axis} ({units[axis]})" if axis != units[axis] else axis
     for model in models:
-        from_model, model_labels = apply_model(kernel, model, request.typed)
+        from_model, model_labels = apply_model(plugin, model, request.typed)
         for values in itertools.product(*others.values()):
             fixed, cases = dict(zip(others, values, strict=True)), []
             for step in walk.steps(model, fixed):
                 try:
-                    cases.append(kernel.plugin.case(**step | from_model | fixed))
+                    cases.append(plugin.spec.case(**step | from_model | fixed))
                 except ValueError as error:
                     cause = f"with {model.name}, {error}" if model else str(error)
                     refusals.append((step | fixed, model_labels, cause))
@@ -119,49 +119,49 @@ def _valid_series(
         if model_labels.get("model") not in used_models or any(fields[n] not in used[n] for n in used):
             raise InputError(cause)
     if refusals:
-        notice(f"{kernel.name}: left out {len(refusals):,} invalid case(s); in the first, {refusals[0][2]}")
+        notice(f"{plugin.name}: left out {len(refusals):,} invalid case(s); in the first, {refusals[0][2]}")
     return found
 
 
-def _over_a_grid(kernel: Kernel, request: Request, device: torch.device) -> _Walk:
-    plugin = kernel.plugin
-    default = (device.type == "cpu" and plugin.cpu_sweep) or plugin.sweep or _lengths_up_to_default(plugin)
-    grids: dict[str, Grid | None] = {"default": default, "standard": None, **plugin.grids}
+def _over_a_grid(plugin: LoadedPlugin, request: Request, device: torch.device) -> _Walk:
+    spec = plugin.spec
+    default = (device.type == "cpu" and spec.cpu_sweep) or spec.sweep or _lengths_up_to_default(spec)
+    grids: dict[str, Grid | None] = {"default": default, "standard": None, **spec.grids}
     if request.grid:
         named = grids[match_name("grid", request.grid, grids)]
     else:
         named = {} if any(len(values) > 1 for values in request.typed.values()) else default
     if named is None:
-        listed = [dataclasses.asdict(case) for case in standard_cases(kernel, device)]
+        listed = [dataclasses.asdict(case) for case in standard_cases(plugin, device)]
         return _Walk(lambda model, fixed: listed, request.typed, {})
-    return _over_values({**named, **request.typed}, plugin)
+    return _over_values({**named, **request.typed}, spec)
 
 
-def _over_values(grid: dict[str, Sequence[Any] | Doubling], plugin: Plugin[Any]) -> _Walk:
+def _over_values(grid: dict[str, Sequence[Any] | Doubling], spec: Plugin[Any]) -> _Walk:
     def prominence(name: str) -> tuple[Any, ...]:
         values = list(grid[name])
         is_numeric = all(type(value) in (int, float) for value in values)
-        is_doubling, is_length = isinstance(grid[name], Doubling), name == plugin.length_axis
+        is_doubling, is_length = isinstance(grid[name], Doubling), name == spec.length_axis
         return len(values) > 1, is_doubling, is_length, is_numeric, len(values)
 
     axis = max(grid, key=prominence)
     values = grid.pop(axis)
-    labels = {"axis": axis, "sweep_mode": "token_length" if axis == plugin.length_axis else "grid"}
+    labels = {"axis": axis, "sweep_mode": "token_length" if axis == spec.length_axis else "grid"}
     return _Walk(lambda model, fixed: [{axis: v} for v in values], grid, labels, isinstance(values, Doubling))
 
 
-def _lengths_up_to_default(plugin: Plugin[Any]) -> Grid | None:
-    if not plugin.length_axis:
+def _lengths_up_to_default(spec: Plugin[Any]) -> Grid | None:
+    if not spec.length_axis:
         return None
-    length = getattr(plugin.case(), plugin.length_axis)
-    return {plugin.length_axis: Doubling(max(1, length // 16), length)}
+    length = getattr(spec.case(), spec.length_axis)
+    return {spec.length_axis: Doubling(max(1, length // 16), length)}
 
 
-def _along_tokens(kernel: Kernel, request: Request) -> _Walk:
-    length_axis, batch_axis = _length_axis(kernel), kernel.plugin.batch_axis
-    scale_dim, default = request.scale_dim or "T", kernel.plugin.case()
+def _along_tokens(plugin: LoadedPlugin, request: Request) -> _Walk:
+    length_axis, batch_axis = _length_axis(plugin), plugin.spec.batch_axis
+    scale_dim, default = request.scale_dim or "T", plugin.spec.case()
     if scale_dim == "B" and not batch_axis:
-        raise InputError(f"--scale-dim is B, but {kernel.name} has no batch")
+        raise InputError(f"--scale-dim is B, but {plugin.name} has no batch")
     scaled = [
         axis for letter, axis in (("B", batch_axis), ("T", length_axis)) if axis and letter in scale_dim
     ]
@@ -193,15 +193,15 @@ def _along_tokens(kernel: Kernel, request: Request) -> _Walk:
             if request.total_tokens < first:
                 raise InputError(f"--bt is {request.total_tokens}, but the first case has {first} tokens")
             last = min(last, request.total_tokens)
-        return [_split(kernel.plugin, total, positions, kept) for total in Doubling(first, last)]
+        return [_split(plugin.spec, total, positions, kept) for total in Doubling(first, last)]
 
     return _Walk(steps, typed, labels, grows=True)
 
 
-def _across_models(kernel: Kernel, request: Request) -> _Walk:
+def _across_models(plugin: LoadedPlugin, request: Request) -> _Walk:
     if request.scale_dim:
         raise InputError("--scale-dim belongs to --sweep-mode token_length")
-    axes = [axis for axis in (kernel.plugin.batch_axis, _length_axis(kernel)) if axis]
+    axes = [axis for axis in (plugin.spec.batch_axis, _length_axis(plugin)) if axis]
     if request.total_tokens and all(axis in request.typed for axis in axes):
         given = " and ".join(f"{option_name(a)} {format_value(request.typed[a][0])}" for a in axes)
         raise InputError(f"--bt cannot go with {given}, which already set the total tokens")
@@ -209,15 +209,15 @@ def _across_models(kernel: Kernel, request: Request) -> _Walk:
     positions = min(model.positions for model in request.models or MODELS.values())
     total = request.total_tokens or DEFAULT_TOTAL_TOKENS
     return _Walk(
-        lambda model, fixed: [_split(kernel.plugin, total, positions, fixed)],
+        lambda model, fixed: [_split(plugin.spec, total, positions, fixed)],
         request.typed,
         {"sweep_mode": "model_config", "axis": "model"},
     )
 
 
-def _split(plugin: Plugin[Any], total: int, positions: int, fixed: Fields) -> Fields:
+def _split(spec: Plugin[Any], total: int, positions: int, fixed: Fields) -> Fields:
     """About `total` tokens, in sequences as long as the model and the fixed fields allow."""
-    length_axis, batch_axis = plugin.length_axis, plugin.batch_axis
+    length_axis, batch_axis = spec.length_axis, spec.batch_axis
     assert length_axis
     if not batch_axis:
         return {length_axis: total}
@@ -229,7 +229,7 @@ def _split(plugin: Plugin[Any], total: int, positions: int, fixed: Fields) -> Fi
     return {length_axis: total // batch, batch_axis: batch}
 
 
-def _length_axis(kernel: Kernel) -> str:
-    if not kernel.plugin.length_axis:
-        raise InputError(f"{kernel.name}'s plugin has no length_axis, so sweep it with lists of values")
-    return kernel.plugin.length_axis
+def _length_axis(plugin: LoadedPlugin) -> str:
+    if not plugin.spec.length_axis:
+        raise InputError(f"{plugin.name}'s plugin has no length_axis, so sweep it with lists of values")
+    return plugin.spec.length_axis

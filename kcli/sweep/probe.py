@@ -5,15 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from kcli.api import Plugin
 from kcli.benchmark.bench import Settings, plan_races
 from kcli.benchmark.race import Race
 from kcli.core import machine
+from kcli.core.compat import TorchDispatchMode, tree_leaves
 from kcli.core.providers import Failure, as_failure, without_interpreter
-from kcli.core.registry import Kernel
+from kcli.core.registry import LoadedPlugin
 from kcli.correctness import calls
 from kcli.correctness.trial import Trial
 
@@ -29,7 +28,7 @@ class Bound(NamedTuple):
     free: int = 0
 
 
-def find_bound(kernel: Kernel, cases: Sequence[Any], settings: Settings) -> Bound:
+def find_bound(plugin: LoadedPlugin, cases: Sequence[Any], settings: Settings) -> Bound:
     """By the first provider that runs, normally the kernel under test. A hungrier peer is recorded as oom."""
     free = machine.free_memory(settings.device)
     points: list[tuple[int, int]] = []
@@ -37,8 +36,8 @@ def find_bound(kernel: Kernel, cases: Sequence[Any], settings: Settings) -> Boun
         if len(points) >= 2 and points[-1][1] >= _TELLING_SHARE * free:
             break
         try:
-            if needed := _footprint(kernel, case, settings):
-                points.append((_size(kernel.plugin, case), needed))
+            if needed := _footprint(plugin, case, settings):
+                points.append((_size(plugin.spec, case), needed))
         except machine.TooLarge:
             if len(points) >= 2:
                 break
@@ -48,40 +47,40 @@ def find_bound(kernel: Kernel, cases: Sequence[Any], settings: Settings) -> Boun
     (small, small_bytes), (large, large_bytes) = points[-2:]
     slope = (large_bytes - small_bytes) / (large - small)
     for count, case in enumerate(cases):
-        predicted = large_bytes + slope * (_size(kernel.plugin, case) - large)
+        predicted = large_bytes + slope * (_size(plugin.spec, case) - large)
         if count and predicted > _USABLE_SHARE * free:
             return Bound(count, predicted, free)
     return Bound(len(cases))
 
 
-def _size(plugin: Plugin[Any], case: Any) -> int:
-    length, batch = (getattr(case, axis) if axis else 1 for axis in (plugin.length_axis, plugin.batch_axis))
-    return int(batch * length ** (2 if plugin.quadratic else 1))
+def _size(spec: Plugin[Any], case: Any) -> int:
+    length, batch = (getattr(case, axis) if axis else 1 for axis in (spec.length_axis, spec.batch_axis))
+    return int(batch * length ** (2 if spec.quadratic else 1))
 
 
-def _footprint(kernel: Kernel, case: Any, settings: Settings) -> int:
+def _footprint(plugin: LoadedPlugin, case: Any, settings: Settings) -> int:
     """The bytes that checking and timing this case need; 0 if no provider runs it."""
-    heaviest_mode = dict(plan_races(kernel, case, settings))
+    heaviest_mode = dict(plan_races(plugin, case, settings))
     needs = [0]
     for race in heaviest_mode.values():
-        with machine.memory_guard(race.device, kernel.name, race.stage, case, race.backward):
+        with machine.memory_guard(race.device, plugin.name, race.stage, case, race.backward):
             needs.append(_race_footprint(race))
     return max(needs)
 
 
 def _race_footprint(race: Race) -> int:
     stage = race.stage
-    for contender in (lane.contender for lane in race.lanes if not lane.contender.provider.compile):
+    for provider in (state.provider for state in race.states if not state.provider.spec.compile):
         try:
             with (
                 as_failure(race.device),
-                without_interpreter(contender, "too slow"),
+                without_interpreter(provider, "too slow"),
                 _PeakBytes() as one_pass,
             ):
-                contender.require_available(race.device)
+                provider.require_available(race.device)
                 inputs = calls.draw_inputs(stage, race.case, race.device, 0)
                 leaves = calls.make_leaves(stage, inputs)
-                outputs = calls.name_outputs(stage, inputs, contender.bind(inputs | leaves)())
+                outputs = calls.name_outputs(stage, inputs, provider.bind(inputs | leaves)())
                 if race.backward:
                     calls.take_gradients(outputs, leaves, calls.random_incoming(outputs, 0))
         except Failure as failure:

@@ -10,7 +10,7 @@ import polars as pl
 
 from kcli.benchmark.bench import Settings
 from kcli.benchmark.environment import library_versions
-from kcli.core.providers import Contender, Failure
+from kcli.core.providers import Failure, LoadedProvider
 from kcli.results.schema import Row, to_rows
 from kcli.results.selection import newest, with_labels
 from kcli.results.store import read_results
@@ -34,28 +34,28 @@ class Finished:
         }
 
     def rows(
-        self, case: Any, model: str | None, stage: str | None, mode: str, entrants: Sequence[Contender]
+        self, case: Any, model: str | None, stage: str | None, mode: str, providers: Sequence[LoadedProvider]
     ) -> list[Row] | None:
-        """None unless all providers have a row that stands: they are timed together or not at all."""
+        """None unless all providers have a valid row: they are timed together or not at all."""
         race, found = (_key(dataclasses.asdict(case)), model, stage, mode), []
-        for name in dict.fromkeys(contender.name for contender in entrants):
+        for name in dict.fromkeys(provider.name for provider in providers):
             row = self._rows.get((*race, name))
-            if not row or not any(self._stands(row, c) for c in entrants if c.name == name):
+            if not row or not any(self._is_valid(row, p) for p in providers if p.name == name):
                 return None
             found.append(row)
         return found
 
-    def _stands(self, row: Row, contender: Contender) -> bool:
+    def _is_valid(self, row: Row, provider: LoadedProvider) -> bool:
         """A crash, a hang or the kernel's own lack of memory may have been the machine's fault."""
         if row.status in ("crashed", "timeout") or (row.status == "oom" and row.role == "kernel"):
             return False
         if row.status == "missing":
             try:
-                contender.require_available(self._device)
+                provider.require_available(self._device)
             except Failure as failure:
                 return failure.status == "missing"
             return False
-        return row.versions == library_versions(contender.provider.requires)
+        return row.versions == library_versions(provider.spec.requires)
 
 
 def _key(params: Mapping[str, Any]) -> str:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from kcli.benchmark.bench import Settings, plan_races
 from kcli.core import cases
-from kcli.core.registry import Kernel
+from kcli.core.registry import LoadedPlugin
 from kcli.results.schema import Row
 from kcli.results.store import RunWriter
-from kcli.sweep.messages import Entrant, Fault, Measure, Probe
+from kcli.sweep.messages import Fault, Measure, Probe, ProviderKey
 from kcli.sweep.plan import Series
 from kcli.sweep.probe import Bound
 from kcli.sweep.ranks import Rank
@@ -42,31 +42,33 @@ class Sweep:
     rows: list[Row] = dataclasses.field(default_factory=list)
     """Of this rank's cases so far: those just measured, and those found in the store."""
 
-    def run(self, kernel: Kernel, planned: Sequence[Series]) -> None:
-        if not plan_races(kernel, kernel.plugin.case(), self.settings):
+    def run(self, plugin: LoadedPlugin, planned: Sequence[Series]) -> None:
+        if not plan_races(plugin, plugin.spec.case(), self.settings):
             return  # it has none of the providers, or of the modes
-        with contextlib.closing(Worker(kernel.name, self.settings, self.timeout)) as worker:
+        with contextlib.closing(Worker(plugin.name, self.settings, self.timeout)) as worker:
             ready = worker.start()
-            points = self._points(kernel, planned, worker)
-            settings = dataclasses.replace(self.settings, providers=self._providers(kernel, len(points)))
+            points = self._points(plugin, planned, worker)
+            settings = dataclasses.replace(
+                self.settings, provider_names=self._provider_names(plugin, len(points))
+            )
             own = [point for point in points if point.rank == self.rank.number]
-            finished = None if self.overwrite else Finished(self.writer.folder, kernel.name, settings, ready)
-            work = [(p, races) for p in own if (races := self._unfinished(kernel, p, settings, finished))]
+            finished = None if self.overwrite else Finished(self.writer.folder, plugin.name, settings, ready)
+            work = [(p, races) for p in own if (races := self._unfinished(plugin, p, settings, finished))]
 
             share = f", rank {self.rank.number} of {self.rank.size}" if self.rank.size > 1 else ""
             known = len(own) - len(work)
             skipped = f"; {known:,} already stored (--overwrite measures them again)" if known else ""
-            self.notice(f"{kernel.name} on {ready.device}{share}: {len(work):,} case(s) to measure{skipped}")
+            self.notice(f"{plugin.name} on {ready.device}{share}: {len(work):,} case(s) to measure{skipped}")
             with self.progress(len(work)) as show:
                 for done, (point, races) in enumerate(work):
                     self._measure(worker, point, races, settings, functools.partial(show, done))
 
-    def _points(self, kernel: Kernel, planned: Sequence[Series], worker: Worker) -> list[_Point]:
-        """Dealt out before any is dropped, so that ranks agree whatever their memory, or the store, holds."""
+    def _points(self, plugin: LoadedPlugin, planned: Sequence[Series], worker: Worker) -> list[_Point]:
+        """Ranks are assigned before any case is dropped, so all agree whatever their memory or the store."""
         turns: dict[tuple[str, str | None], int] = {}
         points = {}
         for series in planned:
-            fitting = self._fitting(kernel, series, worker)
+            fitting = self._fitting(plugin, series, worker)
             for position, case in enumerate(series.cases):
                 key = (repr(case), series.labels.get("model"))
                 turn = turns.setdefault(key, len(turns))
@@ -74,40 +76,40 @@ class Sweep:
                     points[key] = _Point(case, series.labels, turn % self.rank.size)
         return list(points.values())
 
-    def _fitting(self, kernel: Kernel, series: Series, worker: Worker) -> int:
+    def _fitting(self, plugin: LoadedPlugin, series: Series, worker: Worker) -> int:
         if not series.grows:
             return len(series.cases)
         try:
             bound: Bound = worker.ask(Probe(list(map(dataclasses.asdict, series.cases))), lambda text: None)
         except WorkerLost as lost:
-            self.notice(f"{kernel.name}: the memory probe failed, so no case is left out: {lost}")
+            self.notice(f"{plugin.name}: the memory probe failed, so no case is left out: {lost}")
             return len(series.cases)
         if bound.needed:
             self.notice(
-                f"{kernel.name}: stopping before {cases.summarise(series.cases[bound.fitting])}, which needs "
+                f"{plugin.name}: stopping before {cases.summarise(series.cases[bound.fitting])}, which needs "
                 f"about {bound.needed / 2**30:,.1f} GiB of the {bound.free / 2**30:,.1f} free"
             )
         return bound.fitting
 
-    def _providers(self, kernel: Kernel, case_count: int) -> Sequence[str]:
-        if self.settings.providers or case_count <= _MOST_CASES_TO_COMPILE[self.settings.device.type]:
-            return self.settings.providers
-        entrants = kernel.entrants()
-        kept = [c.name for c in entrants if c.role == "kernel" or not c.provider.compile]
-        if left_out := ", ".join(dict.fromkeys(c.name for c in entrants if c.name not in kept)):
+    def _provider_names(self, plugin: LoadedPlugin, case_count: int) -> Sequence[str]:
+        if self.settings.provider_names or case_count <= _MOST_CASES_TO_COMPILE[self.settings.device.type]:
+            return self.settings.provider_names
+        providers = plugin.providers()
+        kept = [p.name for p in providers if p.role == "kernel" or not p.spec.compile]
+        if left_out := ", ".join(dict.fromkeys(p.name for p in providers if p.name not in kept)):
             self.notice(
-                f"{kernel.name}: left out {left_out}, which compiles for each case; --provider adds it"
+                f"{plugin.name}: left out {left_out}, which compiles for each case; --provider adds it"
             )
         return list(dict.fromkeys(kept))
 
     def _unfinished(
-        self, kernel: Kernel, point: _Point, settings: Settings, finished: Finished | None
+        self, plugin: LoadedPlugin, point: _Point, settings: Settings, finished: Finished | None
     ) -> list[tuple[str | None, str]]:
         """The stages and modes still to measure. The rows of the others are taken from the store."""
         races = []
-        for stage, race in plan_races(kernel, point.case, settings):
-            entrants, model = [lane.contender for lane in race.lanes], point.labels.get("model")
-            if rows := finished and finished.rows(point.case, model, stage, race.mode, entrants):
+        for stage, race in plan_races(plugin, point.case, settings):
+            providers, model = [state.provider for state in race.states], point.labels.get("model")
+            if rows := finished and finished.rows(point.case, model, stage, race.mode, providers):
                 self.rows += rows
             else:
                 races.append((stage, race.mode))
@@ -121,12 +123,12 @@ class Sweep:
         settings: Settings,
         show: Callable[[str], None],
     ) -> None:
-        """Whoever loses a worker is out of this case, and the others start again without it."""
+        """A provider that hangs or kills the worker is dropped from this case, and the race starts again."""
         params, summary = dataclasses.asdict(point.case), cases.summarise(point.case)
-        stopped_in: dict[str | None, dict[Entrant | None, Fault]] = {}
+        stopped_in: dict[str | None, dict[ProviderKey | None, Fault]] = {}
         for stage, mode in races:
             stopped = stopped_in.setdefault(stage, {})
-            request = Measure(params, stage, mode, settings.providers, point.labels, stopped)
+            request = Measure(params, stage, mode, settings.provider_names, point.labels, stopped)
             while True:
                 try:
                     rows = worker.ask(request, lambda text: show(f"{summary}: {text}"))

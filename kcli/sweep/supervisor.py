@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kcli.benchmark.bench import Settings
-from kcli.sweep.messages import Activity, Entrant, Fault, GivingUp, Measure, Probe, Ready, Start, Turn
+from kcli.sweep.messages import Activity, Fault, GivingUp, Measure, Probe, ProviderKey, Ready, Start, Turn
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 300
@@ -25,7 +25,7 @@ serve(int(sys.argv[1]))
 
 
 class WorkerLost(Exception):
-    def __init__(self, fault: Fault, culprit: Entrant | None) -> None:
+    def __init__(self, fault: Fault, culprit: ProviderKey | None) -> None:
         super().__init__(fault.reason)
         self.fault, self.culprit = fault, culprit
 
@@ -73,7 +73,7 @@ class Worker:
             self._connection.send(request)
         while isinstance(message := self._receive(limit), Turn | Activity):
             if isinstance(message, Turn):
-                culprit = message.entrant
+                culprit = message.key
             else:
                 report(message.text)
         if isinstance(message, GivingUp):

@@ -11,8 +11,9 @@ from kcli.benchmark.bench import measure_ceilings, race_rows, run_race
 from kcli.benchmark.clocks import method_for
 from kcli.benchmark.race import Race
 from kcli.core import machine, registry
+from kcli.core.compat import load_dynamo
 from kcli.core.errors import InputError, one_line
-from kcli.core.providers import DeviceLost, Failure, as_failure, contenders, forget_compiled
+from kcli.core.providers import DeviceLost, Failure, as_failure, forget_compiled, load_providers
 from kcli.results.schema import Row
 from kcli.sweep.messages import Activity, GivingUp, Measure, Probe, Ready, Start, Turn
 from kcli.sweep.probe import find_bound
@@ -38,12 +39,11 @@ class _Server:
         logging.getLogger("kcli").setLevel(start.log_level)
         self.connection, self.settings = connection, start.settings
         self.device = machine.select_device(str(start.settings.device))
-        self.kernel = registry.load(start.kernel)
-        ready = Ready(environment.device_name(self.device), method_for(self.device), self.kernel.code)
+        self.plugin = registry.load(start.kernel)
+        ready = Ready(environment.device_name(self.device), method_for(self.device), self.plugin.code)
         self.last_case = None
         # Paid now, and not within some provider's time limit.
-        import torch._dynamo  # noqa: F401
-
+        load_dynamo()
         environment.library_versions("torch")
         measure_ceilings(self.device)
         connection.send(ready)
@@ -53,8 +53,8 @@ class _Server:
         while True:
             request = self.connection.recv()
             if isinstance(request, Probe):
-                cases = [self.kernel.plugin.case(**params) for params in request.cases]
-                self.connection.send(find_bound(self.kernel, cases, self.settings))
+                cases = [self.plugin.spec.case(**params) for params in request.cases]
+                self.connection.send(find_bound(self.plugin, cases, self.settings))
             else:
                 self.connection.send(self._measure(request))
             # Each race starts from an empty allocator, whatever ran before it.
@@ -65,27 +65,27 @@ class _Server:
                 gc.freeze()  # the peers are imported by now, and walking them all takes longer than a race
 
     def _measure(self, request: Measure) -> list[Row]:
-        case, stage = self.kernel.plugin.case(**request.params), self.kernel.stages[request.stage]
+        case, stage = self.plugin.spec.case(**request.params), self.plugin.stages[request.stage]
         if case != self.last_case:
-            forget_compiled(self.kernel.entrants(request.providers))
+            forget_compiled(self.plugin.providers(request.provider_names))
             self.last_case = case
-        race = Race(stage, case, request.mode, contenders(stage, request.providers), self.device)
+        race = Race(stage, case, request.mode, load_providers(stage, request.provider_names), self.device)
         race.drop_unavailable()
-        for lane in race.running:
-            entrant = (lane.contender.name, lane.contender.path)
-            if fault := request.stopped.get(entrant) or request.stopped.get(None):
-                lane.stop(*fault)
+        for state in race.running:
+            key = (state.provider.name, state.provider.path)
+            if fault := request.stopped.get(key) or request.stopped.get(None):
+                state.stop(*fault)
         race.on_turn = lambda who: self.connection.send(Turn((who.name, who.path) if who else None))
         try:
             with as_failure(self.device):
                 self._run(race)
         except Failure as failure:  # of the inputs or the truth
-            for lane in race.running:
-                lane.stop(failure.status, failure.reason)
-        return race_rows(self.kernel, request.stage, race, self.settings, request.labels)
+            for state in race.running:
+                state.stop(failure.status, failure.reason)
+        return race_rows(self.plugin, request.stage, race, self.settings, request.labels)
 
     def _run(self, race: Race) -> None:
         try:
-            run_race(self.kernel, race, self.settings, lambda text: self.connection.send(Activity(text)))
+            run_race(self.plugin, race, self.settings, lambda text: self.connection.send(Activity(text)))
         except machine.TooLarge as error:
             raise Failure("oom", str(error)) from None

@@ -49,8 +49,8 @@ class Video:
         for name, value in (_SCENE if self.qkv is None else self._file_fields(self.qkv)).items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, value)
-        if self.cells < BLOCK:
-            raise ValueError(f"--grid has {self.cells} tokens, but must have at least {BLOCK}")
+        if self.video_len < BLOCK:
+            raise ValueError(f"--grid has {self.video_len} tokens, but must have at least {BLOCK}")
 
     def _file_fields(self, file: str) -> dict[str, Any]:
         tensors, saved_grid = read_recording(file)
@@ -72,12 +72,12 @@ class Video:
         return fixed | {"grid": grid, "dtype": _HALVES.get(tensors["q"].dtype, "fp32")}
 
     @property
-    def cells(self) -> int:
+    def video_len(self) -> int:
         return math.prod(self.grid or ())
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        return self.batch or 0, self.cells + (self.context or 0), self.heads or 0, self.head_dim or 0
+        return self.batch or 0, self.video_len + (self.context or 0), self.heads or 0, self.head_dim or 0
 
     @property
     def tensor_bytes(self) -> int:
@@ -101,7 +101,7 @@ def draw(case: Video, device: torch.device, names: str) -> Inputs:
         for index in range(batch * heads):
             scene = draw_head(case.grid or (), case.beta, case.pattern == "objects", head_dim, device)
             for tensor, rows in zip(tensors.values(), scene, strict=False):
-                tensor[index // heads, : case.cells, index % heads] = rows
+                tensor[index // heads, : case.video_len, index % heads] = rows
     if case.strides == "transposed":
         tensors = {name: t.transpose(1, 2).contiguous().transpose(1, 2) for name, t in tensors.items()}
     elif case.strides == "sliced":

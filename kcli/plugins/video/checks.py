@@ -27,10 +27,12 @@ def _require(holds: Tensor, complaint: str) -> None:
         raise Wrong(f"{complaint}, first at {(~holds).nonzero()[0].tolist()}")
 
 
-def check_permutation(name: str, perm: Tensor, q: Tensor, cells: int) -> None:
-    if perm.dtype != torch.int32 or perm.shape != (q.shape[0], q.shape[2], cells):
-        raise Wrong(f"{name} is {perm.dtype} {list(perm.shape)}, not int32 [batch, heads, {cells}]")
-    _require(perm.sort().values == torch.arange(cells, device=perm.device), f"{name} is not a permutation")
+def check_permutation(name: str, perm: Tensor, q: Tensor, video_len: int) -> None:
+    if perm.dtype != torch.int32 or perm.shape != (q.shape[0], q.shape[2], video_len):
+        raise Wrong(f"{name} is {perm.dtype} {list(perm.shape)}, not int32 [batch, heads, {video_len}]")
+    _require(
+        perm.sort().values == torch.arange(video_len, device=perm.device), f"{name} is not a permutation"
+    )
 
 
 def check_layout(inputs: Inputs, outputs: Mapping[str, Tensor]) -> None:

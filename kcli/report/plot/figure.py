@@ -50,9 +50,16 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
     figure = Figure((width, height), dpi=200)
     figure.text(_LEFT / width, 1 - 0.12 / height, "\n".join(title_lines), va="top", size=11, weight="bold")
     legend = figure.legend(
-        handles, ["-"] * len(names), ncols=legend_columns, loc="upper left", borderaxespad=0, borderpad=0,
-        bbox_to_anchor=(_LEFT / width, 1 - title_height / height), columnspacing=1.2, handletextpad=0.5,
-    )  # fmt: skip
+        handles,
+        ["-"] * len(names),
+        ncols=legend_columns,
+        loc="upper left",
+        borderaxespad=0,
+        borderpad=0,
+        bbox_to_anchor=(_LEFT / width, 1 - title_height / height),
+        columnspacing=1.2,
+        handletextpad=0.5,
+    )
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)  # given earlier, a name that starts with an underscore is hidden
     figure.text(0.15 / width, 0.08 / height, "\n".join(caption), size=7.5, color="#444444", linespacing=1.35)

@@ -52,7 +52,7 @@ def _bandwidth(rows: pl.DataFrame) -> Measure:
 
 
 def _speedup(rows: pl.DataFrame) -> Measure:
-    """Of the kernel under test over each rival. If it has no time, the first that has one stands in."""
+    """Of the kernel under test over each peer. If it has no time, the first that has one stands in."""
     timed = rows.filter(_MEDIAN.is_not_null(), pl.col("role") != "floor")
     subject = next(iter(timed.sort(pl.col("role") != "kernel", maintain_order=True)["provider"]), "")
     is_subject, point = pl.col("provider") == subject, ("position", "tag")

@@ -111,9 +111,16 @@ def draw_bars(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: L
         axes.vlines(spots, low, high, color="black", linewidth=0.8)
         for spot, status in own.filter(pl.col("status").is_in(MARKED)).select("spot", "status").rows():
             axes.text(
-                spot, 0.01, f"× {status}", transform=axes.get_xaxis_transform(), rotation=90, ha="center",
-                va="bottom", fontsize=7, color=trace.bar["facecolor"],
-            )  # fmt: skip
+                spot,
+                0.01,
+                f"× {status}",
+                transform=axes.get_xaxis_transform(),
+                rotation=90,
+                ha="center",
+                va="bottom",
+                fontsize=7,
+                color=trace.bar["facecolor"],
+            )
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
     names = [format_value(value) for value in layout.values]
     axes.set_xticks(range(len(names)), names, **(slanted if has_slanted_ticks(layout) else {}))

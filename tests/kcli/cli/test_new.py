@@ -121,19 +121,19 @@ def add(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_added_providers", lambda: entries)
 
     def add(name, source):
-        (tmp_path / "rival.py").write_text(f"from tests.kcli import toy\n{source}")
-        entries.append(EntryPoint(name, "rival:provider", registry.PROVIDER_GROUP))
+        (tmp_path / "added.py").write_text(f"from tests.kcli import toy\n{source}")
+        entries.append(EntryPoint(name, "added:provider", registry.PROVIDER_GROUP))
 
     yield add
-    sys.modules.pop("rival", None)
+    sys.modules.pop("added", None)
 
 
 @pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (2, "wrong")])
 def test_an_added_provider_is_checked_before_it_is_timed(factor, status, add, bench):
-    add("Toy.rival", f"provider = lambda **inputs: toy.plugin().reference(**inputs) * {factor}")
+    add("Toy.added", f"provider = lambda **inputs: toy.plugin().reference(**inputs) * {factor}")
     _, rows = bench(toy.plugin(), "--mode forward")
-    assert (rows["rival"]["role"], rows["rival"]["status"]) == ("peer", status)
-    assert (rows["rival"]["median_us"] is not None) == (status == "ok")
+    assert (rows["added"]["role"], rows["added"]["status"]) == ("peer", status)
+    assert (rows["added"]["median_us"] is not None) == (status == "ok")
 
 
 def test_a_provider_can_join_one_stage(add, install):
@@ -142,30 +142,30 @@ def test_a_provider_can_join_one_stage(add, install):
         inputs=whole.inputs, reference=whole.reference, providers={"own": Provider(whole.reference)}
     )
     install(toy=toy.plugin(stages={"piece": piece}))
-    add("toy.piece.rival", "provider = toy.plugin().reference")
+    add("toy.piece.added", "provider = toy.plugin().reference")
     stages = registry.load("toy").stages
-    assert list(stages["piece"].providers) == ["own", "rival"]
-    assert "rival" not in stages[None].providers
+    assert list(stages["piece"].providers) == ["own", "added"]
+    assert "added" not in stages[None].providers
 
 
 def test_an_edit_to_an_added_provider_changes_the_code(add, install, tmp_path):
     install(toy=toy.plugin())
-    add("toy.rival", "provider = toy.plugin().reference")
+    add("toy.added", "provider = toy.plugin().reference")
     before = registry.load("toy").code
-    (tmp_path / "rival.py").write_text("provider = print")
+    (tmp_path / "added.py").write_text("provider = print")
     assert registry.load("toy").code != before
 
 
 @pytest.mark.parametrize(
     ("name", "source", "cause"),
     [
-        ("toy.rival", "import no_such", "No module named 'no_such'"),
-        ("toy.rival", "raise SystemExit(3)", "SystemExit"),
-        ("toy.rival", "provider = 3", "not a function"),
-        ("toy.rival", "provider = {}", "not a function"),
+        ("toy.added", "import no_such", "No module named 'no_such'"),
+        ("toy.added", "raise SystemExit(3)", "SystemExit"),
+        ("toy.added", "provider = 3", "not a function"),
+        ("toy.added", "provider = {}", "not a function"),
         ("toy", "provider = print", "KERNEL.PROVIDER"),
-        ("toy.piece.rival", "provider = print", "unknown stage 'piece'"),
-        ("tyo.rival", "provider = print", "did you mean 'toy'"),
+        ("toy.piece.added", "provider = print", "unknown stage 'piece'"),
+        ("tyo.added", "provider = print", "did you mean 'toy'"),
         (f"toy.{next(iter(toy.plugin().providers)).upper()}", "provider = print", "already a provider"),
     ],
 )

@@ -43,19 +43,19 @@ def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, mo
 @pytest.mark.parametrize(
     ("edited", "changed"),
     [
-        ("mta/tiles.py", {"mta"}),
-        ("mta_layer/bands.py", {"mta-attention"}),
-        ("sparse/attend.py", {"sparse"}),
-        ("decode/attend.py", {"decode", "shared-prefix"}),
+        ("mta/scores/tiles.py", {"mta"}),
+        ("mta/layer/bands.py", {"mta-attention"}),
+        ("video/sparse/kernel.py", {"sparse"}),
+        ("paged/decode/kernel.py", {"decode", "shared-prefix"}),
         (
-            "common/numerics.py",
+            "runtime/device.py",
             {"decode", "merge", "merge-states", "mta", "mta-attention", "reblock", "shared-prefix", "sparse"},
         ),
     ],
 )
 def test_an_edit_renews_the_built_in_kernels_that_it_touches(monkeypatch, edited, changed):
     def codes():
-        return {kernel.name: kernel.code for kernel in registry.load_all()[0]}
+        return {plugin.name: plugin.code for plugin in registry.load_all()[0]}
 
     before, read = codes(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"kernels/{edited}"))

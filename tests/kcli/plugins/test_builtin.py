@@ -5,13 +5,11 @@ from dataclasses import astuple
 import pytest
 import torch
 
-from kcli.core.providers import contenders
+from kcli.core.providers import load_providers
 from kcli.correctness.trial import Trial
 from kcli.plugins import merge
-from kcli.plugins.mta import layer as mta_layer
-from kcli.plugins.mta import scores as mta
-from kcli.plugins.paged import decode
-from kcli.plugins.paged import prefix as shared_prefix
+from kcli.plugins.mta import layer, scores
+from kcli.plugins.paged import decode, prefix
 from tests.support import DEVICE, run_python
 
 KERNELS = ["decode", "merge", "merge-states", "mta", "mta-attention", "reblock", "shared-prefix", "sparse"]
@@ -106,29 +104,29 @@ def test_installed_peers_are_called_rightly(kcli, module, line):
                 alibi=True, sinks=True, kv_dtype="e4m3", append=True,
             ),
         ),
-        (mta, mta.case.Case(2, 150, dtype="fp32")),
-        (mta, mta.case.Case(2, 150, kernel_size=4, padding=0, dtype="fp32", causal_conv=False)),
-        (mta, mta.case.Case(2, 150, padding=7, dtype="fp32")),
-        (mta, mta.case.Case(2, 150, padding=7, dtype="fp32", causal_conv=False)),
-        (mta, mta.case.Case(1, 20, dtype="fp32")),
-        (mta, mta.case.Case(1, 430, 1, stride=3, dilation=2, dtype="fp32", sparse=True)),
-        (mta, mta.case.Case(1, 301, 1, stride=2, padding=5, dtype="fp32", causal_conv=False)),
-        (mta_layer, mta_layer.case.Case(2, 50, 4, 2, 8, dtype="fp32")),
-        (mta_layer, mta_layer.case.Case(2, 50, 2, None, 8, 20, post_conv=False, dtype="fp32")),
+        (scores, scores.case.Case(2, 150, dtype="fp32")),
+        (scores, scores.case.Case(2, 150, kernel_size=4, padding=0, dtype="fp32", causal_conv=False)),
+        (scores, scores.case.Case(2, 150, padding=7, dtype="fp32")),
+        (scores, scores.case.Case(2, 150, padding=7, dtype="fp32", causal_conv=False)),
+        (scores, scores.case.Case(1, 20, dtype="fp32")),
+        (scores, scores.case.Case(1, 430, 1, stride=3, dilation=2, dtype="fp32", sparse=True)),
+        (scores, scores.case.Case(1, 301, 1, stride=2, padding=5, dtype="fp32", causal_conv=False)),
+        (layer, layer.case.Case(2, 50, 4, 2, 8, dtype="fp32")),
+        (layer, layer.case.Case(2, 50, 2, None, 8, 20, post_conv=False, dtype="fp32")),
     ],
 )  # fmt: skip
 def test_the_truth_of_a_part_is_that_part_of_the_truth(monkeypatch, package, case):
     monkeypatch.setitem(package.inputs._WHOLE_CHECK_ELEMENTS, DEVICE.type, 0)
     plugin = package.plugin
     trial = Trial(plugin, case, DEVICE, 0, backward=bool(plugin.gradients))
-    assert {bool(trial.check(path).part) for path in contenders(plugin, ["eager"])} == {True}
+    assert {bool(trial.check(path).part) for path in load_providers(plugin, ["eager"])} == {True}
 
 
 def test_the_truth_of_a_shared_prefix_part_is_that_part_of_the_truth(monkeypatch):
     monkeypatch.setitem(decode.inputs._WHOLE_CHECK_ELEMENTS, DEVICE.type, 0)
-    case = shared_prefix.Case(5, 24, 30, 6, 3, 16, 8, "fp32", "edges", return_lse=True)
-    (eager,) = contenders(shared_prefix.plugin, ["eager"])
-    assert Trial(shared_prefix.plugin, case, DEVICE, 0, backward=False).check(eager).part
+    case = prefix.Case(5, 24, 30, 6, 3, 16, 8, "fp32", "edges", return_lse=True)
+    (eager,) = load_providers(prefix.plugin, ["eager"])
+    assert Trial(prefix.plugin, case, DEVICE, 0, backward=False).check(eager).part
 
 
 @pytest.mark.parametrize("option", ["--window-left 0", "--softcap 9", "--alibi", "--sinks", "--append"])
@@ -139,7 +137,7 @@ def test_a_peer_is_not_raced_without_the_cases_option(kcli, option):
 
 
 def test_the_shared_prefix_is_stored_once():
-    tensors = shared_prefix.plugin.inputs(shared_prefix.Case(3, 32, 17, 2, 1, 16), DEVICE)
+    tensors = prefix.plugin.inputs(prefix.Case(3, 32, 17, 2, 1, 16), DEVICE)
     table = tensors["block_tables"]
     assert (table[:, :2] == table[0, :2]).all()
     assert len(table.unique()) == 2 + 3 * 2

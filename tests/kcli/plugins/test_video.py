@@ -7,13 +7,13 @@ import torch
 
 from kcli import references
 from kcli.api import Provider, Wrong
-from kcli.core.providers import Contender, contenders
+from kcli.core.providers import LoadedProvider, load_providers
 from kcli.correctness.trial import Trial
 from kcli.plugins.video import reblock, sparse
 from kcli.plugins.video.case import Video, draw
 from kcli.plugins.video.checks import check_layout
-from kcli.plugins.video.reblock import stages as build_stages
-from kcli.references.video.reblock import layout_of
+from kcli.plugins.video.reblock import stages
+from kcli.references.video.reblock import features, layout_of
 from tests.support import DEVICE
 
 Q, K, V = torch.randn(3, 1, 140, 2, 64, generator=torch.Generator().manual_seed(0)).half()
@@ -125,18 +125,18 @@ def test_one_misplaced_pair_deep_in_a_tree_is_found():
 def test_the_equal_bits_check_can_fail(monkeypatch):
     stage = reblock.plugin.stages["shortcut"]
     trial = Trial(stage, Video((2, 8, 8), 1, dtype="fp16"), DEVICE, 0, backward=False)
-    metric = build_stages.side_metric
-    monkeypatch.setattr(build_stages, "side_metric", lambda q, k, *rest: metric(k, q, *rest))
+    metric = stages.side_metric
+    monkeypatch.setattr(stages, "side_metric", lambda q, k, *rest: metric(k, q, *rest))
     with pytest.raises(Wrong, match="different bits"):
-        trial.check(contenders(stage)[0])
+        trial.check(load_providers(stage)[0])
 
 
 @pytest.mark.parametrize(("stage", "m2_side"), [("identity", "none"), ("transform", "key")])
 def test_the_unchecked_product_gives_the_features(stage, m2_side):
     given = draw(Video((2, 8, 8), 2, context=3, dtype="fp32"), torch.device("cpu"), "qk")
     bmm = reblock.plugin.stages[stage].providers["bmm"]
-    features = references.reorder.features(given["q"], given["k"], given["grid"], "key", m2_side, "raw")
-    torch.testing.assert_close(bmm.run(**bmm.prepare(**given)), features, rtol=1e-3, atol=1e-3)
+    expected = features(given["q"], given["k"], given["grid"], "key", m2_side, "raw")
+    torch.testing.assert_close(bmm.run(**bmm.prepare(**given)), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_attention_is_checked_given_the_providers_own_layout(monkeypatch):
@@ -149,12 +149,12 @@ def test_attention_is_checked_given_the_providers_own_layout(monkeypatch):
         out = references.sparse_attention(q, k, v, layout, scale=scale)
         return out, layout.q_perm, layout.k_perm, references.route_blocks(q, k, layout)
 
-    verdict = trial.check(Contender("raster", Provider(in_raster_order), "kernel"))
+    verdict = trial.check(LoadedProvider("raster", Provider(in_raster_order), "kernel"))
     assert verdict.part == "256 queries of every head"
     assert 0.2 < verdict.figures["recall"] < 1
     with pytest.raises(Wrong, match="out has"):
         trial.check(
-            Contender("wrong", Provider(lambda **given: in_raster_order(scale=0.1, **given)), "kernel")
+            LoadedProvider("wrong", Provider(lambda **given: in_raster_order(scale=0.1, **given)), "kernel")
         )
 
 

@@ -220,25 +220,25 @@ def test_the_report_holds_every_kernels_table_and_pictures(kcli, tmp_path):
 
 
 def test_the_report_sums_up_each_peer_and_lists_every_case_that_one_wins(kcli):
-    times = {(1, "kcli"): 10, (1, "rival"): 80, (2, "kcli"): 10, (2, "rival"): 5, (4, "kcli"): 10}
+    times = {(1, "kcli"): 10, (1, "added"): 80, (2, "kcli"): 10, (2, "added"): 5, (4, "kcli"): 10}
     extra = {"defaults": {"length": 1, "dtype": "bf16"}}
     rows = [row(time, *case, noise=0, extra=extra) for case, time in times.items()]
-    rows += [row(1, 2, "copy", role="floor"), row(length=4, provider="rival", status="wrong", reason="no")]
+    rows += [row(1, 2, "copy", role="floor"), row(length=4, provider="added", status="wrong", reason="no")]
     store(rows)
     page = Path(kcli("report --metric Speed").out.strip()).read_text()
     summary = [line for line in page.split("\n## ")[1].splitlines() if line.startswith("| uninstalled")]
     assert summary == [
-        "| uninstalled | forward | rival | 2 | 1 | 0.50× | 2.00× | 8.00× |",
-        "| uninstalled | forward | --length 2 | rival | 10.0 | 5.00 | 0.500× |",
+        "| uninstalled | forward | added | 2 | 1 | 0.50× | 2.00× | 8.00× |",
+        "| uninstalled | forward | --length 2 | added | 10.0 | 5.00 | 0.500× |",
     ]
     assert page.count("![") == 1
 
 
 def test_the_report_says_where_a_slower_peer_needs_less_host_time_or_memory(kcli):
     costs = {
-        (1, "kcli"): (20, 1), (1, "rival"): (8, 1),
-        (2, "kcli"): (20, 4), (2, "rival"): (19, 3),
-        (4, "kcli"): (20, 4), (4, "rival"): (None, 9),
+        (1, "kcli"): (20, 1), (1, "added"): (8, 1),
+        (2, "kcli"): (20, 4), (2, "added"): (19, 3),
+        (4, "kcli"): (20, 4), (4, "added"): (None, 9),
     }  # fmt: skip
     extra = {"defaults": {"length": 1, "dtype": "bf16"}}
     rows = [
@@ -249,8 +249,8 @@ def test_the_report_says_where_a_slower_peer_needs_less_host_time_or_memory(kcli
     page = Path(kcli("report --metric speed").out.strip()).read_text()
     table = page.split("### Where a peer costs less")[1].split("\n## ")[0]
     assert [line for line in table.splitlines() if line.startswith("| uninstalled")] == [
-        "| uninstalled | forward | rival | host µs | (none) | 2 of 2 | 20.0 | 8.00 |",
-        "| uninstalled | forward | rival | extra MiB | --length 2 | 1 of 3 | 4.00 | 3.00 |",
+        "| uninstalled | forward | added | host µs | (none) | 2 of 2 | 20.0 | 8.00 |",
+        "| uninstalled | forward | added | extra MiB | --length 2 | 1 of 3 | 4.00 | 3.00 |",
     ]
 
 

@@ -14,8 +14,8 @@ from kcli.benchmark.bench import Settings
 from kcli.core import machine, registry
 from kcli.core.errors import InputError
 from kcli.core.models import MODELS
-from kcli.core.providers import contenders
-from kcli.core.registry import Kernel
+from kcli.core.providers import load_providers
+from kcli.core.registry import LoadedPlugin
 from kcli.results import read_results
 from kcli.results.schema import to_rows
 from kcli.results.store import RunWriter
@@ -88,7 +88,7 @@ def test_model_config_takes_every_model_at_one_shape():
 
 def test_a_plugin_that_says_little_still_has_a_default_sweep():
     def cases(**fields):
-        (series,) = plan(Kernel("toy", toy.plugin(**fields)), Request(), GPU, print)
+        (series,) = plan(LoadedPlugin("toy", toy.plugin(**fields)), Request(), GPU, print)
         return series.cases
 
     assert [case.width for case in cases(length_axis="width")] == [4, 8, 16, 32, 64]
@@ -144,7 +144,7 @@ def test_the_probe_extrapolates_from_small_cases_to_the_free_memory(monkeypatch,
     monkeypatch.setattr(machine, "free_memory", lambda device: 300 << 20)
     plugin = toy.plugin(inputs=inputs, length_axis="rows", quadratic=quadratic, part=lambda case, given: None)
     cases = [toy.Case(rows) for rows in Doubling(4)]
-    bound = probe.find_bound(Kernel("toy", plugin), cases, Settings("run", DEVICE))
+    bound = probe.find_bound(LoadedPlugin("toy", plugin), cases, Settings("run", DEVICE))
     assert (cases[bound.fitting - 1].rows, bound.needed) == (last, 384 << 20)
     assert max(drawn) <= last // 4
 
@@ -152,7 +152,9 @@ def test_the_probe_extrapolates_from_small_cases_to_the_free_memory(monkeypatch,
 def test_the_probe_counts_a_truth_that_is_computed_whole(monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda device: 300 << 20)
     cases = [toy.Case(rows) for rows in Doubling(4)]
-    bound = probe.find_bound(Kernel("toy", toy.plugin(length_axis="rows")), cases, Settings("run", DEVICE))
+    bound = probe.find_bound(
+        LoadedPlugin("toy", toy.plugin(length_axis="rows")), cases, Settings("run", DEVICE)
+    )
     assert cases[bound.fitting - 1].rows == 1 << 16
 
 
@@ -204,5 +206,5 @@ def test_a_race_is_skipped_only_if_its_newest_rows_stand(bench, newer, settings,
     RunWriter(folder).add([dataclasses.replace(row, row_id="newer", timestamp=later, **newer)])
     ready = Ready(row.device, row.timing_method, row.extra["code"])
     finished = Finished(folder, "toy", Settings("run", DEVICE, **settings), ready)
-    assert bool(finished.rows(toy.Case(), None, None, "forward", contenders(plugin))) == is_skipped
-    assert not finished.rows(toy.Case(9), None, None, "forward", contenders(plugin))
+    assert bool(finished.rows(toy.Case(), None, None, "forward", load_providers(plugin))) == is_skipped
+    assert not finished.rows(toy.Case(9), None, None, "forward", load_providers(plugin))

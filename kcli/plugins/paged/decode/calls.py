@@ -33,18 +33,35 @@ def _append_and_decode(
 
 
 def _colossalai_call(
-    chunked: bool, q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor,
-    scale: float | None, alibi_slopes: Tensor | None, out: Tensor | None = None, **unused: Any,
-) -> Callable[[], Tensor]:  # fmt: skip
+    chunked: bool,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    scale: float | None,
+    alibi_slopes: Tensor | None,
+    out: Tensor | None = None,
+    **unused: Any,
+) -> Callable[[], Tensor]:
     _, kv_heads, page_size, _ = k_cache.shape
     if chunked:
         k_cache = k_cache.unflatten(3, (-1, CHUNK_BYTES // k_cache.itemsize)).transpose(2, 3).contiguous()
     decode = functools.partial(
-        flash_decoding_attention, q.flatten(0, -3), k_cache, v_cache, seq_lens, block_tables, page_size,
-        output=None if out is None else out.view(-1, *q.shape[-2:]), alibi_slopes=alibi_slopes,
-        sm_scale=scale, kv_group_num=q.shape[-2] // kv_heads, q_len=q.shape[1] if q.ndim == 4 else 1,
+        flash_decoding_attention,
+        q.flatten(0, -3),
+        k_cache,
+        v_cache,
+        seq_lens,
+        block_tables,
+        page_size,
+        output=None if out is None else out.view(-1, *q.shape[-2:]),
+        alibi_slopes=alibi_slopes,
+        sm_scale=scale,
+        kv_group_num=q.shape[-2] // kv_heads,
+        q_len=q.shape[1] if q.ndim == 4 else 1,
         use_new_kcache_layout=chunked,
-    )  # fmt: skip
+    )
     return lambda: decode().view(q.shape)
 
 

@@ -39,9 +39,15 @@ def _new_tokens(q: Tensor, seq_lens: Tensor) -> int:
 
 
 def _plan_decoder(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float,
-    path: str, **fp8_scales: float,
-) -> Inputs:  # fmt: skip
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    scale: float,
+    path: str,
+    **fp8_scales: float,
+) -> Inputs:
     import flashinfer
 
     _require_case(q, k_cache, v_cache)
@@ -53,10 +59,16 @@ def _plan_decoder(
         _workspace(q.device, path), "HND", use_tensor_cores=path == "tensor-cores"
     )
     wrapper.plan(
-        *_page_lists(seq_lens, block_tables, page_size), heads, kv_heads, head_dim, page_size,
-        q_data_type=q.dtype, kv_data_type=k_cache.dtype, sm_scale=scale,
+        *_page_lists(seq_lens, block_tables, page_size),
+        heads,
+        kv_heads,
+        head_dim,
+        page_size,
+        q_data_type=q.dtype,
+        kv_data_type=k_cache.dtype,
+        sm_scale=scale,
         q_len_per_req=_new_tokens(q, seq_lens),
-    )  # fmt: skip
+    )
     return {
         "function": wrapper.run,
         "q": q.flatten(0, -3),
@@ -86,16 +98,29 @@ def _plan_cascade(
     first_queries = [seq_lens.new_tensor([0, batch]), seq_lens.new_tensor(range(batch + 1))]
     wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(q.device, "cascade"), "HND")
     wrapper.plan(
-        first_queries, *zip(shared, own, strict=True), heads, kv_heads, head_dim, page_size,
-        q_data_type=q.dtype, kv_data_type=q.dtype, sm_scale=scale,
-    )  # fmt: skip
+        first_queries,
+        *zip(shared, own, strict=True),
+        heads,
+        kv_heads,
+        head_dim,
+        page_size,
+        q_data_type=q.dtype,
+        kv_data_type=q.dtype,
+        sm_scale=scale,
+    )
     return {"function": wrapper.run, "q": q, "paged_kv_cache": (k_cache, v_cache)}
 
 
 def _prepare_xqa(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float,
-    k_scale: float = 1.0, v_scale: float = 1.0,
-) -> Inputs:  # fmt: skip
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    scale: float,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> Inputs:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
     _require_case(q, k_cache, v_cache)
@@ -126,9 +151,13 @@ def _prepare_xqa(
 
 def _provider(prepare: Callable[..., Inputs]) -> Provider:
     return Provider(
-        call, for_peer(prepare, "k_scale", "v_scale"), note="planning is not timed", requires="flashinfer",
-        gpu_only=True, finish=lambda out, inputs: out.view(inputs["q"].shape),
-    )  # fmt: skip
+        call,
+        for_peer(prepare, "k_scale", "v_scale"),
+        note="planning is not timed",
+        requires="flashinfer",
+        gpu_only=True,
+        finish=lambda out, inputs: out.view(inputs["q"].shape),
+    )
 
 
 DECODERS = {

@@ -119,9 +119,17 @@ def _prepare_colossalai(
     if not seq_lens.all():
         raise Unsupported("a sequence is empty")
     decode = functools.partial(
-        _colossalai_decoder(), q, k_cache, v_cache, seq_lens, block_tables, page_size, int(seq_lens.max()),
-        sm_scale=scale, kv_group_num=heads // kv_heads,
-    )  # fmt: skip
+        _colossalai_decoder(),
+        q,
+        k_cache,
+        v_cache,
+        seq_lens,
+        block_tables,
+        page_size,
+        int(seq_lens.max()),
+        sm_scale=scale,
+        kv_group_num=heads // kv_heads,
+    )
     return {"function": lambda: decode().view(q.shape)}
 
 

@@ -14,8 +14,22 @@ VERIFY_CASES = [
         Case(2, 300, 7, 1, 80, 5, lengths="random", pattern="peaked", layout="sliced", out=True),
         Case(1, 130, 40, 1, 256, 1, pattern="planted", layout="transposed-q", scale=0.1),
         Case(
-            3, 90, 4, 2, 32, 8, lengths="edges", pattern="peaked", return_lse=True, new_tokens=3,
-            window_left=6, softcap=5.0, alibi=True, sinks=True, kv_dtype="e4m3", append=True,
+            3,
+            90,
+            4,
+            2,
+            32,
+            8,
+            lengths="edges",
+            pattern="peaked",
+            return_lse=True,
+            new_tokens=3,
+            window_left=6,
+            softcap=5.0,
+            alibi=True,
+            sinks=True,
+            kv_dtype="e4m3",
+            append=True,
         ),
         Case(2, 40, 2, 1, 32, 16, out=True, new_tokens=2, alibi=True, interface="colossalai-chunked"),
     ),
@@ -24,16 +38,23 @@ VERIFY_CASES = [
     Case(1, 32768, 32, 8, page_size=16, pattern="planted", return_lse=True),
     Case(32, 4096, 28, 4, page_size=16, dtype="bf16", lengths="random", pattern="peaked"),
     Case(16, 16384, 32, 8, page_size=16, lengths="ragged", pattern="planted", new_tokens=4, kv_dtype="e4m3"),
-]  # fmt: skip
+]
 
 _COLOSSALAI_GRID = [
     Case(
-        batch, pages * page_size, 16, 16 // group, 128, page_size, lengths=lengths, layout="transposed-q",
+        batch,
+        pages * page_size,
+        16,
+        16 // group,
+        128,
+        page_size,
+        lengths=lengths,
+        layout="transposed-q",
         interface="colossalai",
     )
     for batch, page_size, pages, group in itertools.product((4, 7, 32), (16, 32, 64), (8, 32), (1, 2, 16))
     for lengths in ("equal", "random")
-]  # fmt: skip
+]
 _GROUPED = Case(heads=32, kv_heads=8, page_size=16)
 _UNEVEN = replace(_GROUPED, batch=5, kv_len=700, lengths="random", pattern="planted", return_lse=True)
 FULL_CASES = [

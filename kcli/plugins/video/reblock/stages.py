@@ -65,7 +65,11 @@ def _transform(m2_side: str, note: str) -> Stage[Video]:
         return features(q, k, grid, "key", m2_side, moment).square().sum(-1)
 
     def with_metric(q: Tensor, k: Tensor, grid: tuple[int, ...], moment: str, **_: str) -> Inputs:
-        return {"x": k, "cells": math.prod(grid), "metric": side_metric(q, k, grid, "key", m2_side, moment)}
+        return {
+            "x": k,
+            "video_len": math.prod(grid),
+            "metric": side_metric(q, k, grid, "key", m2_side, moment),
+        }
 
     def with_factor(q: Tensor, k: Tensor, grid: Sequence[int], moment: str, **_: str) -> Inputs:
         query, key = q.transpose(1, 2), k.transpose(1, 2)[:, :, : math.prod(grid)]

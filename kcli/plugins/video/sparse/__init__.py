@@ -115,7 +115,7 @@ def _if_small(**inputs: Any) -> Inputs:
 
 def _flops(case: Case) -> int:
     batch, tokens, heads, head_dim = case.shape
-    blocks = case.cells // BLOCK
+    blocks = case.video_len // BLOCK
     routed, exact = route_length(blocks, case.density), tokens - blocks * BLOCK
     pairs = blocks * BLOCK * (routed * BLOCK + blocks - routed + exact) + exact * tokens
     return 4 * batch * heads * head_dim * pairs

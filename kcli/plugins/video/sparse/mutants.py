@@ -27,8 +27,8 @@ def _gaining(gain: float) -> Callable[..., tuple[Tensor, ...]]:
 
 def _in_block_order(layout: BlockLayout, **inputs: Any) -> Tensor:
     out = sparse_attention(layout=layout, **inputs)
-    cells = layout.q_perm.shape[2]
-    out[:, :cells] = out.take_along_dim(layout.q_perm.long().mT[..., None], 1)
+    video_len = layout.q_perm.shape[2]
+    out[:, :video_len] = out.take_along_dim(layout.q_perm.long().mT[..., None], 1)
     return out
 
 

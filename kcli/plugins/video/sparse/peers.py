@@ -83,10 +83,12 @@ def _prepare_flex(summarise: bool, layout: BlockLayout, route: Tensor, **inputs:
         return unrouted[b, h, row // BLOCK, (column - rows).clamp_min(0)]
 
     return {
-        "query": query, "key": key, "value": value,
+        "query": query,
+        "key": key,
+        "value": value,
         "block_mask": _block_mask((*_listed(partial), *_listed(full)), mask_mod),
         "score_mod": lambda score, b, h, row, column: score + gains[b, h, column],
-    }  # fmt: skip
+    }
 
 
 def _block_mask(lists: tuple[Tensor, Tensor, Tensor, Tensor], mask_mod: Any) -> Any:
