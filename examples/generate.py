@@ -21,8 +21,7 @@ if not torch.cuda.is_available():
 
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from kcli.kernels import append_kv
-from kcli.kernels import paged_decode
+from kcli.kernels import append_kv, paged_decode
 
 PAGE_SIZE = 16
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -15,7 +15,7 @@ from kcli.kernels.video.layout import BlockLayout
 from kcli.kernels.video.reblock.factors import landmark_direction_factors, landmark_single_direction_factor
 from kcli.kernels.video.reblock.function import reblock
 from kcli.kernels.video.reblock.hilbert import hilbert_midpoint_sample_indices
-from kcli.kernels.video.sparse.attend import sparse_attention
+from kcli.kernels.video.sparse.function import sparse_attention
 from kcli.kernels.video.sparse.route import route_blocks
 
 __all__ = [

@@ -63,9 +63,14 @@ def merge_attn_states(
 ) -> None:
     """vLLM's call. Outputs are [T, H, D], and LSEs [H, T]."""
     out, lse = merge_pair(
-        prefix_output, prefix_lse, suffix_output, suffix_lse, prefill_tokens_with_context, output_scale,
+        prefix_output,
+        prefix_lse,
+        suffix_output,
+        suffix_lse,
+        prefill_tokens_with_context,
+        output_scale,
         output.dtype,
-    )  # fmt: skip
+    )
     output.copy_(out)
     if output_lse is not None:
         output_lse.copy_(lse)

@@ -39,7 +39,7 @@ def _round_in_software(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     LEAST_EXPONENT: tl.constexpr = -6 if FORMAT == "e4m3" else -14
     magnitude = tl.minimum(tl.abs(x), 448.0 if FORMAT == "e4m3" else 57344.0)
     binade = tl.maximum(magnitude, 2.0**LEAST_EXPONENT).to(tl.int32, bitcast=True) & 0x7F800000
-    # In a sum with this multiple of the binade, fp32's last place is fp8's, so the addition rounds.
+    # Magic-number rounding: in the sum with `anchor`, one fp32 ulp equals one fp8 ulp.
     anchor = (binade + (23 - MANTISSA << 23)).to(tl.float32, bitcast=True)
     steps = (magnitude + anchor).to(tl.int32, bitcast=True) & 0xFF
     code = tl.where(x == x, (binade >> 23 - MANTISSA) - (127 + LEAST_EXPONENT << MANTISSA) + steps, 0x7F)

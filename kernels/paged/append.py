@@ -1,14 +1,17 @@
-"""Writing new keys and values into a paged cache. A program owns one token, in a block of KV heads."""
+"""Writing new keys and values into a paged cache. A CTA owns one token, in a block of KV heads."""
+
+from typing import Annotated, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.dependent_launch import early_launch, wait_for_previous
+from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.common.fp8 import FP8_FORMATS, load_divisor, to_fp8
-from kcli.kernels.common.numerics import as_mask
 from kcli.kernels.paged.cache import (
+    CacheStrides,
     Scale,
+    TokenStrides,
     check_cache,
     check_new_tokens,
     check_scale,
@@ -16,19 +19,38 @@ from kcli.kernels.paged.cache import (
     token_count,
     token_strides,
 )
+from kcli.kernels.paged.gather import in_cache
 from kcli.kernels.runtime.arguments import check_tensor, check_writable
-from kcli.kernels.runtime.device import ceil_div, launch_guard, next_power_of_2, rounds_to_fp8
-from kcli.kernels.runtime.launch import Launch, by_layout
+from kcli.kernels.runtime.compat import as_mask
+from kcli.kernels.runtime.config import Warps, heuristic, powers_of_2
+from kcli.kernels.runtime.device import launch_guard, rounds_to_fp8
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
+from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 from kcli.kernels.runtime.operation import operation
 
-_TILE_ELEMENTS = 1024
+
+class AppendConfig(NamedTuple):
+    block_heads: Annotated[int, powers_of_2(1, 1024)]
+    num_warps: Warps = 4
+
+
+@heuristic
+def append_config(kv_heads: int, block_dim: int) -> AppendConfig:
+    return AppendConfig(block_heads=min(next_power_of_2(kv_heads), ceil_div(1024, block_dim)))
 
 
 @triton.jit
 def _offsets(
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, dims: tl.tensor, strides: tl.tuple
+    sequence: tl.tensor, token: tl.tensor, heads: tl.tensor, dims: tl.tensor, strides: TokenStrides
 ) -> tl.tensor:
-    return first * strides[0] + second * strides[1] + third * strides[2] + dims * strides[3]
+    return sequence * strides.batch + token * strides.token + heads * strides.head + dims * strides.dim
+
+
+@triton.jit
+def _cache_offsets(
+    page: tl.tensor, heads: tl.tensor, slot: tl.tensor, dims: tl.tensor, strides: CacheStrides
+) -> tl.tensor:
+    return page * strides.page + heads * strides.head + slot * strides.slot + dims * strides.dim
 
 
 @triton.jit
@@ -53,10 +75,10 @@ def append_kernel(
     tokens: tl.tensor,
     pages: tl.tensor,
     capacity: tl.tensor,
-    k_strides: tl.tuple,  # batch, token, head, channel
-    v_strides: tl.tuple,
-    k_cache_strides: tl.tuple,  # page, head, slot, channel
-    v_cache_strides: tl.tuple,
+    k_strides: TokenStrides,
+    v_strides: TokenStrides,
+    k_cache_strides: CacheStrides,
+    v_cache_strides: CacheStrides,
     stride_lens: tl.tensor,
     stride_table_batch: tl.tensor,
     stride_table_page: tl.tensor,
@@ -67,14 +89,14 @@ def append_kernel(
     ROUNDS_TO_FP8: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     sequence, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
     dims = tl.arange(0, BLOCK_DIM).to(tl.int64)[None, :]
     mask = (heads < KV_HEADS) & (dims < HEAD_DIM)
 
-    wait_for_previous(EARLY)
+    pdl_wait(PDL)
     k = tl.load(k_ptr + _offsets(sequence, token, heads, dims, k_strides), mask=mask)
     v = tl.load(v_ptr + _offsets(sequence, token, heads, dims, v_strides), mask=mask)
     position = tl.load(lens_ptr + sequence * stride_lens).to(tl.int64) - tokens + token
@@ -83,9 +105,10 @@ def append_kernel(
     if FP8 is not None:
         k = to_fp8(_unscale(k, k_scale, k_scale_ptr), FP8, ROUNDS_TO_FP8)
         v = to_fp8(_unscale(v, v_scale, v_scale_ptr), FP8, ROUNDS_TO_FP8)
-    mask &= as_mask((page >= 0) & (page < pages))
-    tl.store(k_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, k_cache_strides), k, mask=mask)
-    tl.store(v_cache_ptr + _offsets(page, heads, position % PAGE_SIZE, dims, v_cache_strides), v, mask=mask)
+    mask &= as_mask(in_cache(page, pages))
+    slot = position % PAGE_SIZE
+    tl.store(k_cache_ptr + _cache_offsets(page, heads, slot, dims, k_cache_strides), k, mask=mask)
+    tl.store(v_cache_ptr + _cache_offsets(page, heads, slot, dims, v_cache_strides), v, mask=mask)
 
 
 def append_kv(
@@ -101,35 +124,61 @@ def append_kv(
 ) -> None:
     """Write each sequence's new keys and values where `paged_decode` will look for them.
 
-    Args:
-        k, v: [B, Hkv, D], or [B, T, Hkv, D] for T new tokens, with any strides.
-        k_cache, v_cache, seq_lens, block_tables: as for `paged_decode`, so `seq_lens` counts the new tokens.
-            Token t goes to position length − T + t. It is dropped if that is negative, beyond the table, or
-            on a page outside the cache.
-        k_scale, v_scale: a number or a one-element tensor. An fp8 cache gets the values divided by it,
-            rounded to nearest and saturated.
+    k and v are [B, Hkv, D], or [B, T, Hkv, D] for T new tokens, which `seq_lens` already counts.
+    docs/kernels.md describes the arguments.
     """
     k_factor, k_scale = split_scale("k_scale", k_scale)
     v_factor, v_scale = split_scale("v_scale", v_scale)
-    _append(k, v, k_cache, v_cache, seq_lens, block_tables, k_scale, v_scale, k_factor, v_factor)
+    _append(
+        k,
+        v,
+        k_cache,
+        v_cache,
+        seq_lens,
+        block_tables,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        k_factor=k_factor,
+        v_factor=v_factor,
+    )
+
+
+class _Tensors(NamedTuple):
+    """In the kernel's order."""
+
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    seq_lens: Tensor
+    block_tables: Tensor
+    k_scale: Tensor | None
+    v_scale: Tensor | None
 
 
 @operation("append_kv", caches=("k_cache", "v_cache"))
 def _append(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor,
-    k_scale: Tensor | None, v_scale: Tensor | None, k_factor: float | None, v_factor: float | None,
-) -> None:  # fmt: skip
-    tensors = k, v, k_cache, v_cache, seq_lens, block_tables, k_scale, v_scale
-    launch = _prepare(tensors, k_factor, v_factor)
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k_factor: float | None,
+    v_factor: float | None,
+) -> None:
+    tensors = _Tensors(k, v, k_cache, v_cache, seq_lens, block_tables, k_scale, v_scale)
+    launch = _prepare(tensors, (k_factor, v_factor))
     with launch_guard("k", k):
         launch(*tensors)
 
 
-@by_layout
-def _prepare(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor,
-    k_scale: Tensor | None, v_scale: Tensor | None, k_factor: float | None, v_factor: float | None,
-) -> Launch:  # fmt: skip
+@cache_by_layout
+def _prepare(tensors: _Tensors, factors: tuple[float | None, float | None]) -> Launch:
+    k, v, k_cache, v_cache, seq_lens, block_tables, k_scale, v_scale = tensors
+    k_factor, v_factor = factors
     check_new_tokens("k", k)
     check_tensor("v", v, k.shape, (k.dtype,), k.device)
     check_cache(k, k_cache, v_cache, seq_lens, block_tables)
@@ -142,14 +191,29 @@ def _prepare(
     check_scale("v_scale", v_factor, v_scale, v_cache)
 
     tokens, block_dim = token_count(k), next_power_of_2(head_dim)
-    block_heads = min(next_power_of_2(kv_heads), ceil_div(_TILE_ELEMENTS, block_dim))
+    config = append_config(kv_heads, block_dim)
     return Launch(
-        append_kernel, (len(k) * tokens, ceil_div(kv_heads, block_heads)),
-        k_scale=k_factor or 1.0, v_scale=v_factor or 1.0, tokens=tokens, pages=pages,
-        capacity=block_tables.shape[1] * page_size, k_strides=token_strides(k), v_strides=token_strides(v),
-        k_cache_strides=k_cache.stride(), v_cache_strides=v_cache.stride(), stride_lens=seq_lens.stride(0),
-        stride_table_batch=block_tables.stride(0), stride_table_page=block_tables.stride(1),
-        KV_HEADS=kv_heads, HEAD_DIM=head_dim, PAGE_SIZE=page_size, FP8=FP8_FORMATS.get(k_cache.dtype),
-        ROUNDS_TO_FP8=rounds_to_fp8(k.device), BLOCK_HEADS=block_heads, BLOCK_DIM=block_dim,
-        **early_launch(k.device),
-    )  # fmt: skip
+        append_kernel,
+        (len(k) * tokens, ceil_div(kv_heads, config.block_heads)),
+        k_scale=k_factor or 1.0,
+        v_scale=v_factor or 1.0,
+        tokens=tokens,
+        pages=pages,
+        capacity=block_tables.shape[1] * page_size,
+        k_strides=token_strides(k),
+        v_strides=token_strides(v),
+        k_cache_strides=CacheStrides(*k_cache.stride()),
+        v_cache_strides=CacheStrides(*v_cache.stride()),
+        stride_lens=seq_lens.stride(0),
+        stride_table_batch=block_tables.stride(0),
+        stride_table_page=block_tables.stride(1),
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        PAGE_SIZE=page_size,
+        FP8=FP8_FORMATS.get(k_cache.dtype),
+        ROUNDS_TO_FP8=rounds_to_fp8(k.device),
+        BLOCK_HEADS=config.block_heads,
+        BLOCK_DIM=block_dim,
+        **compiler_options(config),
+        **pdl_options(k.device),
+    )

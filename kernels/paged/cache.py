@@ -1,6 +1,7 @@
-"""Checks that the decoders and `append_kv` share."""
+"""The paged cache on the host: checks on it, its scales and the new tokens, and their strides."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,20 @@ MAX_HEAD_DIM = 256
 CHUNK_BYTES = 16  # of channels, in ColossalAI's chunked K cache
 
 
+class TokenStrides(NamedTuple):
+    batch: int
+    token: int
+    head: int
+    dim: int
+
+
+class CacheStrides(NamedTuple):
+    page: int
+    head: int
+    slot: int
+    dim: int
+
+
 def check_new_tokens(name: str, tensor: Tensor) -> None:
     several = getattr(tensor, "ndim", 0) > 3
     axes = ("batch", "tokens", "heads", "head_dim") if several else ("batch", "heads", "head_dim")
@@ -30,10 +45,10 @@ def token_count(tensor: Tensor) -> int:
     return tensor.shape[1] if tensor.ndim == 4 else 1
 
 
-def token_strides(tensor: Tensor) -> tuple[int, ...]:
+def token_strides(tensor: Tensor) -> TokenStrides:
     """Of [B, T, H, D], also where T is left out."""
     strides = tensor.stride()
-    return strides if tensor.ndim == 4 else (strides[0], 0, *strides[1:])
+    return TokenStrides(*strides) if tensor.ndim == 4 else TokenStrides(strides[0], 0, *strides[1:])
 
 
 def check_cache(
@@ -45,7 +60,7 @@ def check_cache(
     fp8_dtypes: Sequence[torch.dtype] = tuple(FP8_FORMATS),
     chunked_keys: bool = False,
 ) -> None:
-    """Against the new tokens' checked queries or keys."""
+    """`new` is the new tokens' queries or keys, already checked."""
     batch, head_dim, device, dtypes = new.shape[0], new.shape[-1], new.device, (new.dtype, *fp8_dtypes)
     shape = ("pages", "kv_heads", "page_size", head_dim)
     if chunked_keys:
@@ -84,7 +99,7 @@ def check_plain_call(
 
 
 def split_scale(name: str, scale: Scale) -> tuple[float | None, Tensor | None]:
-    """A cache's scale as the number or the tensor that it is."""
+    """A cache's scale as (number, None) or (None, tensor). A registered operation takes no union."""
     if scale is None or isinstance(scale, Tensor):
         return None, scale
     return check_number(name, scale), None

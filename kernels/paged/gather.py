@@ -1,37 +1,96 @@
-"""Reading a tile of a paged cache. A tile is a run of positions, so it spans pages of any size."""
+"""Gathering a tile of K or V from a paged cache. A tile is a run of keys, so pages may have any size."""
+
+import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from kcli.kernels.common.fp8 import from_fp8
 
+_MIN_PAGE_RUN = 16
+
+
+class BlockTable(NamedTuple):
+    """One sequence's row of the block table."""
+
+    row_ptr: tl.tensor
+    stride: tl.tensor
+    pages: tl.tensor  # in the cache
+
+
+class Slots(NamedTuple):
+    """Where a tile's keys lie in the cache."""
+
+    page: tl.tensor  # [keys, 1]
+    slot: tl.tensor  # [keys, 1]
+    is_valid: tl.tensor  # [keys]
+
+
+def page_run(page_size: int, block_n: int) -> int:
+    """How many consecutive keys of a tile always share a page; 0 if too few to pay for scalar loads."""
+    run = math.gcd(page_size, block_n)
+    return run if run >= _MIN_PAGE_RUN else 0
+
 
 @triton.jit
-def _page_of(table: tl.tuple, keys: tl.tensor, end_key: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    row_ptr, stride = table
-    return tl.load(
-        row_ptr + (tl.cast(keys, tl.uint32) // PAGE_SIZE).to(tl.int64) * stride, keys < end_key, -1
-    )
+def in_cache(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    return (page >= 0) & (page < pages)
 
 
 @triton.jit
-def find_pages(table: tl.tuple, first_key: tl.tensor, end_key: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    """For each key of the tile. `table` is a sequence's row and its stride."""
-    places = tl.arange(0, SIZES.keys)
-    RUN: tl.constexpr = SIZES.run
-    if RUN:  # a scalar load for each run of keys; the other way needs a pipeline stage of its own
-        page = tl.zeros_like(places) + _page_of(table, first_key, end_key, SIZES.page_size)
-        for offset in tl.static_range(RUN, places.shape[0], RUN):
-            later_page = _page_of(table, first_key + offset, end_key, SIZES.page_size)
-            page = tl.where(places >= offset, later_page, page)
+def _load_page_ids(
+    table: BlockTable, keys: tl.tensor, end_key: tl.tensor, PAGE_SIZE: tl.constexpr
+) -> tl.tensor:
+    # Unsigned division is cheaper.
+    pointers = table.row_ptr + (tl.cast(keys, tl.uint32) // PAGE_SIZE).to(tl.int64) * table.stride
+    return tl.load(pointers) if end_key is None else tl.load(pointers, keys < end_key, -1)
+
+
+@triton.jit
+def locate_tile(
+    table: BlockTable,
+    tile: tl.tensor,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_RUN: tl.constexpr = 0,
+) -> Slots:
+    """A key is valid if it lies in [first_key, end_key), on a page of the cache.
+
+    `first_key` may be None. With `end_key` None, nothing is masked: the caller has checked the whole tile.
+    """
+    offsets = tl.arange(0, BLOCK_N)
+    keys = tile * BLOCK_N + offsets
+    if PAGE_RUN:  # one scalar load a run; a vector of page ids needs a pipeline stage of its own
+        page = tl.zeros_like(offsets) + _load_page_ids(table, tile * BLOCK_N, end_key, PAGE_SIZE)
+        for start in tl.static_range(PAGE_RUN, BLOCK_N, PAGE_RUN):
+            later_page = _load_page_ids(table, tile * BLOCK_N + start, end_key, PAGE_SIZE)
+            page = tl.where(offsets >= start, later_page, page)
     else:
-        page = _page_of(table, first_key + places, end_key, SIZES.page_size)
-    return page
+        page = _load_page_ids(table, keys, end_key, PAGE_SIZE)
+    if end_key is None:
+        is_valid = tl.full([BLOCK_N], True, tl.int1)
+    else:
+        is_valid = in_cache(page, table.pages) & (keys < end_key)
+    if first_key is not None:
+        is_valid &= keys >= first_key
+    return Slots(page.to(tl.int64)[:, None], (keys.to(tl.uint32) % PAGE_SIZE).to(tl.int64)[:, None], is_valid)
 
 
 @triton.jit
-def widen(stored: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr, HAS_FP8_CAST: tl.constexpr) -> tl.tensor:
-    """Of pairs of fp8 channels, this takes the first."""
+def gather_tile(head_ptrs: tl.tensor, strides: tl.tuple, slots: Slots, has_dim: tl.tensor) -> tl.tensor:
+    """[keys, channels], with zeros where not valid. `head_ptrs` [1, channels] point into page 0, slot 0."""
+    offsets = slots.page * strides.page + slots.slot * strides.slot
+    return tl.load(head_ptrs + offsets, slots.is_valid[:, None] & has_dim, 0)
+
+
+@triton.jit
+def upcast(
+    stored: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr, HAS_FP8_CAST: tl.constexpr
+) -> tl.tensor:
+    """An fp8 tile in `dtype`, not yet scaled. Of a 16-bit pair of channels, this takes the low byte."""
     if FP8 is not None:
         stored = from_fp8(stored.to(tl.uint8), FP8, HAS_FP8_CAST).to(dtype)
     return stored

@@ -1,53 +1,66 @@
-"""Dealing the keys out evenly, on the device.
+"""A Stream-K scheduler that runs on the device.
 
-The sequences' tiles of keys are laid end to end, and each worker takes an equal run of that line. Every
-program adds up the lengths for itself, which is quicker than waiting for one that plans for all.
+The KV tiles of all sequences are numbered consecutively, and each CTA along grid axis 1 takes an
+equal range of them. Every CTA sums the lengths itself, which is quicker than a planning kernel.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 MAX_LENGTH = tl.constexpr(1 << 30)
-_LEAST_SHARE = tl.constexpr(2)  # tiles: a smaller piece takes longer to join than to compute
+_MIN_TILES = tl.constexpr(2)  # for a CTA: a shorter split takes longer to combine than to compute
+
+
+class KeyRange(NamedTuple):
+    """The keys of a sequence that at least one of its queries sees."""
+
+    length: tl.tensor  # of the whole sequence, clamped
+    first: tl.tensor
+    end: tl.tensor
+    tiles: tl.tensor  # at least 1, so that some CTA writes an empty sequence's zeros
+
+
+class Schedule(NamedTuple):
+    tiles: tl.tensor  # of all sequences
+    ctas: tl.tensor  # that get any
 
 
 @triton.jit
 def visible_keys(
-    length: tl.tensor, capacity: tl.tensor, reach: tl.tensor, BLOCK_KEYS: tl.constexpr
-) -> tl.tuple:
-    """The length, the first key and the end of the keys that some query sees, and the tiles that hold them.
-
-    The table holds `capacity` keys, and the queries' windows cover the last `reach`, unless that is None.
-    An empty sequence counts one tile, so that some worker writes its zeros.
-    """
+    length: tl.tensor, capacity: tl.tensor, window: tl.tensor, BLOCK_N: tl.constexpr
+) -> KeyRange:
+    """The block table holds `capacity` keys. Only the last `window` are seen, unless that is None."""
     length = tl.minimum(tl.maximum(length, 0), MAX_LENGTH).to(tl.int32)
     end = tl.minimum(length, capacity)
-    first = end * 0 if reach is None else tl.minimum(tl.maximum(length - reach, 0), end)
-    return length, first, end, tl.maximum(tl.cdiv(end, BLOCK_KEYS) - first // BLOCK_KEYS, 1)
+    first = end * 0 if window is None else tl.minimum(tl.maximum(length - window, 0), end)
+    return KeyRange(length, first, end, tl.maximum(tl.cdiv(end, BLOCK_N) - first // BLOCK_N, 1))
 
 
 @triton.jit
-def busy_workers(total: tl.tensor) -> tl.tensor:
-    """How many workers get any of the tiles."""
-    # The second bound keeps the products below within 32 bits: a wider division is slow.
-    useful = tl.minimum(total / _LEAST_SHARE, 2.0**31 / total)
-    return tl.minimum(tl.maximum((useful + 0.5).to(tl.int32), 1), tl.num_programs(1))
+def stream_k(tile_counts: tl.tensor) -> Schedule:
+    """From each sequence's number of tiles."""
+    tiles = tl.sum(tile_counts)
+    # The second bound keeps ctas · tiles within 32 bits, since a 64-bit division is slow.
+    useful = tl.minimum(tiles / _MIN_TILES, 2.0**31 / tiles)
+    return Schedule(tiles, tl.minimum(tl.maximum((useful + 0.5).to(tl.int32), 1), tl.num_programs(1)))
 
 
 @triton.jit
-def share_start(worker: tl.tensor, workers: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return (tl.minimum(worker, workers).to(tl.uint32) * total.to(tl.uint32) // workers.to(tl.uint32)).to(
-        tl.int32
-    )
+def first_tile_of(cta: tl.tensor, schedule: Schedule) -> tl.tensor:
+    scaled = tl.minimum(cta, schedule.ctas).to(tl.uint32) * schedule.tiles.to(tl.uint32)
+    return (scaled // schedule.ctas.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
-def worker_at(place: tl.tensor, workers: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return (((place + 1).to(tl.uint32) * workers.to(tl.uint32) - 1) // total.to(tl.uint32)).to(tl.int32)
+def cta_of(tile: tl.tensor, schedule: Schedule) -> tl.tensor:
+    scaled = (tile + 1).to(tl.uint32) * schedule.ctas.to(tl.uint32) - 1
+    return (scaled // schedule.tiles.to(tl.uint32)).to(tl.int32)
 
 
 @triton.jit
-def sequence_at(place: tl.tensor, tiles: tl.tensor) -> tl.tuple:
-    """The sequence that holds this place of the line, and the place where it starts."""
-    ends = tl.cumsum(tiles)
-    return tl.sum((ends <= place).to(tl.int32)), tl.max(tl.where(ends <= place, ends, 0))
+def sequence_of(tile: tl.tensor, tile_counts: tl.tensor) -> tl.tuple:
+    """The sequence that holds this tile, and that sequence's first tile."""
+    ends = tl.cumsum(tile_counts)
+    return tl.sum((ends <= tile).to(tl.int32)), tl.max(tl.where(ends <= tile, ends, 0))

@@ -1,20 +1,15 @@
-"""Where a kernel may run, and the integer helpers that size its grid."""
+"""Where a kernel may run, and what that device has."""
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
 
-import numpy as np
 import torch
-import triton
 from torch import Tensor
 
-INTERPRETING: bool = triton.knobs.runtime.interpret
+from kcli.kernels.runtime.compat import INTERPRETING, why_interpreter_fails
 
-# Triton 3.9 warns unless this is stated, since its default is about to change.
-COMPILER_OPTIONS = {"enable_fp_fusion": True}
-
-# Small, so that the interpreter's few programs still split work and loop as a GPU's many do.
-_INTERPRETER_PROCESSORS = 4
+# Few enough to be quick, and enough that the interpreter still splits work among CTAs.
+_INTERPRETER_SMS = 4
 
 _ALREADY_CURRENT = nullcontext()
 _gpu_count = functools.cache(torch.cuda.device_count)
@@ -48,11 +43,8 @@ def _why_unsupported(index: int) -> str | None:
 
 
 def _check_interpreter(name: str, tensor: Tensor) -> None:
-    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        raise RuntimeError(
-            f"the interpreter of Triton {triton.__version__} fails under numpy {np.__version__}: "
-            "run pip install 'numpy<2.4', or use Triton 3.7 or newer"
-        )
+    if reason := why_interpreter_fails():
+        raise RuntimeError(reason)
     if tensor.dtype == torch.bfloat16:
         raise RuntimeError(
             f"{name} is bf16, which Triton's interpreter gets wrong: use fp16 or fp32, or a GPU"
@@ -60,9 +52,9 @@ def _check_interpreter(name: str, tensor: Tensor) -> None:
 
 
 @functools.cache
-def processor_count(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     if device.type != "cuda":
-        return _INTERPRETER_PROCESSORS
+        return _INTERPRETER_SMS
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
@@ -89,18 +81,9 @@ def has_fp8_cast(device: torch.device) -> bool:
 
 
 def rounds_to_fp8(device: torch.device) -> bool:
-    """Whether a cast from fp32 is right. Triton 3.6 rounds twice on sm_89; the interpreter makes 1.95 a 1."""
+    """Whether the cast from fp32 rounds correctly. It does not on sm_89 under Triton 3.6, or interpreted."""
     return is_hopper_or_later(device)
 
 
 def is_hopper_or_later(device: torch.device) -> bool:
     return _capability(device) >= (9, 0)
-
-
-# Triton's own two are JIT-callable wrappers, and cost microseconds a call on the host.
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def next_power_of_2(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()

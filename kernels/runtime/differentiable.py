@@ -1,6 +1,6 @@
-"""A forward and a backward pass, tied to autograd twice.
+"""A kernel with a backward pass, as a registered operation and as an `autograd.Function`.
 
-`torch.compile` needs registered operations. Eager calls skip their dispatch, which costs more than a launch.
+`torch.compile` needs the operation. Eager calls use the function: dispatch costs more than a launch.
 """
 
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from kcli.kernels.runtime.compat import flatten
 from kcli.kernels.runtime.gradients import refuse_gradient
 
 Forward = Callable[..., tuple[Tensor, Tensor]]
@@ -49,7 +49,7 @@ def differentiable(
         sources: list[Any] = []
 
         def recorded(*arguments: Any) -> list[Tensor]:
-            sources.extend(tree_leaves(arguments))
+            sources.extend(flatten(arguments))
             with torch.no_grad():
                 return run(*arguments)
 

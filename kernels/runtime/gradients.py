@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from kcli.kernels.runtime.views import base_of, keep_views_usable
+from kcli.kernels.runtime.compat import base_of, may_need_gradient
+from kcli.kernels.runtime.views import keep_views_usable
 
 
 def no_backward(name: str) -> str:
@@ -17,17 +18,10 @@ def no_backward(name: str) -> str:
     )
 
 
-def may_need_gradient(arguments: Sequence[Any]) -> bool:
-    """A quick test, for eager calls."""
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-        return True
-    return forward_ad._current_level >= 0
-
-
 def refuse_gradient(
     reason: str, sources: Sequence[Any], results: Sequence[Any], caches: Sequence[Any] = ()
 ) -> None:
-    """Tell autograd that `results`, and parts of `caches`, come from `sources`; going back raises `reason`.
+    """Tell autograd that `results`, and parts of `caches`, come from `sources`. Backward raises `reason`.
 
     To autograd this is an in-place change, though it writes nothing. What is not a tensor is skipped.
     """
@@ -60,7 +54,7 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
 
 
 def _drop_overwritten_history(result: Tensor) -> Tensor:
-    """Or a buffer that every step fills would keep all the steps' graphs alive."""
+    """Otherwise, a buffer that every step overwrites would keep all the steps' graphs alive."""
     base = base_of(result)
     return base.detach_() if not base.is_leaf and result.numel() == base.numel() else result
 

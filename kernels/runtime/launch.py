@@ -1,60 +1,90 @@
-"""Launches that are worked out once for a shape, so that a repeated call costs the host little."""
+"""Launches that are prepared once for a shape, so that a repeated call costs the host little."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import triton
 from torch import Tensor
-from triton.compiler import CompiledKernel
 
+from kcli.kernels.runtime import config
+from kcli.kernels.runtime.compat import FUSED_MULTIPLY_ADD, direct_launcher, has_launch_hooks
+from kcli.kernels.runtime.device import is_hopper_or_later
+
+P = ParamSpec("P")
 Prepared = TypeVar("Prepared")
+Tensors = TypeVar("Tensors", bound=tuple[Tensor | None, ...])
+Options = TypeVar("Options", bound=Hashable)
 
-_REMEMBERED = 1024  # bounded, since every new length is a new entry
-_NO_HOOKS = None, None, None  # the metadata for hooks, and those before and after a launch
-
-remember = functools.lru_cache(maxsize=_REMEMBERED)
-"""For functions that prepare launches from sizes."""
+_CACHE_SIZE = 1024  # bounded, since every new length is a new entry
 
 
-def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
-    """For a function that checks tensors and prepares their launch, from all but their values and addresses.
+def compiler_options(kernel_config: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """A launch's keywords for the compiler: those fields of the config, and what all kernels share."""
+    names = "num_warps", "num_stages", "maxnreg"
+    chosen = {name: getattr(kernel_config, name) for name in names if hasattr(kernel_config, name)}
+    return chosen | FUSED_MULTIPLY_ADD
 
-    It is then called with the tensors in one tuple, and runs only for layouts and options that are new.
+
+def pdl_options(device: torch.device) -> dict[str, bool]:
+    """A launch's keywords for programmatic dependent launch, where the GPU has it."""
+    return {"PDL": True, "launch_pdl": True} if is_hopper_or_later(device) else {"PDL": False}
+
+
+def cache_by_sizes(prepare: Callable[P, Prepared]) -> Callable[P, Prepared]:
+    """Cache a function that prepares launches from hashable arguments, such as shapes and strides."""
+
+    @functools.lru_cache(maxsize=_CACHE_SIZE)
+    def under(overrides: Hashable, *args: Any, **kwargs: Any) -> Prepared:
+        return prepare(*args, **kwargs)
+
+    @functools.wraps(prepare)
+    def cached(*args: P.args, **kwargs: P.kwargs) -> Prepared:
+        return under(config.overrides, *args, **kwargs)  # type: ignore[arg-type]
+
+    return cached
+
+
+def cache_by_layout(
+    prepare: Callable[[Tensors, Options], Prepared],
+) -> Callable[[Tensors, Options], Prepared]:
+    """Cache a function that checks tensors and prepares launches, by their layouts and the options.
+
+    A layout is a shape, strides, a dtype and a device. The result must not depend on values or addresses.
     """
     known: dict[object, Prepared] = {}
 
-    def recall(tensors: tuple[Tensor | None, ...], *options: object) -> Prepared:
+    def cached(tensors: Tensors, options: Options) -> Prepared:
         try:
-            layouts = [  # contiguous strides are quicker to compare, and differ only where they are not used
+            layouts = [  # contiguous tensors' strides differ only on axes of size 1, and a flag is quicker
                 None if t is None else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device)
                 for t in tensors
             ]
-            key = options, *layouts
+            key = config.overrides, options, *layouts
             return known[key]
         except (KeyError, AttributeError, TypeError):  # `prepare` names whatever is not a tensor
             pass
-        prepared = prepare(*tensors, *options)
-        if len(known) >= _REMEMBERED:
+        prepared = prepare(tensors, options)
+        if len(known) >= _CACHE_SIZE:
             known.clear()
         return known.setdefault(key, prepared)
 
-    return recall
+    return cached
 
 
 class Launch:
     """A kernel with its grid and every argument but the tensors, which come first in its signature.
 
     Triton inspects all arguments at each launch to pick a compiled variant. Here only the tensors can change
-    the pick, so later calls go straight to it, past Triton's launch hooks. A launch belongs to one device.
-    The kernel sees fp8 tensors as bytes. With an empty grid, nothing is compiled or launched.
+    that, so later calls go straight to the variant, unless a profiler has set Triton's launch hooks.
+    A launch belongs to one device. The kernel sees fp8 tensors as bytes. An empty grid launches nothing.
     """
 
     def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], **arguments: Any) -> None:
         self._kernel, self._grid, self._arguments = kernel, (*grid, 1, 1)[:3], arguments
         self._values = [arguments[name] for name in kernel.arg_names if name in arguments]
-        self._variants: dict[tuple[object, ...], tuple[CompiledKernel, Callable[[], int]]] = {}
+        self._variants: dict[tuple[object, ...], Callable[[Sequence[int | None]], None]] = {}
 
     def __call__(self, *tensors: Tensor | None) -> None:
         addresses: list[int | None] = []
@@ -66,16 +96,12 @@ class Launch:
             else:
                 addresses.append(address := tensor.data_ptr())
                 traits.append((tensor.dtype, address % 16 == 0))
-        if variant := self._variants.get(key := tuple(traits)):
-            compiled, stream = variant
-            compiled.run(
-                *self._grid, stream(), compiled.function, compiled.packed_metadata, *_NO_HOOKS,
-                *addresses, *self._values,
-            )  # fmt: skip
+        hooked = has_launch_hooks(self._kernel)
+        if not hooked and (variant := self._variants.get(tuple(traits))):
+            variant(addresses)
         elif all(self._grid):
             tensors = tuple(t if t is None or t.itemsize > 1 else t.view(torch.uint8) for t in tensors)
-            # The interpreter gives None.
-            if compiled := self._kernel[self._grid](*tensors, **self._arguments):
-                driver = triton.runtime.driver.active
-                stream = functools.partial(driver.get_current_stream, driver.get_current_device())
-                self._variants[key] = compiled, stream
+            compiled = self._kernel[self._grid](*tensors, **self._arguments)
+            # The interpreter returns None, and a profiler may get an instrumented variant.
+            if compiled and not hooked:
+                self._variants[tuple(traits)] = direct_launcher(compiled, self._grid, self._values)

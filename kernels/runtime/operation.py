@@ -1,8 +1,8 @@
 """Kernels that write into their arguments, as operations that `torch.compile` can put in its graphs.
 
 Inductor (torch 2.11 and 2.16) silently misplaces what an operation writes into a slice, if the slice's offset
-is symbolic or it was taken outside the graph. Dynamo cannot see offsets, so each operation has an outer
-layer, traced after it, that keeps such slices away from the opaque inner one.
+is symbolic or it was taken outside the graph. Dynamo cannot see offsets, so each operation has two
+layers. The outer one is traced after Dynamo, and keeps such slices away from the opaque inner one.
 """
 
 import functools
@@ -12,24 +12,25 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.graph import increment_version
 
-from kcli.kernels.runtime.gradients import may_need_gradient, no_backward, refuse_gradient
+from kcli.kernels.runtime.compat import base_of, is_traced, may_need_gradient
+from kcli.kernels.runtime.gradients import no_backward, refuse_gradient
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
 
 def _is_traced_slice(argument: Any) -> bool:
-    if not isinstance(argument, FunctionalTensor):
+    if not is_traced(argument):
         return False
     offset = argument.storage_offset()
     return not isinstance(offset, int) or offset != 0
 
 
 def _fix_offset(name: str, cache: Tensor) -> None:
-    if cache._base is None or cache._base.storage_offset() != 0:
+    base = base_of(cache)
+    if base is cache or base.storage_offset() != 0:
         raise ValueError(
             f"{name} is a slice that was taken outside the compiled function, which torch.compile would "
             "corrupt. Pass the whole tensor and slice it inside, or give each cache a tensor of its own"
@@ -42,7 +43,7 @@ def operation(
 ) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Register `torch.ops.kcli.<name>`, which fills `outputs`, writes parts of `caches`, and has no gradient.
 
-    Autograd learns of the writes, and a backward pass through them raises. Pass tensors by position.
+    Autograd learns of the writes, and a backward pass through them raises. Pass those by position.
     Eager calls skip the operation's dispatch, which costs more than a launch.
     """
 
@@ -50,12 +51,14 @@ def operation(
         inner = torch.library.custom_op(f"kcli::_{name}", function, mutates_args=outputs + caches)
         names = list(inspect.signature(function).parameters)
 
-        output_places, cache_places = ([names.index(n) for n in group] for group in (outputs, caches))
-        written_places = output_places + cache_places
+        output_positions, cache_positions = ([names.index(n) for n in group] for group in (outputs, caches))
+        written_positions = output_positions + cache_positions
 
         def refuse(values: Sequence[Any]) -> None:
-            written = ([values[place] for place in group] for group in (output_places, cache_places))
-            read = [value for place, value in enumerate(values) if place not in written_places]
+            written = (
+                [values[position] for position in group] for group in (output_positions, cache_positions)
+            )
+            read = [value for position, value in enumerate(values) if position not in written_positions]
             refuse_gradient(no_backward(name), read, *written)
 
         def outer(*values: Any) -> None:
@@ -80,10 +83,13 @@ def operation(
             if torch.compiler.is_compiling():
                 registered(*args, **kwargs)
                 return
-            if may_need_gradient(args):
-                refuse(args)  # first, since autograd may refuse the write
+            values = (*args, *kwargs.values())
+            if may_need_gradient(values):
+                refuse(values)  # first, since autograd may refuse the write
             function(*args, **kwargs)
-            written: list[Any] = [args[place] for place in written_places if args[place] is not None]
+            written: list[Any] = [
+                args[position] for position in written_positions if args[position] is not None
+            ]
             increment_version(written)
 
         return call

@@ -22,6 +22,13 @@ class BlockLayout(NamedTuple):
     k_inverse: Tensor
 
 
+class Strides(NamedTuple):
+    batch: int
+    token: int
+    head: int
+    dim: int
+
+
 def check_alike(axes: tuple[str, ...] = ("batch", "tokens", "heads"), **tensors: Tensor) -> None:
     """The tensors have one shape, dtype and device: `axes`, and then a head size that the kernels take."""
     (first_name, first), *others = tensors.items()
@@ -33,25 +40,24 @@ def check_alike(axes: tuple[str, ...] = ("batch", "tokens", "heads"), **tensors:
 
 
 @triton.jit
-def own_head(heads_in_all: tl.tensor) -> tl.tuple:
-    """This program's head, counted through the whole batch, and which of that head's programs it is.
+def cta_head(batch_heads: tl.tensor) -> tl.tuple:
+    """This CTA's index in batch · heads, and its index among that head's CTAs.
 
-    Neighbouring programs take neighbouring heads, whose rows usually are neighbours in memory.
+    Adjacent CTAs take adjacent heads, whose rows are usually adjacent in memory.
     """
-    return (tl.program_id(0) % heads_in_all).to(tl.int64), tl.program_id(0) // heads_in_all
+    return (tl.program_id(0) % batch_heads).to(tl.int64), tl.program_id(0) // batch_heads
 
 
 @triton.jit
 def rows_at(
     x_ptr: tl.tensor,
-    strides: tl.tuple,
+    strides: Strides,
     heads: tl.tensor,
     head: tl.tensor,
     ids: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
     """Pointers [ids, D] into a tensor [batch, tokens, heads, D]."""
-    stride_batch, stride_token, stride_head, stride_dim = strides
-    x_ptr += head // heads * stride_batch + head % heads * stride_head
+    x_ptr += head // heads * strides.batch + head % heads * strides.head
     dims = tl.arange(0, HEAD_DIM).to(tl.int64)
-    return x_ptr + ids.to(tl.int64)[:, None] * stride_token + dims[None, :] * stride_dim
+    return x_ptr + ids.to(tl.int64)[:, None] * strides.token + dims[None, :] * strides.dim

@@ -41,8 +41,8 @@ def hilbert_midpoint_sample_indices(
     grid: Sequence[int], count: int, device: torch.device | str | None = None
 ) -> Tensor:
     """The ids at the midpoints of `count` equal stretches of Skilling's Hilbert curve through the grid."""
-    cells, bits = math.prod(grid), max(1, (max(grid) - 1).bit_length())
-    x = list(torch.unravel_index(torch.arange(cells, device=device), tuple(grid)))
+    video_len, bits = math.prod(grid), max(1, (max(grid) - 1).bit_length())
+    x = list(torch.unravel_index(torch.arange(video_len, device=device), tuple(grid)))
     for j in range(bits - 1, 0, -1):
         low = (1 << j) - 1
         for a in range(3):
@@ -56,7 +56,7 @@ def hilbert_midpoint_sample_indices(
             gray = gray << 1 | x[a] >> j & 1
     for shift in range(3 * bits):
         rank = rank ^ gray >> shift
-    return rank.argsort()[(2 * torch.arange(count, device=device) + 1) * cells // (2 * count)]
+    return rank.argsort()[(2 * torch.arange(count, device=device) + 1) * video_len // (2 * count)]
 
 
 def landmark_single_direction_factor(
@@ -97,11 +97,11 @@ def features(
     q: Tensor, k: Tensor, grid: Sequence[int], side: str, m2_side: str, moment: str, ridge: float = 1e-3
 ) -> Tensor:
     """X [batch, heads, N, D] of the video's queries or keys, from [batch, tokens, heads, D]."""
-    cells, query, key = math.prod(grid), q.transpose(1, 2), k.transpose(1, 2)
-    rows = at_least_fp32({"key": key, "query": query}[side][:, :, :cells])
+    video_len, query, key = math.prod(grid), q.transpose(1, 2), k.transpose(1, 2)
+    rows = at_least_fp32({"key": key, "query": query}[side][:, :, :video_len])
     if m2_side not in ("both", side):
         return rows
-    sample = hilbert_midpoint_sample_indices(grid, cells // BLOCK, q.device)
+    sample = hilbert_midpoint_sample_indices(grid, video_len // BLOCK, q.device)
     return rows @ landmark_single_direction_factor(query, key, sample, side, moment, ridge)
 
 

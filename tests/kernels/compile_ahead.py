@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from kcli import kernels
 from kcli.benchmark import ceiling
-from kcli.kernels.runtime import device as launching
+from kcli.kernels.runtime import device
 
 
 def decode(dtype, head_dim, group, batch=2, page_size=16, cache_dtype=None, tokens=1):
@@ -79,7 +79,7 @@ CALLS = {
     "decode": [
         ("GQA", lambda: decode(bf16, 128, 4)),
         ("fp8", lambda: decode(bf16, 128, 4, batch=64, cache_dtype=torch.float8_e4m3fn)),
-        ("crowded", lambda: decode(fp16, 128, 1, batch=200)),
+        ("large batch", lambda: decode(fp16, 128, 1, batch=200)),
         ("several tokens", lambda: decode(bf16, 128, 4, tokens=4)),
         (None, lambda: decode(bf16, 256, 128, batch=64)),
         (None, lambda: decode(bf16, 16, 70, page_size=5)),
@@ -126,11 +126,11 @@ def compile_calls(calls, capability):
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     )
-    launching._capability = lambda device: divmod(capability, 10)
+    device._capability = lambda _: divmod(capability, 10)
     for name, module in list(sys.modules.items()):
         if name.startswith("kcli.kernels."):
             module.launch_guard = lambda name, tensor: contextlib.nullcontext()
-            module.processor_count = lambda device: 132
+            module.sm_count = lambda device: 132
 
     summarise = runpy.run_path(str(Path(__file__).with_name("machine_code.py")))["summarise"]
     launch, compiled = triton.JITFunction.run, {}

@@ -34,7 +34,7 @@ BUDGETS = {
     "decode": {
         ("GQA", "decode_kernel"): Cost(75, 33, 0),
         ("fp8", "decode_kernel"): Cost(120, 45, 0),
-        ("crowded", "decode_kernel"): Cost(52, 50, 8),
+        ("large batch", "decode_kernel"): Cost(52, 50, 8),
         ("several tokens", "decode_kernel"): Cost(72, 36, 0),
     },
     "shared-prefix": {
@@ -48,24 +48,24 @@ BUDGETS = {
         ("many states", "merge_pair_kernel"): Cost(6, 0, 0),
     },
     "mta": {
-        ("plain", "band_matrix_kernel"): Cost(10, 0, 0),
+        ("plain", "toeplitz_kernel"): Cost(10, 0, 0),
         ("plain", "row_stats_kernel"): Cost(4, 20, 0),
         ("plain", "convolve_kernel"): Cost(213, 12, 56),
         ("plain", "weight_grad_kernel"): Cost(86, 24, 16),
-        ("plain", "sum_terms_kernel"): Cost(18, 14, 0),
-        ("odd length", "band_matrix_kernel"): Cost(10, 0, 0),
+        ("plain", "sum_partials_kernel"): Cost(18, 14, 0),
+        ("odd length", "toeplitz_kernel"): Cost(10, 0, 0),
         ("odd length", "row_stats_kernel"): Cost(18, 112, 0),
         ("odd length", "convolve_kernel"): Cost(593, 12, 0),
         ("odd length", "weight_grad_kernel"): Cost(156, 24, 152),
-        ("odd length", "sum_terms_kernel"): Cost(18, 14, 0),
+        ("odd length", "sum_partials_kernel"): Cost(18, 14, 0),
     },
     "mta-attention": {
-        ("plain", "into_band_kernel"): Cost(60, 0, 0),
+        ("plain", "qk_kernel"): Cost(60, 0, 0),
         ("plain", "convolve_band_kernel"): Cost(394, 0, 0),
         ("plain", "softmax_kernel"): Cost(88, 20, 0),
         ("plain", "mix_kernel"): Cost(64, 16, 0),
-        ("plain", "over_keys_kernel"): Cost(62, 7, 0),
-        ("plain", "over_queries_kernel"): Cost(62, 7, 0),
+        ("plain", "pv_kernel"): Cost(62, 7, 0),
+        ("plain", "dkv_kernel"): Cost(62, 7, 0),
         ("plain", "conv_weight_grad_kernel"): Cost(208, 222, 0),
         ("plain", "softmax_backward_kernel"): Cost(85, 28, 0),
     },
@@ -82,22 +82,22 @@ BUDGETS = {
         ("plain", "affinity_kernel"): Cost(32, 0, 0),
         ("plain", "route_kernel"): Cost(8, 29, 0),
         ("plain", "pack_kernel"): Cost(44, 89, 0),
-        ("plain", "visits_kernel"): Cost(37, 47, 0),
+        ("plain", "block_mask_kernel"): Cost(37, 47, 0),
         ("plain", "sparse_kernel"): Cost(53, 16, 0),
     },
 }
 
 FOLDERS = {
-    "decode": ["kernels/decode/a*.py"],
-    "shared-prefix": ["kernels/decode/prefix_splits.py"],
+    "decode": ["kernels/paged/append.py", "kernels/paged/decode/*.py"],
+    "shared-prefix": ["kernels/paged/prefix/*.py"],
     "merge": ["kernels/merge/*.py"],
-    "mta": ["kernels/mta/*.py"],
-    "mta-attention": ["kernels/mta_layer/*.py"],
-    "video": ["kernels/reorder/*.py", "kernels/sparse/*.py", "kcli/benchmark/*.py"],
+    "mta": ["kernels/mta/scores/*.py"],
+    "mta-attention": ["kernels/mta/layer/*.py"],
+    "video": ["kernels/video/**/*.py", "kcli/benchmark/*.py"],
 }
 PRODUCTS = {
     "decode_kernel", "prefix_split_kernel", "convolve_kernel", "weight_grad_kernel", "sparse_kernel",
-    "into_band_kernel", "over_keys_kernel", "over_queries_kernel", "convolve_band_kernel",
+    "qk_kernel", "pv_kernel", "dkv_kernel", "convolve_band_kernel",
     "conv_weight_grad_kernel", "mix_kernel",
 }  # fmt: skip
 

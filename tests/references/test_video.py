@@ -21,10 +21,10 @@ def test_the_hilbert_samples_check_values():
 
 
 def test_the_curve_through_a_cube_steps_to_a_neighbour():
-    cells = torch.stack(
+    video_len = torch.stack(
         torch.unravel_index(references.hilbert_midpoint_sample_indices([8] * 3, 512), [8] * 3)
     )
-    assert (cells.diff().abs().sum(0) == 1).all()
+    assert (video_len.diff().abs().sum(0) == 1).all()
 
 
 def test_distances_between_features_are_those_between_logits():

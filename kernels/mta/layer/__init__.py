@@ -1,1 +1,1 @@
-"""The whole multi-token attention of arXiv 2504.00927, from q, k and v."""
+"""The whole multi-token attention layer, from q, k and v."""

@@ -7,10 +7,10 @@ from kcli.kernels.mta.layer.operation import attend
 from kcli.kernels.mta.layer.passes import Weights
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, autocast, check_number, check_tensor
 
-MAX_HEADS = 128  # a program holds a row of every head, and their mixes; half as many in fp32
+MAX_HEADS = 128  # a CTA holds a row of every head, and their mixes; half as many in fp32
 MAX_HEAD_DIM = 256
 MAX_KEYS = 2_000_000  # a grid's last axis ends at 65,535 tiles of 32
-MAX_CONV_SIZE = 16, 49  # a warp holds a matrix for each row of the weight, over a window of 64 keys
+MAX_CONV_SIZE = 16, 49  # a warp holds a Toeplitz matrix for each row of the weight, over a window of 64 keys
 
 
 def mta_attention(
@@ -26,15 +26,9 @@ def mta_attention(
 ) -> Tensor:
     """Causal attention whose scores, and then whose probabilities, are convolved and mixed across heads.
 
-    Args:
-        q: [B, H, queries, D] in fp16, bf16 or fp32, any strides. If it is shorter than k, it holds the last
-            positions: those whose rows you want, after the cq − 1 earlier ones that each convolution reads.
-            The earlier ones' rows lack their own context, so drop them.
-        k, v: [B, Hkv, L, D], where Hkv divides H.
-        pre_conv, post_conv: [H, 1, cq, ck] with an odd ck, before and after the softmax. Row cq − 1 weighs
-            the query's own row, and the others earlier ones.
-        pre_mix, post_mix: [H, H], indexed (out, in), after each convolution.
-        scale: of the scores; 1 / √D if left out.
+    q is [B, H, queries, D], and k and v are [B, Hkv, L, D]. A q that is shorter than k holds the last
+    positions, and its first cq − 1 rows for each convolution are only context: drop them from the result.
+    docs/kernels.md describes the arguments.
 
     Returns q's shape. Gradients go to every tensor, and memory grows linearly in L. Under autocast all
     tensors take its dtype.

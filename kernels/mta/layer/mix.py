@@ -1,23 +1,26 @@
-"""Mixing heads: a product [heads, heads] · [heads, columns] on the tensor cores, in place.
+"""Mixing heads: a GEMM [heads, heads] · [heads, columns], in place.
 
-A program owns one row of every head of a sequence, and walks along it. softmax.py does the same, and fuses
-the mixes that adjoin the softmax. The kernel here is for a mix that a convolution parts from it.
+A CTA owns one row of every head of a sequence, and goes along it. softmax.py does the same, and fuses the
+mixes that are next to the softmax. The kernel here is for a mix that follows a convolution instead.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.dependent_launch import early_launch, let_next_start, wait_for_previous
+from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start, zero_unless
-from kcli.kernels.runtime.device import INTERPRETING, next_power_of_2, processor_count
-from kcli.kernels.runtime.launch import Launch, remember
+from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
+from kcli.kernels.mta.layer.config import RowConfig, mix_config, padded_heads
+from kcli.kernels.runtime.compat import INTERPRETING, zero_unless
+from kcli.kernels.runtime.config import MIN_MMA_SIDE
+from kcli.kernels.runtime.device import sm_count
+from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
 
-_LEAST_SHARE = 128 if INTERPRETING else 1024  # columns of a row that are worth a program
+_MIN_SPLIT = 128 if INTERPRETING else 1024  # columns of a row that are worth a CTA
 
 
 class Row(NamedTuple):
@@ -30,7 +33,7 @@ class Row(NamedTuple):
 
 
 @triton.jit
-def own_row(
+def cta_row(
     origin: tl.tensor, first: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr
 ) -> Row:
     sequences = tl.num_programs(0) // (end - first)
@@ -70,7 +73,7 @@ def mixed(weight: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def empty_mix_grad(BLOCK_HEADS: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
-    """With few heads it is too small to share out, so each warp adds up some columns of all of it."""
+    """With few heads it is too small to divide among warps, so they split the reduction instead (split-K)."""
     return tl.zeros(
         [SPLITS, BLOCK_HEADS, BLOCK_HEADS] if SPLITS > 1 else [BLOCK_HEADS, BLOCK_HEADS], tl.float32
     )
@@ -89,11 +92,11 @@ def add_mix_grad(total: tl.tensor, grad: tl.tensor, tile: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def store_mix_grad(terms_ptr: tl.tensor, total: tl.tensor, HEADS: tl.constexpr) -> None:
+def store_mix_grad(partials_ptr: tl.tensor, total: tl.tensor, HEADS: tl.constexpr) -> None:
     if len(total.shape) == 3:
         total = tl.sum(total, axis=0)
     offsets, is_weight = _square(HEADS, total.shape[0])
-    pointers = terms_ptr + tl.program_id(0).to(tl.int64) * (HEADS * HEADS) + offsets
+    pointers = partials_ptr + tl.program_id(0).to(tl.int64) * (HEADS * HEADS) + offsets
     tl.store(pointers, tl.load(pointers, mask=is_weight) + total, mask=is_weight)
 
 
@@ -102,7 +105,7 @@ def mix_kernel(
     buffer_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     grad_ptr: tl.tensor,  # backward; or None
-    terms_ptr: tl.tensor,  # backward; or None
+    partials_ptr: tl.tensor,  # backward; or None
     origin: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
@@ -111,11 +114,11 @@ def mix_kernel(
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
-    wait_for_previous(EARLY)
-    let_next_start(EARLY)
+    row = cta_row(origin, first, end, HEADS, BLOCK_HEADS)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     weight = load_mix(weight_ptr, HEADS, BLOCK_HEADS)
     weight_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
     tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
@@ -124,46 +127,51 @@ def mix_kernel(
         tile = load_tile(buffer_ptr, row, cols)
         if grad_ptr is not None:
             grad = load_tile(grad_ptr, row, cols)
-            if terms_ptr is not None:
+            if partials_ptr is not None:
                 weight_grad = add_mix_grad(weight_grad, grad, tile)
             store_tile(grad_ptr, row, cols, mixed(tl.trans(weight), grad))
         store_tile(buffer_ptr, row, cols, mixed(weight, tile))
-    if terms_ptr is not None:
-        store_mix_grad(terms_ptr, weight_grad, HEADS)
+    if partials_ptr is not None:
+        store_mix_grad(partials_ptr, weight_grad, HEADS)
 
 
-def mix(buffer: Tensor, weight: Tensor, grad: Tensor | None, terms: Tensor | None, band: Band) -> None:
-    """Also turns `grad`, the result's gradient, into the input's, and adds to `terms`, from `mix_terms`."""
-    _prepare(band, terms is not None, weight.itemsize, weight.device)(buffer, weight, grad, terms)
+def mix(buffer: Tensor, weight: Tensor, grad: Tensor | None, partials: Tensor | None, band: Band) -> None:
+    """Backward, it also turns `grad` into the input's gradient, and adds to `partials` (`mix_partials`)."""
+    _prepare(band, partials is not None, weight.itemsize, weight.device)(buffer, weight, grad, partials)
 
 
-def mix_terms(weight: Tensor, largest: Band) -> Tensor:
-    """Zeros for each program to add its share of the gradient to. Without atomics, reruns give equal bits."""
+def mix_partials(weight: Tensor, largest: Band) -> Tensor:
+    """A zeroed partial of the weight's gradient for each CTA. Without atomics, the sum is deterministic."""
     return weight.new_zeros((largest.sequences * largest.rows, *weight.shape), dtype=torch.float32)
 
 
-def programs_a_row(band: Band, device: torch.device) -> int:
+def ctas_per_row(band: Band, device: torch.device) -> int:
     """More than one where a few long rows would leave most SMs idle."""
-    return max(1, min(2 * processor_count(device) // (band.sequences * band.rows), band.end // _LEAST_SHARE))
+    return max(1, min(2 * sm_count(device) // (band.sequences * band.rows), band.end // _MIN_SPLIT))
 
 
-def choose_row_tile(
-    heads: int, itemsize: int, *, warps: int = 4, has_scores: bool = True
-) -> tuple[dict[str, int], int]:
-    """A row kernel's constants, as measured on an H100, and the SPLITS of a mix's gradient.
-
-    `warps` holds for up to 16 heads. Scores are fp32, and so leave room for fewer stages.
-    """
-    block_heads = max(16, next_power_of_2(heads))
-    warps = 8 if block_heads > 64 else warps if block_heads == 16 else 4
-    cols = max(16, 2048 * min(warps, 4) // (itemsize * block_heads))
-    stages = 4 - has_scores if itemsize == 2 and block_heads <= 64 else 2
-    constants = {"BLOCK_HEADS": block_heads, "BLOCK_COLS": cols, "STAGES": stages, "num_warps": warps}
-    return constants, warps if block_heads <= 32 else 1
+def row_arguments(band: Band, config: RowConfig) -> dict[str, Any]:
+    """A launch's keywords that all row kernels share."""
+    constants = {
+        "BLOCK_HEADS": padded_heads(band.heads),
+        "BLOCK_COLS": config.block_cols,
+        "STAGES": config.num_stages,
+    }
+    return band.arguments | constants | compiler_options(config)
 
 
-@remember
-def _prepare(band: Band, has_terms: bool, itemsize: int, device: torch.device) -> Launch:
-    constants, splits = choose_row_tile(band.heads, itemsize, has_scores=False)
-    grid = band.sequences * band.rows, 1 if has_terms else programs_a_row(band, device)
-    return Launch(mix_kernel, grid, **band.arguments, **constants, SPLITS=splits, **early_launch(device))
+def mix_grad_splits(heads: int, config: RowConfig) -> int:
+    return min(config.num_warps, config.block_cols // MIN_MMA_SIDE) if heads <= 32 else 1
+
+
+@cache_by_sizes
+def _prepare(band: Band, has_partials: bool, itemsize: int, device: torch.device) -> Launch:
+    config = mix_config(band.heads, itemsize)
+    grid = band.sequences * band.rows, 1 if has_partials else ctas_per_row(band, device)
+    return Launch(
+        mix_kernel,
+        grid,
+        **row_arguments(band, config),
+        SPLITS=mix_grad_splits(band.heads, config),
+        **pdl_options(device),
+    )

@@ -65,9 +65,14 @@ class MTAAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         check_tensor("q", q, ("batch", self.heads, "queries", self.head_dim), FLOAT_DTYPES)
         out = mta_attention(
-            q, k, v, pre_conv=self.pre_conv, pre_mix=self.pre_mix, post_conv=self.post_conv,
+            q,
+            k,
+            v,
+            pre_conv=self.pre_conv,
+            pre_mix=self.pre_mix,
+            post_conv=self.post_conv,
             post_mix=self.post_mix,
-        )  # fmt: skip
+        )
         if self.norm is None or self.gate is None:
             return out
         normed: Tensor = self.norm(out.to(self.norm.weight.dtype)).to(out.dtype)

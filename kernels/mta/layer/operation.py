@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kcli.kernels.mta.layer import passes
-from kcli.kernels.mta.layer.passes import Weights
+from kcli.kernels.mta.layer.passes import Operands, Weights
 from kcli.kernels.mta.layer.softmax import empty_stats
 from kcli.kernels.runtime.differentiable import Backward, Gradients, differentiable
 
@@ -22,7 +22,8 @@ def _forward(
     post_mix: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    return passes.forward(q, k, v, Weights(pre_conv, pre_mix, post_conv, post_mix), scale)
+    stats, weights = empty_stats(q), Weights(pre_conv, pre_mix, post_conv, post_mix)
+    return passes.forward(Operands(q, k, v, stats, weights.contiguous(), scale)), stats
 
 
 def _backward(
@@ -35,7 +36,7 @@ def _backward(
     scale: float,
     needed: Sequence[bool],
 ) -> list[Tensor]:
-    return passes.backward(grad_out, q, k, v, stats, Weights(*weights), scale, needed)
+    return passes.backward(grad_out, Operands(q, k, v, stats, Weights(*weights).contiguous(), scale), needed)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], stats: Tensor) -> None:
@@ -68,6 +69,11 @@ def _backward_shapes(
 
 
 attend = differentiable(
-    "mta_attention", _forward, _backward,
-    forward_shapes=_forward_shapes, backward_shapes=_backward_shapes, save=_save, gradients=_gradients,
-)  # fmt: skip
+    "mta_attention",
+    _forward,
+    _backward,
+    forward_shapes=_forward_shapes,
+    backward_shapes=_backward_shapes,
+    save=_save,
+    gradients=_gradients,
+)

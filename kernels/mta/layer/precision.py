@@ -13,7 +13,7 @@ from kcli.kernels.common.numerics import dot
 
 @triton.jit
 def split(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """The parts of x for a factor of this dtype, from the smallest to the largest."""
+    """The parts of x for an MMA with an operand of this dtype, from the smallest to the largest."""
     if x.dtype == DTYPE:
         parts: tl.tuple = (x,)
     elif tl.bfloat16 == DTYPE:

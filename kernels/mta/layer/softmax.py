@@ -1,35 +1,42 @@
 """The causal softmax, with the head mixes before and after it; and its backward pass. Scores are fp32.
 
-A program owns one row of every head of a sequence, as in mix.py. It walks along the row twice: for the
-normaliser or, backward, the mean gradient; and then for the result. The second walk goes back, to find
-most of the row still in the cache. Where the rows are few, as in decoding, the second walk is a launch of its
-own, in which several programs share a row.
+A CTA owns one row of every head of a sequence, as in mix.py. It makes two passes over the row: one for the
+normaliser or, backward, the mean gradient, and one for the result. The second runs in reverse, to find most
+of the row still in cache. With few rows, as in decoding, it is a launch of its own, which splits each row.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.dependent_launch import early_launch, let_next_start, wait_for_previous
-from kcli.kernels.common.numerics import exp, softmax_finish, softmax_step
+from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
+from kcli.kernels.common.softmax import exp, softmax_finish, softmax_step
 from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, row_end
+from kcli.kernels.mta.layer.config import softmax_backward_config, softmax_config
 from kcli.kernels.mta.layer.mix import (
     Row,
     add_mix_grad,
-    choose_row_tile,
+    cta_row,
+    ctas_per_row,
     empty_mix_grad,
     load_mix,
     load_tile,
+    mix_grad_splits,
     mixed,
-    own_row,
-    programs_a_row,
+    row_arguments,
     store_mix_grad,
     store_tile,
 )
 from kcli.kernels.mta.layer.precision import dot_parts, split
-from kcli.kernels.runtime.device import COMPILER_OPTIONS
-from kcli.kernels.runtime.launch import Launch, remember
+from kcli.kernels.runtime.launch import Launch, cache_by_sizes, pdl_options
+
+
+class Stats(NamedTuple):
+    row_max: tl.tensor
+    normaliser: tl.tensor
 
 
 @triton.jit
@@ -39,23 +46,25 @@ def _logits(scores: tl.tensor, pre_mix: tl.tensor, row: Row, cols: tl.tensor) ->
 
 
 @triton.jit
-def _probs(scores: tl.tensor, pre_mix: tl.tensor, stats: tl.tuple, row: Row, cols: tl.tensor) -> tl.tensor:
-    return exp(_logits(scores, pre_mix, row, cols) - stats[0]) * stats[1]
+def _probs(scores: tl.tensor, pre_mix: tl.tensor, stats: Stats, row: Row, cols: tl.tensor) -> tl.tensor:
+    return exp(_logits(scores, pre_mix, row, cols) - stats.row_max) * stats.normaliser
 
 
 @triton.jit
 def _stats_pointers(
     stats_ptr: tl.tensor, stats_stride: tl.tensor, row: Row, first: tl.tensor, HEADS: tl.constexpr
 ) -> tl.tensor:
-    """To each head's maximum; its normaliser lies HEADS further on."""
+    """Pointers to each head's max. Its normaliser lies HEADS elements further on."""
     stats_ptr += row.sequence.to(tl.int64) * stats_stride + (row.index - first) * (2 * HEADS)
     return stats_ptr + tl.arange(0, row.ends.shape[0])[:, None]
 
 
 @triton.jit
-def _load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> tl.tuple:
+def _load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> Stats:
     is_head = row.ends > 0
-    return tl.load(pointers, mask=is_head, other=0.0), tl.load(pointers + HEADS, mask=is_head, other=0.0)
+    return Stats(
+        tl.load(pointers, mask=is_head, other=0.0), tl.load(pointers + HEADS, mask=is_head, other=0.0)
+    )
 
 
 @triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
@@ -74,13 +83,13 @@ def softmax_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
+    row = cta_row(origin, first, end, HEADS, BLOCK_HEADS)
     tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
     stats_ptrs = _stats_pointers(stats_ptr, stats_stride, row, first, HEADS)
-    wait_for_previous(EARLY)
-    let_next_start(EARLY)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
     post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
 
@@ -93,9 +102,9 @@ def softmax_kernel(
             cols = tile * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
             logits = _logits(load_tile(scores_ptr, row, cols), pre_mix, row, cols)
             _, _, row_max, row_sum = softmax_step(logits, row_max, row_sum)
-        stats = row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None]
-        tl.store(stats_ptrs, stats[0], mask=row.ends > 0)
-        tl.store(stats_ptrs + HEADS, stats[1], mask=row.ends > 0)
+        stats = Stats(row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None])
+        tl.store(stats_ptrs, stats.row_max, mask=row.ends > 0)
+        tl.store(stats_ptrs + HEADS, stats.normaliser, mask=row.ends > 0)
 
     if probs_ptr is not None:
         for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
@@ -112,8 +121,8 @@ def softmax_backward_kernel(
     probs_ptr: tl.tensor,  # each of these five may be None
     pre_mix_ptr: tl.tensor,
     post_mix_ptr: tl.tensor,
-    pre_terms_ptr: tl.tensor,
-    post_terms_ptr: tl.tensor,
+    pre_partials_ptr: tl.tensor,
+    post_partials_ptr: tl.tensor,
     stats_stride: tl.tensor,
     origin: tl.tensor,
     first: tl.tensor,
@@ -123,13 +132,13 @@ def softmax_backward_kernel(
     BLOCK_COLS: tl.constexpr,
     STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = grad_ptr.dtype.element_ty
-    row = own_row(origin, first, end, HEADS, BLOCK_HEADS)
+    row = cta_row(origin, first, end, HEADS, BLOCK_HEADS)
     tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
-    wait_for_previous(EARLY)
-    let_next_start(EARLY)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     stats = _load_stats(_stats_pointers(stats_ptr, stats_stride, row, first, HEADS), row, HEADS)
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
     post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
@@ -141,10 +150,10 @@ def softmax_backward_kernel(
         probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
         grad = load_tile(grad_ptr, row, cols)
         mean += tl.sum(probs * _probs_grad(grad, post_mix), axis=1, keep_dims=True)
-        if post_terms_ptr is not None:
+        if post_partials_ptr is not None:
             post_mix_grad = add_mix_grad(post_mix_grad, grad, probs.to(DTYPE))
-    if post_terms_ptr is not None:
-        store_mix_grad(post_terms_ptr, post_mix_grad, HEADS)
+    if post_partials_ptr is not None:
+        store_mix_grad(post_partials_ptr, post_mix_grad, HEADS)
 
     pre_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
     for tile in tl.range(tiles, num_stages=STAGES):
@@ -152,13 +161,13 @@ def softmax_backward_kernel(
         scores = load_tile(scores_ptr, row, cols)
         probs = _probs(scores, pre_mix, stats, row, cols)
         grad = probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)
-        if pre_terms_ptr is not None:  # in fp32: what a row's scores have in common must cancel
+        if pre_partials_ptr is not None:  # in fp32: the scores' common offset must cancel
             pre_mix_grad = add_mix_grad(pre_mix_grad, grad, scores)
         store_tile(grad_ptr, row, cols, grad if pre_mix is None else mixed(tl.trans(pre_mix), grad))
         if probs_ptr is not None:
             store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
-    if pre_terms_ptr is not None:
-        store_mix_grad(pre_terms_ptr, pre_mix_grad, HEADS)
+    if pre_partials_ptr is not None:
+        store_mix_grad(pre_partials_ptr, pre_mix_grad, HEADS)
 
 
 @triton.jit
@@ -177,7 +186,7 @@ def softmax(
 ) -> None:
     """`stats`, the band's rows of `empty_stats`, is filled unless `has_stats`."""
     layout = band, stats.stride(0), probs.itemsize, scores.device
-    if not has_stats and programs_a_row(band, scores.device) > 1:
+    if not has_stats and ctas_per_row(band, scores.device) > 1:
         _prepare(*layout, False)(scores, None, stats, mixes[0], None)
         has_stats = True
     _prepare(*layout, has_stats)(scores, probs, stats, *mixes)
@@ -189,38 +198,45 @@ def softmax_backward(
     stats: Tensor,
     probs: Tensor | None,
     mixes: tuple[Tensor | None, Tensor | None],
-    terms: tuple[Tensor | None, Tensor | None],
+    partials: tuple[Tensor | None, Tensor | None],
     band: Band,
 ) -> None:
     """Turns `grad` into the scores' gradient, and fills `probs` as `softmax` does."""
     launch = _prepare_backward(band, stats.stride(0), mixes[1] is not None, grad.itemsize, grad.device)
-    launch(scores, grad, stats, probs, *mixes, *terms)
+    launch(scores, grad, stats, probs, *mixes, *partials)
 
 
 def empty_stats(q: Tensor) -> Tensor:
-    """Each row's maximum and normaliser. They stay apart: a log-sum-exp's rounding grows with the scores."""
+    """Each row's max and normaliser. An LSE's rounding error would grow with the scores."""
     batch, heads, queries, _ = q.shape
     return q.new_empty((batch, queries, 2, heads), dtype=torch.float32)
 
 
-@remember
+@cache_by_sizes
 def _prepare(band: Band, stats_stride: int, itemsize: int, device: torch.device, has_stats: bool) -> Launch:
-    constants, _ = choose_row_tile(band.heads, itemsize)
-    shared = programs_a_row(band, device)
-    # Launched early, a few long programs would crowd onto the first SM that has room.
-    options = COMPILER_OPTIONS | {"EARLY": False} if shared > 1 and not has_stats else early_launch(device)
+    splits = ctas_per_row(band, device)
+    # With PDL, a few long CTAs would all land on the first SM that has room.
+    options = {"PDL": False} if splits > 1 and not has_stats else pdl_options(device)
     return Launch(
-        softmax_kernel, (band.sequences * band.rows, shared if has_stats else 1), stats_stride=stats_stride,
-        **band.arguments, HAS_STATS=has_stats, **constants, **options,
-    )  # fmt: skip
+        softmax_kernel,
+        (band.sequences * band.rows, splits if has_stats else 1),
+        stats_stride=stats_stride,
+        HAS_STATS=has_stats,
+        **row_arguments(band, softmax_config(band.heads, itemsize)),
+        **options,
+    )
 
 
-@remember
+@cache_by_sizes
 def _prepare_backward(
     band: Band, stats_stride: int, has_post_mix: bool, itemsize: int, device: torch.device
 ) -> Launch:
-    constants, splits = choose_row_tile(band.heads, itemsize, warps=2 if has_post_mix or itemsize == 4 else 1)
+    config = softmax_backward_config(band.heads, itemsize, has_post_mix)
     return Launch(
-        softmax_backward_kernel, (band.sequences * band.rows,), stats_stride=stats_stride, **band.arguments,
-        **constants, SPLITS=splits, **early_launch(device),
-    )  # fmt: skip
+        softmax_backward_kernel,
+        (band.sequences * band.rows,),
+        stats_stride=stats_stride,
+        **row_arguments(band, config),
+        SPLITS=mix_grad_splits(band.heads, config),
+        **pdl_options(device),
+    )

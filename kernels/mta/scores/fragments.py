@@ -1,31 +1,31 @@
-"""Tiles that take values from memory to the tensor cores and back without leaving their thread.
+"""Tile layouts that go from global memory to `mma.sync` fragments and back with no layout conversion.
 
-A tile is [slots, RUN]: each slot is one run of columns of one row, and Triton deals the slots to a program's
-threads in turn. The tensor cores want the axis that a product sums over across 4 neighbouring threads, and
-the other axis across 8 such groups. So that is where the rows and runs are placed, and the reshapes below
-only rename registers. A product does not mind the order of the axis that it sums over. Where an operand was
-made by `tl.join`, as the shifted tiles are, Triton gives each thread 4 neighbours on that axis, not 2.
+A tile is [slots, VECTOR]. Each slot is one 16-byte vector of one row, and Triton assigns the slots to a CTA's
+threads round-robin. An MMA wants its reduction axis across the 4 threads of a quad, and its other axis across
+the 8 quads. Rows and vectors are put in the slots accordingly, so the reshapes below only rename registers.
+The order along the reduction axis does not matter. If `tl.join` made an operand, as it does the shifted
+tiles, Triton gives each thread 4 adjacent elements on that axis (kWidth 4) instead of 2.
 
-Only speed rests on this: with another dealing, as for fp32, Triton moves the values itself.
+Only speed depends on this. With another layout, as in fp32, Triton converts it.
 """
 
 import triton
 import triton.language as tl
 
-RUN = tl.constexpr(8)  # columns in a 16-byte load of 16-bit values
+VECTOR = tl.constexpr(8)  # columns in a 16-byte load of 16-bit values
 
 
 @triton.jit
-def summing_rows(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
-    """Rows and columns of a tile whose rows are summed over, or of the product. A warp takes 64 columns."""
-    slot = tl.arange(0, ROWS * COLS // RUN)[:, None]
-    turn, run, lane = slot // (4 * COLS // RUN), slot // 4 % (COLS // RUN), slot % 4
-    return turn // 2 * 8 + lane * 2 + turn % 2, run * RUN + tl.arange(0, RUN)[None, :]
+def reduced_rows(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
+    """Rows and columns of an operand reduced over its rows, or of the result. A warp has 64 columns."""
+    slot = tl.arange(0, ROWS * COLS // VECTOR)[:, None]
+    repeat, vector, lane = slot // (4 * COLS // VECTOR), slot // 4 % (COLS // VECTOR), slot % 4
+    return repeat // 2 * 8 + lane * 2 + repeat % 2, vector * VECTOR + tl.arange(0, VECTOR)[None, :]
 
 
 @triton.jit
 def as_cols_by_rows(tile: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
-    """[warps, 64, ROWS]: a batch of products, one for each warp."""
+    """[warps, 64, ROWS]: a batch of MMA operands, one for each warp."""
     ROWS: tl.constexpr = tile.numel // COLS
     tile = tl.reshape(tile, [ROWS // 16, 4, COLS // 64, 8, 4, 2, 4])
     return tl.reshape(tl.permute(tile, 2, 6, 5, 3, 0, 4, 1), [COLS // 64, 64, ROWS])
@@ -34,26 +34,26 @@ def as_cols_by_rows(tile: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def from_cols_by_rows(product: tl.tensor) -> tl.tensor:
     tile = tl.reshape(product, [product.shape[0], 4, 2, 8, product.shape[2] // 8, 4, 2])
-    return tl.reshape(tl.permute(tile, 4, 6, 0, 3, 5, 2, 1), [product.numel // RUN, RUN])
+    return tl.reshape(tl.permute(tile, 4, 6, 0, 3, 5, 2, 1), [product.numel // VECTOR, VECTOR])
 
 
 @triton.jit
-def row_in_thread_order(place: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The row of `summing_rows` at this place, when each of the 4 threads' rows are listed together."""
-    lane, turn = place // (ROWS // 4), place % (ROWS // 4)
-    return turn // 2 * 8 + lane * 2 + turn % 2
+def row_in_thread_order(position: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The row of `reduced_rows` at this position in thread order, which lists each thread's rows together."""
+    lane, repeat = position // (ROWS // 4), position % (ROWS // 4)
+    return repeat // 2 * 8 + lane * 2 + repeat % 2
 
 
 @triton.jit
-def place_in_thread_order(row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+def thread_order_of(row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     return row // 2 % 4 * (ROWS // 4) + row // 8 * 2 + row % 2
 
 
 @triton.jit
-def load_for_each_warp(
+def load_per_warp(
     matrix_ptr: tl.tensor, WARPS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> tl.tensor:
-    """The factor [WARPS, ROWS, OUTPUTS] for `as_cols_by_rows`, from [OUTPUTS, ROWS in thread order]."""
+    """The second operand [WARPS, ROWS, OUTPUTS] from [OUTPUTS, ROWS in thread order]."""
     slot = tl.arange(0, OUTPUTS // 8 * WARPS * 32)[:, None]
     quarter = slot // (WARPS * 32) * 32 + slot % 32
     tile = tl.load(matrix_ptr + quarter * (ROWS // 4) + tl.arange(0, ROWS // 4)[None, :])
@@ -62,10 +62,10 @@ def load_for_each_warp(
 
 
 @triton.jit
-def summing_cols(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
-    """Rows and columns of one warp's tile whose columns are summed over."""
-    slot = tl.arange(0, ROWS * COLS // RUN)[:, None]
-    return slot // 4 % ROWS, (slot // (4 * ROWS) * 4 + slot % 4) * RUN + tl.arange(0, RUN)[None, :]
+def reduced_cols(ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
+    """Rows and columns of one warp's operand that is reduced over its columns."""
+    slot = tl.arange(0, ROWS * COLS // VECTOR)[:, None]
+    return slot // 4 % ROWS, (slot // (4 * ROWS) * 4 + slot % 4) * VECTOR + tl.arange(0, VECTOR)[None, :]
 
 
 @triton.jit

@@ -24,15 +24,8 @@ def multi_token_attention(
 ) -> Tensor:
     """Causal softmax of the scores, a 2-D convolution over (query, key), and zeros above the diagonal.
 
-    Args:
-        scores: [B, C_in, L, L] in fp16, bf16 or fp32, any strides. Values above the diagonal are not used.
-        weight: [C_out, C_in / groups, Kh, Kw], in the scores' dtype.
-        bias: [C_out].
-        stride, padding, dilation: one size, or (query axis, key axis). The output, [B, C_out, L', L'], must
-            be square.
-        sparse: sparsemax in place of softmax.
-        causal_conv: moves the query axis's padding, so that no row reads a later query. False keeps plain
-            padding, with which a language model can see its next token.
+    scores [B, C_in, L, L] and weight [C_out, C_in / groups, Kh, Kw] give [B, C_out, L', L']. `sparse` takes
+    sparsemax for softmax. With `causal_conv`, no row reads a later query. docs/kernels.md has the details.
 
     Gradients go to scores, weight and bias. Under autocast the convolution and the output take its dtype.
     """
@@ -68,5 +61,14 @@ def multi_token_attention(
             "but it must be square and not empty"
         )
     top = reach_rows if check_flag("causal_conv", causal_conv) else pad_rows
-    conv = Convolution(top, pad_cols, *strides, *dilations, operator.index(groups), out_rows)
+    conv = Convolution(
+        top=top,
+        left=pad_cols,
+        row_stride=strides[0],
+        col_stride=strides[1],
+        row_dilation=dilations[0],
+        col_dilation=dilations[1],
+        groups=operator.index(groups),
+        out_length=out_rows,
+    )
     return attend(scores, weight, bias, list(conv), bool(sparse))

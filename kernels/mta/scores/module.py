@@ -54,9 +54,16 @@ class MultiTokenAttention(nn.Module):
 
     def forward(self, scores: Tensor) -> Tensor:
         return multi_token_attention(
-            scores, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups,
-            self.sparse, causal_conv=self.causal_conv,
-        )  # fmt: skip
+            scores,
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
+            sparse=self.sparse,
+            causal_conv=self.causal_conv,
+        )
 
     def extra_repr(self) -> str:
         return (

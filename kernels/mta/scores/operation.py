@@ -8,7 +8,7 @@ from torch import Tensor
 from kcli.kernels.mta.scores.convolve import convolve_probs, scores_grad
 from kcli.kernels.mta.scores.options import Convolution
 from kcli.kernels.mta.scores.row_stats import empty_stats, row_stats
-from kcli.kernels.mta.scores.toeplitz import band_matrix, plan_band
+from kcli.kernels.mta.scores.toeplitz import plan_gemm, toeplitz_matrix
 from kcli.kernels.mta.scores.weight_grad import weight_grads_and_means
 from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.differentiable import Backward, Gradients, differentiable
@@ -19,11 +19,11 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the rows' statistics."""
     conv = Convolution(*conv)
-    band = plan_band(weight.shape, conv, scores.itemsize, transposed=False)
+    gemm = plan_gemm(weight.shape, conv, scores.itemsize, transposed=False)
     bias = None if bias is None else bias.contiguous()
     with launch_guard("scores", scores):
-        matrix, stats = band_matrix(weight, band), row_stats(scores, sparse)
-        return convolve_probs(scores, stats, matrix, bias, band, conv.out_length), stats
+        toeplitz, stats = toeplitz_matrix(weight, gemm), row_stats(scores, sparse)
+        return convolve_probs(scores, stats, toeplitz, bias, gemm, conv.out_length), stats
 
 
 def _backward(
@@ -36,13 +36,21 @@ def _backward(
     needs_parameters: bool,
 ) -> list[Tensor]:
     """The scores' gradient if needed, and then the weight's and the bias's if needed."""
-    band = plan_band(weight.shape, Convolution(*conv), scores.itemsize, transposed=True)
+    gemm = plan_gemm(weight.shape, Convolution(*conv), scores.itemsize, transposed=True)
     with launch_guard("scores", scores):
-        matrix = band_matrix(weight, band)
+        toeplitz = toeplitz_matrix(weight, gemm)
         grads, means = weight_grads_and_means(
-            grad_out, scores, stats, matrix, band, needs_parameters=needs_parameters, needs_means=needs_scores
+            grad_out,
+            scores,
+            stats,
+            toeplitz,
+            gemm,
+            needs_parameters=needs_parameters,
+            needs_means=needs_scores,
         )
-        return grads if means is None else [scores_grad(grad_out, scores, stats, means, matrix, band), *grads]
+        return (
+            grads if means is None else [scores_grad(grad_out, scores, stats, means, toeplitz, gemm), *grads]
+        )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], stats: Tensor) -> None:
@@ -85,6 +93,11 @@ def _backward_shapes(
 
 
 attend = differentiable(
-    "multi_token_attention", _forward, _backward,
-    forward_shapes=_forward_shapes, backward_shapes=_backward_shapes, save=_save, gradients=_gradients,
-)  # fmt: skip
+    "multi_token_attention",
+    _forward,
+    _backward,
+    forward_shapes=_forward_shapes,
+    backward_shapes=_backward_shapes,
+    save=_save,
+    gradients=_gradients,
+)

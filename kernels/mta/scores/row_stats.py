@@ -1,9 +1,6 @@
-"""A few numbers for each row, from which any kernel can recompute the probabilities. Those are never stored.
+"""Each row's statistics, from which any kernel can recompute the probabilities. Those are never stored.
 
-- Softmax: the maximum, and the reciprocal of the sum of exponentials.
-- Sparsemax: the maximum, the reciprocal of the support's size, and the threshold less the maximum.
-
-The maximum stays apart from the log-sum-exp or the threshold, whose rounding would grow with the scores.
+The max is not folded into an LSE or into the threshold, whose rounding error would grow with the scores.
 """
 
 import torch
@@ -11,36 +8,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.dependent_launch import early_launch, let_next_start, wait_for_previous
-from kcli.kernels.common.numerics import finite_max, softmax_finish, softmax_step
-from kcli.kernels.mta.scores.tiles import Matrix, Rows, load_causal, open_rows
-from kcli.kernels.runtime.device import ceil_div
-from kcli.kernels.runtime.launch import Launch, remember
+from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
+from kcli.kernels.common.softmax import finite_max, softmax_finish, softmax_step
+from kcli.kernels.mta.scores.config import row_stats_config
+from kcli.kernels.mta.scores.tiles import (
+    Matrix,
+    Rows,
+    SoftmaxStats,
+    SparsemaxStats,
+    Strides,
+    load_causal,
+    open_rows,
+)
+from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
 
 
 @triton.jit
 def row_stats_kernel(
     scores_ptr: tl.tensor,
     stats_ptr: tl.tensor,
-    strides: tl.tuple,
+    strides: Strides,
     length: tl.tensor,
     CHANNELS: tl.constexpr,
     SPARSE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row_tiles = tl.cdiv(length, BLOCK_ROWS)
-    # Backwards, so that the launch ends on short rows, and on those that the convolution reads first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    batch, channel = program // CHANNELS // row_tiles, program % CHANNELS
-    first_row = program // CHANNELS % row_tiles * BLOCK_ROWS
+    # In reverse: the last wave then has short rows, and leaves in L2 what the convolution reads first.
+    cta = tl.num_programs(0) - 1 - tl.program_id(0)
+    batch, channel = cta // CHANNELS // row_tiles, cta % CHANNELS
+    first_row = cta // CHANNELS % row_tiles * BLOCK_ROWS
     scores = Matrix(scores_ptr, strides, length)
     rows = open_rows(scores, batch, channel, first_row + tl.arange(0, BLOCK_ROWS)[:, None])
     end = tl.minimum(first_row + BLOCK_ROWS, length)
 
-    wait_for_previous(EARLY)
-    let_next_start(EARLY)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     stats = _sparsemax_stats(rows, end, BLOCK_COLS) if SPARSE else _softmax_stats(rows, end, BLOCK_COLS)
     stats_ptr += ((batch * CHANNELS + channel).to(tl.int64) * length + rows.last) * len(stats)
     for index in tl.static_range(len(stats)):
@@ -48,18 +54,18 @@ def row_stats_kernel(
 
 
 @triton.jit
-def _softmax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> tl.tuple:
+def _softmax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> SoftmaxStats:
     row_max = tl.full([rows.last.shape[0]], float("-inf"), tl.float32)
     row_sum = tl.zeros_like(row_max)
     for first_col in range(0, end, BLOCK_COLS):
         scores = load_causal(rows, first_col + tl.arange(0, BLOCK_COLS)[None, :], float("-inf"))
         _, _, row_max, row_sum = softmax_step(scores, row_max, row_sum)
     normaliser, _ = softmax_finish(row_max, row_sum)
-    return finite_max(row_max), normaliser
+    return SoftmaxStats(finite_max(row_max), normaliser)
 
 
 @triton.jit
-def _sparsemax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> tl.tuple:
+def _sparsemax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> SparsemaxStats:
     """Newton's method on Σ max(s − τ, 0) = 1, from below (Michelot, 1986).
 
     The threshold only rises, so the support only shrinks. Once it stays the same, the threshold is exact.
@@ -86,7 +92,7 @@ def _sparsemax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> tl
         size = tl.maximum(size, 1)
         threshold = tl.maximum(threshold, (total - 1) / size, propagate_nan=tl.PropagateNan.ALL)
         unsettled = tl.max(tl.abs(size - previous_size))
-    return row_max, 1.0 / size, threshold
+    return SparsemaxStats(row_max, 1.0 / size, threshold)
 
 
 def row_stats(scores: Tensor, sparse: bool) -> Tensor:
@@ -95,22 +101,28 @@ def row_stats(scores: Tensor, sparse: bool) -> Tensor:
     return stats
 
 
+def is_sparse(stats: Tensor) -> bool:
+    return stats.shape[3] == len(SparsemaxStats._fields)
+
+
 def empty_stats(scores: Tensor, sparse: bool) -> Tensor:
     batch, channels, length, _ = scores.shape
     return scores.new_empty((batch, channels, length, 2 + sparse), dtype=torch.float32)
 
 
-def _choose_tile(length: int, sparse: bool) -> tuple[int, int, int]:
-    """BLOCK_ROWS, BLOCK_COLS and warps. A row stays within a warp, so that reductions need no barrier."""
-    return (16, 128, 4) if length <= 512 else (4 if sparse else 8, 256, 4)
-
-
-@remember
+@cache_by_sizes
 def _prepare(shape: torch.Size, strides: tuple[int, ...], sparse: bool, device: torch.device) -> Launch:
     batch, channels, length, _ = shape
-    rows, cols, warps = _choose_tile(length, sparse)
+    config = row_stats_config(length, sparse)
     return Launch(
-        row_stats_kernel, (batch * channels * ceil_div(length, rows),), strides=strides, length=length,
-        CHANNELS=channels, SPARSE=sparse, BLOCK_ROWS=rows, BLOCK_COLS=cols,
-        num_warps=warps, **early_launch(device),
-    )  # fmt: skip
+        row_stats_kernel,
+        (batch * channels * ceil_div(length, config.block_rows),),
+        strides=Strides(*strides),
+        length=length,
+        CHANNELS=channels,
+        SPARSE=sparse,
+        BLOCK_ROWS=config.block_rows,
+        BLOCK_COLS=config.block_cols,
+        **compiler_options(config),
+        **pdl_options(device),
+    )

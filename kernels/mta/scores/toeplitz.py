@@ -1,17 +1,17 @@
-"""The convolution as matrix products over a band of rows.
+"""The convolution as GEMMs with a Toeplitz matrix, for one block of rows at a time.
 
-Take a band of target rows, and the source rows that they read. Number the target's (row, channel) pairs m and
-the source's k. For each tap along the keys, the band is then one product,
+Take a block of target rows, and the source rows that they read. Number the target's (row, channel) pairs m
+and the source's k. For each tap along the keys, the row block is then one GEMM,
 
-    target[m, col] += matrix[tap, m, k] · source[k, col + tap · dilation − left],
+    target[m, col] += toeplitz[tap, m, k] · source[k, col + tap · dilation − left],
 
-where the banded matrix holds weight[channel of m, channel of k, row of k − row of m, tap], and zero where
-that row offset is outside the kernel. The zeros are wasted work, but they fill the tensor cores' tiles
-however few the channels are, and let a source row be loaded once for all the target rows that read it.
-A band's rows lie one dilation apart, so dilation adds no zeros.
+where toeplitz[tap, m, k] is weight[channel of m, channel of k, row of k − row of m, tap], or zero if that row
+offset is outside the kernel. The zeros are wasted work. But they fill the MMA tiles however few the channels
+are, and a source row is loaded once for all the target rows that read it. A block's rows lie one dilation
+apart, so dilation adds no zeros.
 
-Forward, the source is the probabilities and the target the output. Backward, the band is transposed: the
-source is the output's gradient, the target the probabilities', and the kernel is mirrored.
+Forward, the source is the probabilities and the target is the output. Backward, the convolution is
+transposed: the source is the output's gradient, the target the probabilities', and the kernel is mirrored.
 """
 
 from typing import NamedTuple
@@ -21,16 +21,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.dependent_launch import early_launch, let_next_start, wait_for_previous
-from kcli.kernels.common.numerics import as_mask
-from kcli.kernels.mta.scores.fragments import RUN, row_in_thread_order
+from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
+from kcli.kernels.mta.scores.config import gemm_config
+from kcli.kernels.mta.scores.fragments import VECTOR, row_in_thread_order
 from kcli.kernels.mta.scores.options import Convolution
-from kcli.kernels.runtime.device import INTERPRETING, ceil_div
-from kcli.kernels.runtime.launch import Launch, remember
+from kcli.kernels.runtime.compat import as_constants, as_mask
+from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
 
 
-class Band(NamedTuple):
-    """The compile-time shape of one group's products."""
+class Gemm(NamedTuple):
+    """The compile-time shape of one group's GEMMs."""
 
     TRANSPOSED: bool
     GROUPS: int
@@ -44,146 +45,148 @@ class Band(NamedTuple):
     COL_STRIDE: int
     ROW_DILATION: int
     COL_DILATION: int
-    ROWS: int  # target rows in a band
+    ROWS: int  # target rows in a row block
     BLOCK_M: int
     BLOCK_K: int
     M_TILES: int
     K_TILES: int
     TAPS: int  # taps that share one load of the source
-    PASSES: int  # such loads that cover the kernel's width
-
-    def as_argument(self) -> "Band":
-        """The compiler needs each field marked as a constant. The interpreter needs plain integers."""
-        return self if INTERPRETING else Band(*map(tl.constexpr, self))
+    PASSES: int  # loads of the source that cover the kernel's width
 
 
-@remember
-def plan_band(weight_shape: torch.Size, conv: Convolution, itemsize: int, *, transposed: bool) -> Band:
+@cache_by_sizes
+def plan_gemm(weight_shape: torch.Size, conv: Convolution, itemsize: int, *, transposed: bool) -> Gemm:
     out_channels, sources, kernel_rows, kernel_cols = weight_shape
     targets, top, left = out_channels // conv.groups, conv.top, conv.left
     if transposed:
         targets, sources = sources, targets
         top, left = (kernel_rows - 1) * conv.row_dilation - top, (kernel_cols - 1) * conv.col_dilation - left
-    block_m, block_k = _choose_tile(targets, sources, kernel_rows, kernel_cols, itemsize)
+    block_m, block_k = gemm_config(targets, sources, kernel_rows, kernel_cols, itemsize)
 
     def k_tiles(rows: int) -> int:
         return ceil_div((rows + kernel_rows - 1) * sources, block_k)
 
     rows = min(range(max(1, block_m // targets), 0, -1), key=lambda rows: k_tiles(rows) / rows)
-    taps = min(kernel_cols, RUN.value)  # each pass starts whole runs further on, and so stays aligned
-    return Band(
-        transposed, conv.groups, targets, sources, kernel_rows, kernel_cols, top, left,
-        conv.row_stride, conv.col_stride, conv.row_dilation, conv.col_dilation,
-        rows, block_m, block_k, ceil_div(rows * targets, block_m), k_tiles(rows),
-        taps, ceil_div(kernel_cols, taps),
-    )  # fmt: skip
+    taps = min(kernel_cols, VECTOR.value)  # each pass starts whole vectors further on, and so stays aligned
+    return Gemm(
+        TRANSPOSED=transposed,
+        GROUPS=conv.groups,
+        TARGETS=targets,
+        SOURCES=sources,
+        KERNEL_ROWS=kernel_rows,
+        KERNEL_COLS=kernel_cols,
+        TOP=top,
+        LEFT=left,
+        ROW_STRIDE=conv.row_stride,
+        COL_STRIDE=conv.col_stride,
+        ROW_DILATION=conv.row_dilation,
+        COL_DILATION=conv.col_dilation,
+        ROWS=rows,
+        BLOCK_M=block_m,
+        BLOCK_K=block_k,
+        M_TILES=ceil_div(rows * targets, block_m),
+        K_TILES=k_tiles(rows),
+        TAPS=taps,
+        PASSES=ceil_div(kernel_cols, taps),
+    )
 
 
-def _choose_tile(
-    targets: int, sources: int, kernel_rows: int, kernel_cols: int, itemsize: int
-) -> tuple[int, int]:
-    """BLOCK_M and BLOCK_K, as measured on an H100. Registers bound them: each tap holds a source tile."""
-    if INTERPRETING:
-        return 64, 64  # its time follows the count of tiles, not their size
-    overlap = (kernel_rows - 1) * sources  # what a band reads beyond its own rows
-    if itemsize == 4 or kernel_cols > 3 or (overlap <= 4 and targets <= 2):
-        return 16, 16
-    band_fits = targets <= 16 and 16 // targets * sources + overlap <= 32
-    return (16, 32) if band_fits else (32, 32)
-
-
-def count_bands(band: Band, rows: int) -> int:
-    return ceil_div(rows, band.ROWS * band.ROW_DILATION) * band.ROW_DILATION
-
-
-@triton.jit
-def band_rows(index: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
-    """The first and the last target row of a band."""
-    first = index // BAND.ROW_DILATION * (BAND.ROWS * BAND.ROW_DILATION) + index % BAND.ROW_DILATION
-    return first, first + (BAND.ROWS - 1) * BAND.ROW_DILATION
+def count_row_blocks(gemm: Gemm, rows: int) -> int:
+    return ceil_div(rows, gemm.ROWS * gemm.ROW_DILATION) * gemm.ROW_DILATION
 
 
 @triton.jit
-def targets_of(m: tl.tensor, group: tl.tensor, first_row: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
-    """Channels and rows. Where the tile is larger than the band, the row is −1."""
-    rows = first_row + m // BAND.TARGETS * BAND.ROW_DILATION
-    return group * BAND.TARGETS + m % BAND.TARGETS, tl.where(m < BAND.ROWS * BAND.TARGETS, rows, -1)
+def row_range(index: tl.tensor, GEMM: tl.constexpr) -> tl.tuple:
+    """The first and the last target row of a row block."""
+    first = index // GEMM.ROW_DILATION * (GEMM.ROWS * GEMM.ROW_DILATION) + index % GEMM.ROW_DILATION
+    return first, first + (GEMM.ROWS - 1) * GEMM.ROW_DILATION
 
 
 @triton.jit
-def sources_of(k: tl.tensor, group: tl.tensor, first_row: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
-    rows = first_row - BAND.TOP + k // BAND.SOURCES * BAND.ROW_DILATION
-    in_band = k < (BAND.ROWS + BAND.KERNEL_ROWS - 1) * BAND.SOURCES
-    return group * BAND.SOURCES + k % BAND.SOURCES, tl.where(in_band, rows, -1)
+def targets_of(m: tl.tensor, group: tl.tensor, first_row: tl.tensor, GEMM: tl.constexpr) -> tl.tuple:
+    """The channels and rows at these m. The row is −1 where m only pads the tile."""
+    rows = first_row + m // GEMM.TARGETS * GEMM.ROW_DILATION
+    return group * GEMM.TARGETS + m % GEMM.TARGETS, tl.where(m < GEMM.ROWS * GEMM.TARGETS, rows, -1)
+
+
+@triton.jit
+def sources_of(k: tl.tensor, group: tl.tensor, first_row: tl.tensor, GEMM: tl.constexpr) -> tl.tuple:
+    rows = first_row - GEMM.TOP + k // GEMM.SOURCES * GEMM.ROW_DILATION
+    is_read = k < (GEMM.ROWS + GEMM.KERNEL_ROWS - 1) * GEMM.SOURCES
+    return group * GEMM.SOURCES + k % GEMM.SOURCES, tl.where(is_read, rows, -1)
 
 
 @triton.jit
 def weight_index(
-    m: tl.tensor, k: tl.tensor, tap: tl.tensor, group: tl.tensor, BAND: tl.constexpr
+    m: tl.tensor, k: tl.tensor, tap: tl.tensor, group: tl.tensor, GEMM: tl.constexpr
 ) -> tl.tuple:
-    """Where matrix[tap, m, k] lies in the contiguous weight, and whether it is a weight at all."""
-    row = k // BAND.SOURCES - m // BAND.TARGETS
-    is_weight = (m < BAND.ROWS * BAND.TARGETS) & (row >= 0) & (row < BAND.KERNEL_ROWS)
-    AREA: tl.constexpr = BAND.KERNEL_ROWS * BAND.KERNEL_COLS
-    position = row * BAND.KERNEL_COLS + tap
-    if BAND.TRANSPOSED:
-        pair, position = k % BAND.SOURCES * BAND.TARGETS + m % BAND.TARGETS, AREA - 1 - position
+    """Where toeplitz[tap, m, k] lies in the contiguous weight, and whether it is a weight at all."""
+    row = k // GEMM.SOURCES - m // GEMM.TARGETS
+    is_weight = (m < GEMM.ROWS * GEMM.TARGETS) & (row >= 0) & (row < GEMM.KERNEL_ROWS)
+    AREA: tl.constexpr = GEMM.KERNEL_ROWS * GEMM.KERNEL_COLS
+    position = row * GEMM.KERNEL_COLS + tap
+    if GEMM.TRANSPOSED:
+        pair, position = k % GEMM.SOURCES * GEMM.TARGETS + m % GEMM.TARGETS, AREA - 1 - position
     else:
-        pair = m % BAND.TARGETS * BAND.SOURCES + k % BAND.SOURCES
-    index = (group * (BAND.TARGETS * BAND.SOURCES) + pair) * AREA + position
-    return index, is_weight & as_mask(tap < BAND.KERNEL_COLS)
+        pair = m % GEMM.TARGETS * GEMM.SOURCES + k % GEMM.SOURCES
+    index = (group * (GEMM.TARGETS * GEMM.SOURCES) + pair) * AREA + position
+    return index, is_weight & as_mask(tap < GEMM.KERNEL_COLS)
 
 
 @triton.jit
-def band_matrix_kernel(
-    weight_ptr: tl.tensor, matrix_ptr: tl.tensor, BAND: tl.constexpr, EARLY: tl.constexpr
+def toeplitz_kernel(
+    weight_ptr: tl.tensor, toeplitz_ptr: tl.tensor, GEMM: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     group, tile, tap = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    local_m, local_k = tl.arange(0, BAND.BLOCK_M)[:, None], tl.arange(0, BAND.BLOCK_K)[None, :]
-    m = tile // BAND.K_TILES * BAND.BLOCK_M + local_m
-    k = tile % BAND.K_TILES * BAND.BLOCK_K + row_in_thread_order(local_k, BAND.BLOCK_K)
-    index, is_weight = weight_index(m, k, tap, group, BAND)
+    local_m, local_k = tl.arange(0, GEMM.BLOCK_M)[:, None], tl.arange(0, GEMM.BLOCK_K)[None, :]
+    m = tile // GEMM.K_TILES * GEMM.BLOCK_M + local_m
+    k = tile % GEMM.K_TILES * GEMM.BLOCK_K + row_in_thread_order(local_k, GEMM.BLOCK_K)
+    index, is_weight = weight_index(m, k, tap, group, GEMM)
     block = (group * tl.num_programs(1) + tile) * tl.num_programs(2) + tap
-    wait_for_previous(EARLY)
-    let_next_start(EARLY)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     values = tl.load(weight_ptr + index, mask=is_weight, other=0.0)
-    tl.store(matrix_ptr + (block.to(tl.int64) * BAND.BLOCK_M + local_m) * BAND.BLOCK_K + local_k, values)
+    tl.store(toeplitz_ptr + (block.to(tl.int64) * GEMM.BLOCK_M + local_m) * GEMM.BLOCK_K + local_k, values)
 
 
 @triton.jit
-def matrix_at(
-    matrix_ptr: tl.tensor,
+def toeplitz_at(
+    toeplitz_ptr: tl.tensor,
     group: tl.tensor,
     m_tile: tl.tensor,
     step: tl.tensor,
     tap: tl.tensor,
-    BAND: tl.constexpr,
+    GEMM: tl.constexpr,
 ) -> tl.tensor:
-    """A tap's tile [BLOCK_M, BLOCK_K in thread order] in a step, which is k tile · PASSES + pass."""
-    block = (group * BAND.M_TILES + m_tile) * (BAND.K_TILES * BAND.PASSES) + step
-    return matrix_ptr + (block.to(tl.int64) * BAND.TAPS + tap) * (BAND.BLOCK_M * BAND.BLOCK_K)
+    """A tap's tile [BLOCK_M, BLOCK_K in thread order]. `step` is k tile · PASSES + pass."""
+    block = (group * GEMM.M_TILES + m_tile) * (GEMM.K_TILES * GEMM.PASSES) + step
+    return toeplitz_ptr + (block.to(tl.int64) * GEMM.TAPS + tap) * (GEMM.BLOCK_M * GEMM.BLOCK_K)
 
 
 @triton.jit
-def load_matrix(tile_ptr: tl.tensor, BAND: tl.constexpr) -> tl.tensor:
-    """[BLOCK_M, BLOCK_K], with k in its own order again."""
-    tile = tl.load(tile_ptr + tl.arange(0, BAND.BLOCK_M * BAND.BLOCK_K))
-    tile = tl.permute(tl.reshape(tile, [BAND.BLOCK_M, 4, BAND.BLOCK_K // 8, 2]), 0, 2, 1, 3)
-    return tl.reshape(tile, [BAND.BLOCK_M, BAND.BLOCK_K])
+def load_toeplitz(tile_ptr: tl.tensor, GEMM: tl.constexpr) -> tl.tensor:
+    """[BLOCK_M, BLOCK_K], with k back in natural order."""
+    tile = tl.load(tile_ptr + tl.arange(0, GEMM.BLOCK_M * GEMM.BLOCK_K))
+    tile = tl.permute(tl.reshape(tile, [GEMM.BLOCK_M, 4, GEMM.BLOCK_K // 8, 2]), 0, 2, 1, 3)
+    return tl.reshape(tile, [GEMM.BLOCK_M, GEMM.BLOCK_K])
 
 
-def band_matrix(weight: Tensor, band: Band) -> Tensor:
-    """The banded matrices of every group, tile by tile, in the order that `matrix_at` reads."""
-    launch, size = _prepare(band, weight.device)
-    matrix = weight.new_empty(size)
-    launch(weight.contiguous(), matrix)
-    return matrix
+def toeplitz_matrix(weight: Tensor, gemm: Gemm) -> Tensor:
+    """The Toeplitz matrices of every group, tile by tile, in the order that `toeplitz_at` reads."""
+    launch, size = _prepare(gemm, weight.device)
+    toeplitz = weight.new_empty(size)
+    launch(weight.contiguous(), toeplitz)
+    return toeplitz
 
 
-@remember
-def _prepare(band: Band, device: torch.device) -> tuple[Launch, int]:
-    groups, tiles, taps = band.GROUPS, band.M_TILES * band.K_TILES, band.PASSES * band.TAPS
+@cache_by_sizes
+def _prepare(gemm: Gemm, device: torch.device) -> tuple[Launch, int]:
+    groups, tiles, taps = gemm.GROUPS, gemm.M_TILES * gemm.K_TILES, gemm.PASSES * gemm.TAPS
     launch = Launch(
-        band_matrix_kernel, (groups, tiles, taps), BAND=band.as_argument(), **early_launch(device)
+        toeplitz_kernel,
+        (groups, tiles, taps),
+        GEMM=as_constants(gemm),
+        **compiler_options(),
+        **pdl_options(device),
     )
-    return launch, groups * tiles * taps * band.BLOCK_M * band.BLOCK_K
+    return launch, groups * tiles * taps * gemm.BLOCK_M * gemm.BLOCK_K

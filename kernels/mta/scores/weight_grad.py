@@ -1,27 +1,30 @@
 """The backward's first pass: gradients of the weight and the bias, and each row's mean gradient.
 
-The gradient of the transposed band's matrix is probs[m, col] · grad_out[k, col + tap · dilation − left]ᵀ, a
-product over columns. A program is one warp. It owns one tile of that gradient, and adds up its share of the
-bands, each as far as the diagonal. It keeps the entries that hold a weight, and a second kernel adds those
-up: without atomics, reruns give equal bits.
+The gradient of the transposed Toeplitz matrix is probs[m, col] · grad_out[k, col + tap · dilation − left]ᵀ, a
+GEMM that reduces over columns. A CTA is one warp. It owns one tile of that gradient, and accumulates it over
+some row blocks, each up to the diagonal. It stores the entries that hold a weight as partials, and a second
+kernel sums those. No atomics are used, so the result is deterministic.
 
-The softmax's backward needs each row's Σ probs · grad_probs. That is the same product, times the matrix and
-summed over k and taps. So it comes almost free, and the probabilities' gradient is never stored. Sparsemax
-takes its mean evenly over the support, which needs a launch of its own.
+The softmax's backward needs each row's Σ probs · grad_probs. That is the same GEMM, times the Toeplitz matrix
+and summed over k and taps. So it is almost free, and the probabilities' gradient is never stored. Sparsemax
+averages evenly over the support instead, which needs a launch of its own.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.dependent_launch import early_launch, let_next_start, wait_for_previous
+from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.mta.scores.fragments import RUN, as_rows_by_cols, summing_cols
+from kcli.kernels.mta.scores.config import GemmConfig, sum_config, weight_grad_config
+from kcli.kernels.mta.scores.fragments import VECTOR, as_rows_by_cols, reduced_cols
+from kcli.kernels.mta.scores.row_stats import is_sparse
 from kcli.kernels.mta.scores.tiles import (
-    STAGES,
     Matrix,
-    is_narrow,
+    Strides,
+    is_unaligned,
     load_probs,
     load_shifted,
     load_stats,
@@ -29,155 +32,157 @@ from kcli.kernels.mta.scores.tiles import (
     prefetch,
 )
 from kcli.kernels.mta.scores.toeplitz import (
-    Band,
-    band_rows,
-    count_bands,
-    load_matrix,
-    matrix_at,
+    Gemm,
+    count_row_blocks,
+    load_toeplitz,
+    row_range,
     sources_of,
     targets_of,
+    toeplitz_at,
     weight_index,
 )
-from kcli.kernels.runtime.device import processor_count
-from kcli.kernels.runtime.launch import Launch, remember
+from kcli.kernels.runtime.compat import as_constants
+from kcli.kernels.runtime.device import sm_count
+from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
 
-@triton.jit(do_not_specialize=["batches", "bands"])
+@triton.jit(do_not_specialize=["batches", "row_blocks"])
 def weight_grad_kernel(
     scores_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     grad_ptr: tl.tensor,
-    matrix_ptr: tl.tensor,
-    terms_ptr: tl.tensor,  # [every weight and then every bias, shares, ROWS]; or None
+    toeplitz_ptr: tl.tensor,
+    partials_ptr: tl.tensor,  # [every weight and then every bias, CTAs, ROWS]; or None
     means_ptr: tl.tensor,  # [B, C_in, L, steps · SPLITS]; or None
-    scores_strides: tl.tuple,
-    grad_strides: tl.tuple,
+    scores_strides: Strides,
+    grad_strides: Strides,
     length: tl.tensor,
     out_length: tl.tensor,
     batches: tl.tensor,
-    bands: tl.tensor,
-    BAND: tl.constexpr,
+    row_blocks: tl.tensor,
+    GEMM: tl.constexpr,
     SPARSE: tl.constexpr,
-    NARROW: tl.constexpr,
+    UNALIGNED: tl.constexpr,
     PREFETCH: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    STEPS: tl.constexpr = BAND.K_TILES * BAND.PASSES
-    DTYPE: tl.constexpr = matrix_ptr.dtype.element_ty
+    STEPS: tl.constexpr = GEMM.K_TILES * GEMM.PASSES
+    DTYPE: tl.constexpr = toeplitz_ptr.dtype.element_ty
     step = tl.program_id(0) % STEPS
-    m_tile = tl.program_id(0) // STEPS % BAND.M_TILES
-    group = tl.program_id(0) // (STEPS * BAND.M_TILES)
-    share, shares = tl.program_id(1), tl.num_programs(1)
-    first_m, first_k = m_tile * BAND.BLOCK_M, step // BAND.PASSES * BAND.BLOCK_K
-    first_tap = step % BAND.PASSES * BAND.TAPS
-    m, k = first_m + tl.arange(0, BAND.BLOCK_M)[:, None], first_k + tl.arange(0, BAND.BLOCK_K)[None, :]
-    slot_m, cols = summing_cols(BAND.BLOCK_M, BLOCK_COLS)
-    slot_k, grad_cols = summing_cols(BAND.BLOCK_K, BLOCK_COLS)
-    grad_cols += step % BAND.PASSES * (RUN * BAND.COL_DILATION)
+    m_tile = tl.program_id(0) // STEPS % GEMM.M_TILES
+    group = tl.program_id(0) // (STEPS * GEMM.M_TILES)
+    cta, ctas = tl.program_id(1), tl.num_programs(1)
+    first_m, first_k = m_tile * GEMM.BLOCK_M, step // GEMM.PASSES * GEMM.BLOCK_K
+    first_tap = step % GEMM.PASSES * GEMM.TAPS
+    m, k = first_m + tl.arange(0, GEMM.BLOCK_M)[:, None], first_k + tl.arange(0, GEMM.BLOCK_K)[None, :]
+    slot_m, cols = reduced_cols(GEMM.BLOCK_M, BLOCK_COLS)
+    slot_k, grad_cols = reduced_cols(GEMM.BLOCK_K, BLOCK_COLS)
+    grad_cols += step % GEMM.PASSES * (VECTOR * GEMM.COL_DILATION)
     all_scores = Matrix(scores_ptr, scores_strides, length)
     all_grads = Matrix(grad_ptr, grad_strides, out_length)
 
-    wait_for_previous(EARLY)
-    let_next_start(EARLY)
-    zeros = tl.zeros([BAND.BLOCK_M, BAND.BLOCK_K], tl.float32)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+    zeros = tl.zeros([GEMM.BLOCK_M, GEMM.BLOCK_K], tl.float32)
     totals: tl.tuple = ()
-    for _ in tl.static_range(BAND.TAPS):
+    for _ in tl.static_range(GEMM.TAPS):
         totals = totals + (zeros,)
-    # A product with ones adds up the columns without passing values between threads.
+    # An MMA with ones sums over the columns without shuffles.
     ones = tl.full([16, BLOCK_COLS], 1.0, DTYPE)
-    bias_sums = tl.zeros([16, BAND.BLOCK_K], tl.float32)
-    for item in range(share, bands * batches * SPLITS, shares):
+    bias_sums = tl.zeros([16, GEMM.BLOCK_K], tl.float32)
+    for item in range(cta, row_blocks * batches * SPLITS, ctas):
         split, batch = item % SPLITS, item // SPLITS % batches
-        first_row, last_row = band_rows(bands - 1 - item // SPLITS // batches, BAND)  # the longest first
-        # The bias also reaches outputs that read only padding, so bands and tiles may lie outside the scores.
-        first_row, last_row = first_row + min(BAND.TOP, 0), last_row + min(BAND.TOP, 0)
+        first_row, last_row = row_range(row_blocks - 1 - item // SPLITS // batches, GEMM)  # the longest first
+        # The bias also reaches outputs that read only padding, so a tile may lie outside the scores.
+        first_row, last_row = first_row + min(GEMM.TOP, 0), last_row + min(GEMM.TOP, 0)
         last_col = tl.maximum(
-            last_row, (last_row - BAND.TOP) // BAND.ROW_STRIDE * BAND.COL_STRIDE + BAND.LEFT
+            last_row, (last_row - GEMM.TOP) // GEMM.ROW_STRIDE * GEMM.COL_STRIDE + GEMM.LEFT
         )
-        channels, rows = targets_of(first_m + slot_m, group, first_row, BAND)
+        channels, rows = targets_of(first_m + slot_m, group, first_row, GEMM)
         scores = open_rows(all_scores, batch, channels, rows)
-        stats = load_stats(stats_ptr, batch * (BAND.GROUPS * BAND.TARGETS) + channels, scores, SPARSE)
-        channels, rows = sources_of(first_k + slot_k, group, first_row, BAND)
-        grad = open_rows(all_grads, batch, channels, rows, BAND.ROW_STRIDE)
+        stats = load_stats(stats_ptr, batch * (GEMM.GROUPS * GEMM.TARGETS) + channels, scores, SPARSE)
+        channels, rows = sources_of(first_k + slot_k, group, first_row, GEMM)
+        grad = open_rows(all_grads, batch, channels, rows, GEMM.ROW_STRIDE)
 
         lane = tl.arange(0, 32)[:, None]  # a row for each thread to prefetch
-        channels, rows = targets_of(first_m + lane, group, first_row, BAND)
+        channels, rows = targets_of(first_m + lane, group, first_row, GEMM)
         next_scores = open_rows(all_scores, batch, channels, rows)
-        channels, rows = sources_of(first_k + lane, group, first_row, BAND)
-        next_grad = open_rows(all_grads, batch, channels, rows, BAND.ROW_STRIDE)
+        channels, rows = sources_of(first_k + lane, group, first_row, GEMM)
+        next_grad = open_rows(all_grads, batch, channels, rows, GEMM.ROW_STRIDE)
 
         sums: tl.tuple = ()
-        for _ in tl.static_range(BAND.TAPS):
+        for _ in tl.static_range(GEMM.TAPS):
             sums = sums + (zeros,)
-        for tile in range(min(BAND.LEFT, 0) // BLOCK_COLS + split, last_col // BLOCK_COLS + 1, SPLITS):
+        for tile in range(min(GEMM.LEFT, 0) // BLOCK_COLS + split, last_col // BLOCK_COLS + 1, SPLITS):
             if PREFETCH:
                 prefetch(next_scores, (tile + SPLITS) * BLOCK_COLS)
                 prefetch(next_grad, (tile + SPLITS) * BLOCK_COLS)
-            probs = load_probs(scores, cols + tile * BLOCK_COLS, stats, NARROW)
+            probs = load_probs(scores, cols + tile * BLOCK_COLS, stats, UNALIGNED)
             if SPARSE and means_ptr is not None:
                 probs = (probs > 0).to(tl.float32)
             probs = as_rows_by_cols(probs, BLOCK_COLS).to(DTYPE)
-            shifted = load_shifted(grad, grad_cols + tile * BLOCK_COLS, (), BAND, NARROW)
+            shifted = load_shifted(grad, grad_cols + tile * BLOCK_COLS, (), GEMM, UNALIGNED)
             updated: tl.tuple = ()
-            for tap in tl.static_range(BAND.TAPS):
+            for tap in tl.static_range(GEMM.TAPS):
                 grads = tl.trans(as_rows_by_cols(shifted[tap], BLOCK_COLS)).to(DTYPE)
                 updated = updated + (dot(probs, grads, sums[tap]),)
-                if tap == 0 and terms_ptr is not None:
+                if tap == 0 and partials_ptr is not None:
                     bias_sums = dot(ones, grads, bias_sums)
             sums = updated
 
         if means_ptr is not None:
             weighted = zeros
-            for tap in tl.static_range(BAND.TAPS):
-                matrix = load_matrix(matrix_at(matrix_ptr, group, m_tile, step, tap, BAND), BAND)
-                # A NaN in a row outside the window would survive the matrix's zeros.
-                weighted += tl.where(matrix == 0, 0.0, sums[tap]) * matrix.to(tl.float32)
-            channels_m, rows_m = targets_of(m, group, first_row, BAND)
-            row = (batch * (BAND.GROUPS * BAND.TARGETS) + channels_m).to(tl.int64) * length + rows_m
+            for tap in tl.static_range(GEMM.TAPS):
+                toeplitz = load_toeplitz(toeplitz_at(toeplitz_ptr, group, m_tile, step, tap, GEMM), GEMM)
+                # A NaN in a row outside the window would survive the Toeplitz matrix's zeros.
+                weighted += tl.where(toeplitz == 0, 0.0, sums[tap]) * toeplitz.to(tl.float32)
+            channels_m, rows_m = targets_of(m, group, first_row, GEMM)
+            row = (batch * (GEMM.GROUPS * GEMM.TARGETS) + channels_m).to(tl.int64) * length + rows_m
             tl.store(
-                means_ptr + (row * STEPS + step) * SPLITS + split, tl.sum(weighted, axis=1, keep_dims=True),
+                means_ptr + (row * STEPS + step) * SPLITS + split,
+                tl.sum(weighted, axis=1, keep_dims=True),
                 mask=(rows_m >= 0) & (rows_m < length),
-            )  # fmt: skip
+            )
         added: tl.tuple = ()
-        for tap in tl.static_range(BAND.TAPS):
+        for tap in tl.static_range(GEMM.TAPS):
             added = added + (totals[tap] + sums[tap],)
         totals = added
 
-    if terms_ptr is not None:
-        for tap in tl.static_range(BAND.TAPS):
-            index, is_weight = weight_index(m, k, first_tap + tap, group, BAND)
-            term = (index.to(tl.int64) * shares + share) * BAND.ROWS + m // BAND.TARGETS
-            tl.store(terms_ptr + term, totals[tap], mask=is_weight)
+    if partials_ptr is not None:
+        for tap in tl.static_range(GEMM.TAPS):
+            index, is_weight = weight_index(m, k, first_tap + tap, group, GEMM)
+            partial = (index.to(tl.int64) * ctas + cta) * GEMM.ROWS + m // GEMM.TARGETS
+            tl.store(partials_ptr + partial, totals[tap], mask=is_weight)
         if m_tile == 0 and first_tap == 0:
             WEIGHTS: tl.constexpr = (
-                BAND.GROUPS * BAND.TARGETS * BAND.SOURCES * BAND.KERNEL_ROWS * BAND.KERNEL_COLS
+                GEMM.GROUPS * GEMM.TARGETS * GEMM.SOURCES * GEMM.KERNEL_ROWS * GEMM.KERNEL_COLS
             )
-            bias = WEIGHTS + group * BAND.SOURCES + k % BAND.SOURCES
-            bias_term = (bias.to(tl.int64) * shares + share) * BAND.ROWS + k // BAND.SOURCES
+            bias = WEIGHTS + group * GEMM.SOURCES + k % GEMM.SOURCES
+            bias_partial = (bias.to(tl.int64) * ctas + cta) * GEMM.ROWS + k // GEMM.SOURCES
             bias_sum = tl.sum(bias_sums, axis=0, keep_dims=True) / 16
-            tl.store(terms_ptr + bias_term, bias_sum, mask=k < BAND.ROWS * BAND.SOURCES)
+            tl.store(partials_ptr + bias_partial, bias_sum, mask=k < GEMM.ROWS * GEMM.SOURCES)
 
 
-@triton.jit(do_not_specialize=["terms"])
-def sum_terms_kernel(
-    terms_ptr: tl.tensor,
+@triton.jit(do_not_specialize=["partials"])
+def sum_partials_kernel(
+    partials_ptr: tl.tensor,
     weight_grad_ptr: tl.tensor,
     bias_grad_ptr: tl.tensor,
-    terms: tl.tensor,
+    partials: tl.tensor,
     WEIGHTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     parameter = tl.program_id(0)
-    terms_ptr += parameter.to(tl.int64) * terms
+    partials_ptr += parameter.to(tl.int64) * partials
     sums = tl.zeros([BLOCK], tl.float32)
-    wait_for_previous(EARLY)
-    let_next_start(EARLY)
-    for first in range(0, terms, BLOCK):
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+    for first in range(0, partials, BLOCK):
         offsets = first + tl.arange(0, BLOCK)
-        sums += tl.load(terms_ptr + offsets, mask=offsets < terms, other=0.0)
+        sums += tl.load(partials_ptr + offsets, mask=offsets < partials, other=0.0)
     if parameter < WEIGHTS:
         tl.store(weight_grad_ptr + parameter, tl.sum(sums))
     else:
@@ -188,74 +193,81 @@ def weight_grads_and_means(
     grad_out: Tensor,
     scores: Tensor,
     stats: Tensor,
-    matrix: Tensor,
-    band: Band,
+    toeplitz: Tensor,
+    gemm: Gemm,
     *,
     needs_parameters: bool,
     needs_means: bool,
 ) -> tuple[list[Tensor], Tensor | None]:
-    """The weight's and the bias's gradients, and the parts that add up to each row's mean."""
-    sparse = stats.shape[3] == 3
-    multiply, add_up, terms_size, means_shape = _prepare(
-        band, scores.shape, scores.stride(), grad_out.stride(), grad_out.shape[3], sparse,
-        scores.itemsize, scores.device,
-    )  # fmt: skip
-    terms = stats.new_empty(terms_size) if needs_parameters else None
+    """The weight's and the bias's gradients, and the parts that sum to each row's mean."""
+    sparse = is_sparse(stats)
+    multiply, add_up, partials_size, means_shape = _prepare((scores, grad_out), (gemm, sparse))
+    partials = stats.new_empty(partials_size) if needs_parameters else None
     means = stats.new_empty(means_shape) if needs_means else None
     if sparse and needs_parameters and needs_means:
-        multiply(scores, stats, grad_out, matrix, None, means)
-        multiply(scores, stats, grad_out, matrix, terms, None)
+        multiply(scores, stats, grad_out, toeplitz, None, means)
+        multiply(scores, stats, grad_out, toeplitz, partials, None)
     else:
-        multiply(scores, stats, grad_out, matrix, terms, means)
-    if terms is None:
+        multiply(scores, stats, grad_out, toeplitz, partials, means)
+    if partials is None:
         return [], means
-    shape = band.GROUPS * band.SOURCES, band.TARGETS, band.KERNEL_ROWS, band.KERNEL_COLS
-    grads = [matrix.new_empty(shape), matrix.new_empty(shape[0])]
-    add_up(terms, *grads)
+    shape = gemm.GROUPS * gemm.SOURCES, gemm.TARGETS, gemm.KERNEL_ROWS, gemm.KERNEL_COLS
+    grads = [toeplitz.new_empty(shape), toeplitz.new_empty(shape[0])]
+    add_up(partials, *grads)
     return grads, means
 
 
-def _choose_tile(band: Band, length: int, itemsize: int) -> tuple[int, int, int]:
-    """BLOCK_COLS, how many programs split a band's columns, and programs a processor, as measured on an H100.
-
-    The first two shape the scores' gradient's rounding, and so must not depend on the batch.
-    """
-    splits = 1 if length <= 512 else max(1, 4 // (band.K_TILES * band.PASSES))
-    if itemsize == 4 or length <= 128 or band.BLOCK_M > 16 or (3 if is_narrow(length) else 5) < band.TAPS:
-        return 32, splits, 8
-    return 2048 // band.BLOCK_K // (2 if band.TAPS > 3 else 1), splits, 8
+class _Prepared(NamedTuple):
+    multiply: Launch
+    add_up: Launch
+    partials_size: int
+    means_shape: tuple[int, ...]
 
 
-@remember
-def _prepare(
-    band: Band,
-    shape: torch.Size,
-    scores_strides: tuple[int, ...],
-    grad_strides: tuple[int, ...],
-    out_length: int,
-    sparse: bool,
-    itemsize: int,
-    device: torch.device,
-) -> tuple[Launch, Launch, int, tuple[int, ...]]:
-    batch, channels, length, _ = shape
-    block_cols, splits, load = _choose_tile(band, length, itemsize)
-    steps = band.K_TILES * band.PASSES
-    tiles = band.GROUPS * band.M_TILES * steps
-    end = max(length, (out_length - 1) * band.ROW_STRIDE + 1 + band.TOP)
-    bands = count_bands(band, end - min(band.TOP, 0))
-    # As many programs as run at once: more would wait for a second round.
-    shares = min(batch * bands * splits, max(1, load * processor_count(device) // tiles))
+@cache_by_layout
+def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Gemm, bool]) -> _Prepared:
+    (scores, grad_out), (gemm, sparse) = tensors, options
+    (batch, channels, length, _), out_length, device = scores.shape, grad_out.shape[3], scores.device
+    steps = gemm.K_TILES * gemm.PASSES
+    config = weight_grad_config(
+        GemmConfig(gemm.BLOCK_M, gemm.BLOCK_K), gemm.TAPS, steps, length, scores.itemsize
+    )
+    block_cols, splits = config.block_cols, config.splits
+    tiles = gemm.GROUPS * gemm.M_TILES * steps
+    end = max(length, (out_length - 1) * gemm.ROW_STRIDE + 1 + gemm.TOP)
+    row_blocks = count_row_blocks(gemm, end - min(gemm.TOP, 0))
+    ctas = min(batch * row_blocks * splits, max(1, config.ctas_per_sm * sm_count(device) // tiles))
     multiply = Launch(
-        weight_grad_kernel, (tiles, shares), scores_strides=scores_strides, grad_strides=grad_strides,
-        length=length, out_length=out_length, batches=batch, bands=bands,
-        BAND=band.as_argument(), SPARSE=sparse, NARROW=is_narrow(length, out_length), SPLITS=splits,
-        PREFETCH=(band.BLOCK_K, block_cols, band.COL_STRIDE) == (32, 64, 1),
-        BLOCK_COLS=block_cols, num_warps=1, num_stages=STAGES, **early_launch(device),
-    )  # fmt: skip
-    biases, terms = band.GROUPS * band.SOURCES, shares * band.ROWS
-    weights = biases * band.TARGETS * band.KERNEL_ROWS * band.KERNEL_COLS
+        weight_grad_kernel,
+        (tiles, ctas),
+        scores_strides=Strides(*scores.stride()),
+        grad_strides=Strides(*grad_out.stride()),
+        length=length,
+        out_length=out_length,
+        batches=batch,
+        row_blocks=row_blocks,
+        GEMM=as_constants(gemm),
+        SPARSE=sparse,
+        UNALIGNED=is_unaligned(length, out_length),
+        SPLITS=splits,
+        PREFETCH=(gemm.BLOCK_K, block_cols, gemm.COL_STRIDE) == (32, 64, 1),
+        BLOCK_COLS=block_cols,
+        num_warps=1,
+        **compiler_options(config),
+        **pdl_options(device),
+    )
+    biases, partials = gemm.GROUPS * gemm.SOURCES, ctas * gemm.ROWS
+    weights = biases * gemm.TARGETS * gemm.KERNEL_ROWS * gemm.KERNEL_COLS
+    summing = sum_config(partials)
     add_up = Launch(
-        sum_terms_kernel, (weights + biases,), terms=terms, WEIGHTS=weights,
-        BLOCK=2048 if terms > 256 else 256, **early_launch(device),
-    )  # fmt: skip
-    return multiply, add_up, (weights + biases) * terms, (batch, channels, length, steps * splits)
+        sum_partials_kernel,
+        (weights + biases,),
+        partials=partials,
+        WEIGHTS=weights,
+        BLOCK=summing.block,
+        **compiler_options(summing),
+        **pdl_options(device),
+    )
+    return _Prepared(
+        multiply, add_up, (weights + biases) * partials, (batch, channels, length, steps * splits)
+    )

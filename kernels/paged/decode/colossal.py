@@ -60,7 +60,15 @@ def flash_decoding_attention(
         check_writable("output", output)
     scale = None if sm_scale is None else check_number("sm_scale", float(sm_scale))
     decode_into(
-        by_sequence, k_cache, v_cache, kv_seq_len, block_tables, output.view(by_sequence.shape), None,
-        alibi_slopes, scale=scale, chunked_keys=chunked_keys,
-    )  # fmt: skip
+        by_sequence,
+        k_cache,
+        v_cache,
+        kv_seq_len,
+        block_tables,
+        output.view(by_sequence.shape),
+        None,
+        alibi_slopes=alibi_slopes,
+        scale=scale,
+        chunked_keys=chunked_keys,
+    )
     return output

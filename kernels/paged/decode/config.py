@@ -1,78 +1,73 @@
-"""Choosing the decoder's tiles and its number of workers, from shapes alone. Measured on an H100."""
+"""The decoder's config, from shapes alone. The heuristic was measured on an H100."""
 
-import math
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
 from kcli.kernels.paged.cache import token_count
-from kcli.kernels.runtime.device import ceil_div, next_power_of_2, processor_count
+from kcli.kernels.paged.gather import page_run
+from kcli.kernels.paged.sizes import padded_head_dim
+from kcli.kernels.runtime.config import (
+    MIN_MMA_SIDE,
+    MaxRegisters,
+    MmaSide,
+    Stages,
+    Warps,
+    heuristic,
+    powers_of_2,
+)
+from kcli.kernels.runtime.device import sm_count
+from kcli.kernels.runtime.integers import next_power_of_2
 
-_LEAST_SIDE = 16  # of a tensor-core product
-_SMALL_BATCH, _CROWD, _LARGE_BATCH = 32, 128, 512
-
-
-class Sizes(NamedTuple):
-    """What the kernel is compiled for."""
-
-    kv_heads: int
-    group: int
-    head_dim: int
-    page_size: int
-    rows: int
-    """Queries in a block, padded for the tensor cores."""
-    state_rows: int
-    """The same, padded only to a power of two."""
-    keys: int
-    dim: int
-    run: int
-    """Keys of a tile that are sure to share a page, or 0 where those are too few to be worth it."""
-    batch: int
-    """Sequences whose tiles are dealt out together."""
-    pieces: int
-    """States that a join loads at once."""
-    threads: int
+_SMALL_BATCH, _LARGE_BATCH = 32, 128
 
 
-class Plan(NamedTuple):
-    sizes: Sizes
-    grid: tuple[int, int, int]
-    stages: int
-    registers: int
+class DecodeConfig(NamedTuple):
+    block_m: Annotated[int, powers_of_2(16, 64)]  # queries in a CTA: packed (token, head) rows of a KV head
+    block_n: MmaSide  # keys in a tile
+    block_batch: Annotated[int, powers_of_2(2, 512)]  # sequences that are scheduled together
+    block_splits: Annotated[int, powers_of_2(1, 32)]  # partials that the combine loads at once
+    ctas: Annotated[int, range(1, 8193)]  # to aim for, over all KV heads and query blocks
+    num_warps: Warps
+    num_stages: Stages
+    maxnreg: MaxRegisters
 
 
-def plan_decode(q: Tensor, v_cache: Tensor) -> Plan:
+@heuristic
+def decode_config(q: Tensor, v_cache: Tensor) -> DecodeConfig:
     batch, (heads, head_dim), (_, kv_heads, page_size, _) = len(q), q.shape[-2:], v_cache.shape
-    queries = token_count(q) * heads // kv_heads
-    dim = max(_LEAST_SIDE, next_power_of_2(head_dim))
-    is_plain = q.itemsize == v_cache.itemsize == 2
+    block_d = padded_head_dim(head_dim)
+    is_16_bit = q.itemsize == v_cache.itemsize == 2
 
-    def fitting(tile_bytes: int, itemsize: int, most: int) -> int:
-        return max(_LEAST_SIDE, min(tile_bytes // (dim * itemsize), most))
+    def rows_in(tile_bytes: int, itemsize: int, at_most: int) -> int:
+        return max(MIN_MMA_SIDE, min(tile_bytes // (block_d * itemsize), at_most))
 
-    state_rows = min(next_power_of_2(queries), fitting(16384 if is_plain else 8192, q.itemsize, 64))
-    rows = max(_LEAST_SIDE, state_rows)
-    # An fp8 or fp32 tile costs more arithmetic, which a larger one hides. Its scores must fit the registers.
-    keys = fitting(8192 if is_plain else 16384, 4 if q.itemsize == 4 else v_cache.itemsize, 2048 // rows)
-    run = run if (run := math.gcd(page_size, keys)) >= 16 else 0
-    # Each sequence starts with a wait for memory. If they are many, more and leaner programs hide it.
-    crowded = batch > _CROWD and is_plain and dim <= 128 and state_rows <= 8
-    stages = 3  # two tiles of K and V in flight
-    if is_plain and not run:
-        stages = 5  # the same, behind the pages' own loads
-    elif is_plain and batch > _SMALL_BATCH and not crowded:
+    max_queries = rows_in(16384 if is_16_bit else 8192, q.itemsize, at_most=64)
+    queries = min(next_power_of_2(token_count(q) * heads // kv_heads), max_queries)
+    # An fp8 or fp32 tile costs more arithmetic, which a larger tile hides. The scores must fit in registers.
+    block_n = rows_in(
+        8192 if is_16_bit else 16384,
+        4 if q.itemsize == 4 else v_cache.itemsize,
+        at_most=2048 // max(MIN_MMA_SIDE, queries),
+    )
+    # Each sequence starts with a memory stall. With many sequences, higher occupancy hides it.
+    high_occupancy = batch > _LARGE_BATCH and is_16_bit and block_d <= 128 and queries <= 8
+    stages = 3  # two K and V tiles in flight
+    if is_16_bit and not page_run(page_size, block_n):
+        stages = 5  # the same, since the page ids' loads take stages too
+    elif is_16_bit and batch > _SMALL_BATCH and not high_occupancy:
         stages = 4  # a third tile pays only in a long launch
     elif q.itemsize == 4:
-        stages = 2  # within sm_86's 99 KB
-    sizes = Sizes(
-        kv_heads, heads // kv_heads, head_dim, page_size, rows, state_rows, keys, dim, run,
-        batch=_SMALL_BATCH if batch <= _SMALL_BATCH else _LARGE_BATCH,
-        pieces=4 if crowded else min(32, 8192 // (state_rows * dim)), threads=128,
-    )  # fmt: skip
-
-    # A round number of workers cuts even batches at the sequences' ends, which is worth idle processors.
-    processors = processor_count(q.device)
-    programs = (processors - processors % 8 or processors) * (4 if crowded else 2)
-    lanes = kv_heads * ceil_div(queries, rows)
-    grid = lanes, max(1, programs // max(lanes, 1)), ceil_div(batch, sizes.batch)
-    return Plan(sizes, grid, stages, registers=128 if crowded else 255)
+        stages = 2  # within sm_86's 99 KB of shared memory
+    # With a multiple of 8 CTAs, equal sequences are rarely split. That is worth a few idle SMs.
+    sms = sm_count(q.device)
+    return DecodeConfig(
+        block_m=max(MIN_MMA_SIDE, queries),
+        block_n=block_n,
+        block_batch=_SMALL_BATCH if batch <= _SMALL_BATCH else 512,
+        block_splits=4 if high_occupancy else min(32, 8192 // (queries * block_d)),
+        ctas=(sms - sms % 8 or sms) * (4 if high_occupancy else 2),
+        num_warps=4,
+        num_stages=stages,
+        maxnreg=128 if high_occupancy else 255,
+    )

@@ -11,11 +11,13 @@ from torch import Tensor
 from kcli.kernels.merge.states import merge_into
 from kcli.kernels.paged.cache import check_plain_call
 from kcli.kernels.paged.decode.function import decode_into
-from kcli.kernels.runtime.device import ceil_div, launch_guard
+from kcli.kernels.runtime.compat import all_gather
+from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.gradients import no_backward, refuse_gradient
+from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.operation import outside_graphs
 
-_STATE_ALIGNMENT = 16  # elements: Triton widens loads only for strides that are multiples of this
+_STATE_ALIGNMENT = 16  # elements: Triton vectorises loads only for strides that are multiples of this
 
 
 @outside_graphs
@@ -50,10 +52,8 @@ def context_parallel_decode(
     with torch.no_grad():
         decode_into(*tensors, *_unpack(own, q), scale=scale, fp32_out=True)
     gathered, out = own.new_empty(ranks * size), q.new_empty(q.shape)
-    # Newer versions of torch warn of the older name.
-    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     with launch_guard("q", q):
-        all_gather(gathered, own, group=group)
+        all_gather(gathered, own, group)
     merge_into(*_unpack(gathered.view(ranks, size), q), out, None)
     refuse_gradient(no_backward("context_parallel_decode"), tensors, [out])
     return out

@@ -1,61 +1,65 @@
-"""Finishing the decoder's rows: at once, or together with the other workers that share the sequence."""
+"""The decoder's packed GQA rows, and its epilogue: sinks, normalisation, and the output's stores."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.numerics import LN_2, LOG2_E, softmax_finish, softmax_step
-from kcli.kernels.paged.combine import TEAM, arrive, close_counter, join, leave, team_of
+from kcli.kernels.common.softmax import LN_2, LOG2_E, SoftmaxState, softmax_finish, softmax_step
+from kcli.kernels.paged.cache import TokenStrides
+
+
+class Output(NamedTuple):
+    """What the epilogue needs."""
+
+    out_ptr: tl.tensor
+    strides: TokenStrides
+    lse_ptr: tl.tensor  # [H, B·T], contiguous; or None
+    sinks_ptr: tl.tensor  # or None
+    stride_sinks: tl.tensor
+    v_scale: tl.tensor
+    batch: tl.tensor
+    tokens: tl.tensor
+
+
+class Queries(NamedTuple):
+    token: tl.tensor
+    head: tl.tensor
+    exists: tl.tensor
 
 
 @triton.jit
-def queries_at(rows: tl.tensor, tokens: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """The token and head of these rows of the program's block, and whether they are queries."""
-    rows += tl.program_id(0) // SIZES.kv_heads * SIZES.rows
-    heads = tl.program_id(0) % SIZES.kv_heads * SIZES.group + rows % SIZES.group
-    return rows // SIZES.group, heads.to(tl.int64), rows < tokens * SIZES.group
+def queries_at(rows: tl.tensor, tokens: tl.tensor, SIZES: tl.constexpr) -> Queries:
+    """Unpack rows of this CTA's query block. A KV head's rows are token · group + head in the group."""
+    packed = rows + tl.program_id(0) // SIZES.kv_heads * SIZES.block_m
+    head = tl.program_id(0) % SIZES.kv_heads * SIZES.group + packed % SIZES.group
+    return Queries(packed // SIZES.group, head.to(tl.int64), packed < tokens * SIZES.group)
 
 
 @triton.jit
-def write(
-    state: tl.tuple, rows: tl.tensor, dims: tl.tensor, sequence: tl.tensor, results: tl.tuple,
+def store_output(
+    state: SoftmaxState,
+    rows: tl.tensor,
+    dims: tl.tensor,
+    sequence: tl.tensor,
+    output: Output,
     SIZES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Finish an online softmax, laid out in these rows and channels, into the output and the log-sum-exp."""
+) -> None:
+    """`rows` and `dims` say what the state's elements are."""
     acc, row_max, row_sum = state
-    out_ptr, out_strides, lse_ptr, sinks_ptr, stride_sinks, v_scale, batch, tokens = results
-    token, heads, is_query = queries_at(rows, tokens, SIZES)
-    if sinks_ptr is not None:
-        sinks = tl.load(sinks_ptr + heads * stride_sinks).to(tl.float32) * LOG2_E
+    token, head, exists = queries_at(rows, output.tokens, SIZES)
+    if output.sinks_ptr is not None:
+        sinks = tl.load(output.sinks_ptr + head * output.stride_sinks).to(tl.float32) * LOG2_E
         _, rescale, row_max, row_sum = softmax_step(sinks[:, None], row_max, row_sum, BASE_2=True)
         acc *= rescale[:, None]
     normaliser, lse = softmax_finish(row_max, row_sum, BASE_2=True)
-    out_ptr += sequence * out_strides[0] + token.to(tl.int64) * out_strides[1] + heads * out_strides[2]
-    out = acc * (normaliser * v_scale)[:, None]
-    tl.store(out_ptr[:, None] + dims * out_strides[3], out, mask=is_query[:, None] & (dims < SIZES.head_dim))
-    if lse_ptr is not None:
-        tl.store(lse_ptr + (heads * batch + sequence) * tokens + token, lse * LN_2, mask=is_query)
-
-
-@triton.jit
-def hand_in(
-    workspace_ptr: tl.tensor, sharers: tl.tuple, sequence: tl.tensor, results: tl.tuple, SIZES: tl.constexpr
-) -> tl.tensor:
-    """Announce the piece that this worker left; the last joins all. Returns whether its counter is used."""
-    first_worker, last_worker = sharers
-    piece = tl.program_id(1) - first_worker
-    leader, count, teams = team_of(piece, last_worker - first_worker + 1, SIZES)
-    counter_in_use = piece == leader or (piece == 1 and teams > 1)
-    counter, step = first_worker + leader, 1
-    is_last = arrive(workspace_ptr, counter) == count
-    while is_last:
-        close_counter(workspace_ptr, counter)
-        joined, own_rows, own_dims = join(workspace_ptr, first_worker, leader, count, step, SIZES)
-        if teams == 1:
-            write(joined, own_rows, own_dims, sequence, results, SIZES)
-            is_last = False
-        else:  # the team's state replaces its leader's, and the teams meet at the second worker's counter
-            tl.debug_barrier()
-            leave(workspace_ptr, first_worker, leader, joined, own_rows, own_dims, SIZES)
-            counter, leader, count, step, teams = first_worker + 1, 0, teams, TEAM, 1
-            is_last = arrive(workspace_ptr, counter) == count
-    return counter_in_use
+    strides = output.strides
+    out_ptrs = output.out_ptr + (
+        sequence * strides.batch + token.to(tl.int64) * strides.token + head * strides.head
+    )
+    out = acc * (normaliser * output.v_scale)[:, None]
+    tl.store(out_ptrs[:, None] + dims * strides.dim, out, mask=exists[:, None] & (dims < SIZES.head_dim))
+    if output.lse_ptr is not None:
+        tl.store(
+            output.lse_ptr + (head * output.batch + sequence) * output.tokens + token, lse * LN_2, exists
+        )

@@ -1,56 +1,63 @@
-"""Paged decoding in one launch, balanced on the device.
+"""Paged decoding in one launch: packed GQA, with Stream-K over the keys.
 
-Grid axis 0 picks a KV head and a block of the queries that share it. They are the rows of a tensor-core
-product, so each K and V tile is read once for all of them. Axis 1 picks a worker, which takes an equal share
-of the batch's tiles (shares.py): the end of one sequence, whole ones, and the start of another. The last
-worker to finish a shared sequence joins its pieces (pieces.py). Axis 2 cuts up a very large batch.
+Grid axis 0 picks a KV head and a block of the queries that share it. They are the rows of one MMA, so each K
+and V tile is read once for all of them. Along axis 1, each CTA takes an equal range of the batch's KV tiles
+(scheduler.py): the end of one sequence, some whole ones, and the start of another. The last CTA to finish a
+split sequence combines it (combine.py). Axis 2 divides a very large batch.
 
-Several new tokens see different keys, and a weight of 0 does not hide a value that is NaN or infinite. So
-where their sums are not finite, a worker goes over its tiles again, for one token at a time.
+Several new tokens see different keys, and a weight of 0 does not hide a value that is NaN or infinite. So if
+their sums are not finite, the CTA retries its tiles for one token at a time.
 
 An option that is not used is None, and compiles to nothing.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.dependent_launch import wait_for_previous
+from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.common.fp8 import load_scale
-from kcli.kernels.common.numerics import (
-    LOG2_E,
-    all_finite,
-    as_mask,
-    dot,
-    power_of_2_below,
-    softmax_step,
-    tanh,
-)
-from kcli.kernels.paged.combine import close_counter, leave, open_counter
-from kcli.kernels.paged.decode.epilogue import hand_in, queries_at, write
-from kcli.kernels.paged.gather import find_pages, widen
-from kcli.kernels.paged.scheduler import busy_workers, sequence_at, share_start, visible_keys, worker_at
+from kcli.kernels.common.numerics import all_finite, dot, power_of_2_below, tanh
+from kcli.kernels.common.softmax import LOG2_E, SoftmaxState, softmax_step
+from kcli.kernels.paged.cache import TokenStrides
+from kcli.kernels.paged.combine import combine_if_last, store_partial
+from kcli.kernels.paged.decode.epilogue import Output, queries_at, store_output
+from kcli.kernels.paged.gather import BlockTable, gather_tile, locate_tile, upcast
+from kcli.kernels.paged.scheduler import cta_of, first_tile_of, sequence_of, stream_k, visible_keys
+from kcli.kernels.paged.workspace import close_counter, open_counter
+from kcli.kernels.runtime.compat import as_mask
 
-_TOGETHER, _NO_ROW = tl.constexpr(-1), tl.constexpr(1 << 30)
+_ALL_TOKENS, _NO_ROW = tl.constexpr(-1), tl.constexpr(1 << 30)
+
+
+class TileStrides(NamedTuple):
+    """Of K or V within one KV head."""
+
+    page: int
+    slot: int
+    dim: int
+    chunk: int = 0  # between chunks of K_CHUNK channels
 
 
 @triton.jit
 def _as_fp16(q: tl.tensor) -> tl.tuple:
-    """bf16 rows, each divided by a power of two that brings it into fp16's range; and those powers."""
+    """Scale each bf16 row into fp16's range by a power of two. Returns the rows, and those powers."""
     unit = power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1)) * 2.0**-14
     return (q / unit[:, None]).to(tl.float16), unit[:, None]
 
 
 @triton.jit
-def _end_turn(
-    turn: tl.tensor, is_finite: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SIZES: tl.constexpr
+def _next_retry(
+    retry: tl.tensor, is_finite: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
-    """The rows that may be stored, with the others moved out of the block; and whose turn is next."""
-    first_token = queries_at(tl.full([], 0, tl.int32), tokens, SIZES)[0]
-    last_token = min(queries_at(tl.full([], SIZES.rows - 1, tl.int32), tokens, SIZES)[0], tokens - 1)
-    done_together = (turn == _TOGETHER) & is_finite
-    is_ready = as_mask(done_together) | (queries_at(rows, tokens, SIZES)[0] == turn)
-    next_turn = tl.where(done_together | (turn == last_token), _TOGETHER, max(turn + 1, first_token))
-    return tl.where(is_ready, rows, _NO_ROW), next_turn
+    """Returns the rows, with _NO_ROW for those not yet to be stored, and the token to retry next."""
+    first_token = queries_at(tl.full([], 0, tl.int32), tokens, SIZES).token
+    last_token = min(queries_at(tl.full([], SIZES.block_m - 1, tl.int32), tokens, SIZES).token, tokens - 1)
+    all_done = (retry == _ALL_TOKENS) & is_finite
+    is_ready = as_mask(all_done) | (queries_at(rows, tokens, SIZES).token == retry)
+    next_retry = tl.where(all_done | (retry == last_token), _ALL_TOKENS, max(retry + 1, first_token))
+    return tl.where(is_ready, rows, _NO_ROW), next_retry
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.
@@ -67,7 +74,7 @@ def decode_kernel(
     sinks_ptr: tl.tensor,
     k_scale_ptr: tl.tensor,
     v_scale_ptr: tl.tensor,
-    workspace_ptr: tl.tensor,  # None with one worker
+    workspace_ptr: tl.tensor,  # None if grid axis 1 has one CTA
     scale: tl.tensor,
     v_scale: tl.tensor,
     softcap: tl.tensor,
@@ -76,8 +83,8 @@ def decode_kernel(
     tokens: tl.tensor,
     pages: tl.tensor,
     capacity: tl.tensor,
-    q_strides: tl.tuple,  # batch, token, head, channel
-    out_strides: tl.tuple,
+    q_strides: TokenStrides,
+    out_strides: TokenStrides,
     stride_k_head: tl.tensor,
     stride_v_head: tl.tensor,
     stride_lens: tl.tensor,
@@ -85,93 +92,94 @@ def decode_kernel(
     stride_table_page: tl.tensor,
     stride_slopes: tl.tensor,
     stride_sinks: tl.tensor,
-    K_STRIDES: tl.constexpr,  # page, slot, channel, and chunk of K_CHUNK channels
-    V_STRIDES: tl.constexpr,  # page, slot, channel
+    K_STRIDES: tl.constexpr,  # TileStrides
+    V_STRIDES: tl.constexpr,
     K_CHUNK: tl.constexpr,
-    V_WIDTH: tl.constexpr,  # 2 reads fp8 in pairs: the hardware transposes only 16-bit elements
+    V_WIDTH: tl.constexpr,  # 2 loads fp8 in pairs, since ldmatrix transposes only 16-bit elements
     SEVERAL_TOKENS: tl.constexpr,
     FP8: tl.constexpr,
     HAS_FP8_CAST: tl.constexpr,
-    SIZES: tl.constexpr,  # plan.Sizes
-    EARLY: tl.constexpr,
+    SIZES: tl.constexpr,  # Sizes
+    PDL: tl.constexpr,
 ) -> None:
-    worker, kv_head = tl.program_id(1), (tl.program_id(0) % SIZES.kv_heads).to(tl.int64)
-    rows = tl.arange(0, SIZES.rows)
+    cta, kv_head = tl.program_id(1), (tl.program_id(0) % SIZES.kv_heads).to(tl.int64)
+    rows = tl.arange(0, SIZES.block_m)
     token, heads, is_query = queries_at(rows, tokens, SIZES)
-    dims = tl.arange(0, SIZES.dim).to(tl.int64)[None, :]
-    v_dims = tl.arange(0, SIZES.dim // V_WIDTH).to(tl.int64)[None, :]
+    dims = tl.arange(0, SIZES.block_d).to(tl.int64)[None, :]
+    v_dims = tl.arange(0, SIZES.block_d // V_WIDTH).to(tl.int64)[None, :]
     has_dim, has_v_dim = dims < SIZES.head_dim, v_dims < SIZES.head_dim // V_WIDTH
-    q_ptr += token.to(tl.int64)[:, None] * q_strides[1] + heads[:, None] * q_strides[2] + dims * q_strides[3]
-    k_ptr += kv_head * stride_k_head + dims % K_CHUNK * K_STRIDES[2] + dims // K_CHUNK * K_STRIDES[3]
+    q_ptr += (
+        token.to(tl.int64)[:, None] * q_strides.token + heads[:, None] * q_strides.head + dims * q_strides.dim
+    )
+    k_ptr += kv_head * stride_k_head + dims % K_CHUNK * K_STRIDES.dim + dims // K_CHUNK * K_STRIDES.chunk
     v_ptr += kv_head * stride_v_head
     if V_WIDTH == 2:
         v_ptr = v_ptr.to(tl.pointer_type(tl.uint16))
-    v_ptr += v_dims * V_STRIDES[2]
+    v_ptr += v_dims * V_STRIDES.dim
 
-    wait_for_previous(EARLY)
+    pdl_wait(PDL)
     if k_scale_ptr is not None:
         scale *= load_scale(k_scale_ptr)
     if v_scale_ptr is not None:
         v_scale *= load_scale(v_scale_ptr)
     if slopes_ptr is not None:
         slopes = tl.load(slopes_ptr + heads * stride_slopes).to(tl.float32)[:, None] * LOG2_E
-    results = out_ptr, out_strides, lse_ptr, sinks_ptr, stride_sinks, v_scale, batch, tokens
+    output = Output(out_ptr, out_strides, lse_ptr, sinks_ptr, stride_sinks, v_scale, batch, tokens)
 
-    reach = None if window_left is None else window_left + tokens
-    first_sequence = tl.program_id(2).to(tl.int64) * SIZES.batch
-    sequences = first_sequence + tl.arange(0, SIZES.batch)
+    window = None if window_left is None else window_left + tokens
+    first_sequence = tl.program_id(2).to(tl.int64) * SIZES.block_batch
+    sequences = first_sequence + tl.arange(0, SIZES.block_batch)
     lengths = tl.load(lens_ptr + sequences * stride_lens, mask=sequences < batch)
     if workspace_ptr is not None:
-        open_counter(workspace_ptr, worker)
-    line = tl.where(sequences < batch, visible_keys(lengths, capacity, reach, SIZES.keys)[3], 0)
-    total = tl.sum(line)
-    workers = busy_workers(total)
-    begin, end = share_start(worker, workers, total), share_start(worker + 1, workers, total)
-    sequence, start = sequence_at(begin, line)
+        open_counter(workspace_ptr, cta)
+    tile_counts = tl.where(sequences < batch, visible_keys(lengths, capacity, window, SIZES.block_n).tiles, 0)
+    schedule = stream_k(tile_counts)
+    # In the schedule's numbering, the CTA's tiles are [begin, end), and the sequence's first is `start`.
+    begin, end = first_tile_of(cta, schedule), first_tile_of(cta + 1, schedule)
+    sequence, start = sequence_of(begin, tile_counts)
     sequence += first_sequence
 
     counter_in_use = False
-    turn = tl.full([], _TOGETHER, tl.int32)  # or the one token whose turn it is
+    retry = tl.full([], _ALL_TOKENS, tl.int32)  # or the one token that is being retried
     while start < end:
         length = tl.load(lens_ptr + sequence * stride_lens)
-        length, first_key, end_key, tiles = visible_keys(length, capacity, reach, SIZES.keys)
-        first_tile = first_key // SIZES.keys + max(begin - start, 0)
-        end_tile = first_key // SIZES.keys + min(end - start, tiles)
-        if SEVERAL_TOKENS and turn != _TOGETHER:
-            end_key = min(end_key, length - tokens + turn + 1)
+        length, first_key, end_key, tiles = visible_keys(length, capacity, window, SIZES.block_n)
+        first_tile = first_key // SIZES.block_n + max(begin - start, 0)
+        end_tile = first_key // SIZES.block_n + min(end - start, tiles)
+        if SEVERAL_TOKENS and retry != _ALL_TOKENS:
+            end_key = min(end_key, length - tokens + retry + 1)
             if window_left is not None:
-                first_key = max(first_key, length - tokens + turn - window_left)
+                first_key = max(first_key, length - tokens + retry - window_left)
         position = (length - tokens + token)[:, None]
-        table = table_ptr + sequence * stride_table_batch, stride_table_page
-        q = tl.load(q_ptr + sequence * q_strides[0], mask=is_query[:, None] & has_dim, other=0.0)
+        table = BlockTable(table_ptr + sequence * stride_table_batch, stride_table_page, pages)
+        q = tl.load(q_ptr + sequence * q_strides.batch, mask=is_query[:, None] & has_dim, other=0.0)
         row_scale = scale
-        if FP8 is not None and q.dtype == tl.bfloat16:  # fp8 becomes fp16 in one instruction, but not bf16
+        if FP8 is not None and q.dtype == tl.bfloat16:  # one instruction converts fp8 to fp16, none to bf16
             q, unit = _as_fp16(q)
             row_scale = scale * unit
 
-        row_max = tl.full([SIZES.rows], float("-inf"), tl.float32)
-        sums = tl.full([SIZES.rows, SIZES.keys], 0.0, tl.float32)  # summed once: that takes all warps
-        acc = tl.full([SIZES.rows, SIZES.dim // V_WIDTH], 0.0, tl.float32)
+        row_max = tl.full([SIZES.block_m], float("-inf"), tl.float32)
+        # Reduced over the keys only after the loop, since that reduction crosses warps.
+        sums = tl.full([SIZES.block_m, SIZES.block_n], 0.0, tl.float32)
+        acc = tl.full([SIZES.block_m, SIZES.block_d // V_WIDTH], 0.0, tl.float32)
         odd_acc = acc
+        window_start = None if window_left is None else first_key
         for tile in range(first_tile, end_tile):
-            keys = tile * SIZES.keys + tl.arange(0, SIZES.keys)
-            page = find_pages(table, tile * SIZES.keys, end_key, SIZES)
-            stored = (page >= 0) & (page < pages) & (keys < end_key)
-            if window_left is not None:
-                stored &= keys >= first_key
-            page = page.to(tl.int64)[:, None]
-            slot = (keys.to(tl.uint32) % SIZES.page_size).to(tl.int64)[:, None]
-            k = tl.load(k_ptr + (page * K_STRIDES[0] + slot * K_STRIDES[1]), stored[:, None] & has_dim, 0)
-            v = tl.load(v_ptr + (page * V_STRIDES[0] + slot * V_STRIDES[1]), stored[:, None] & has_v_dim, 0)
+            keys = tile * SIZES.block_n + tl.arange(0, SIZES.block_n)
+            slots = locate_tile(
+                table, tile, window_start, end_key, SIZES.block_n, SIZES.page_size, SIZES.page_run
+            )
+            k = gather_tile(k_ptr, K_STRIDES, slots, has_dim)
+            v = gather_tile(v_ptr, V_STRIDES, slots, has_v_dim)
 
-            scores = dot(q, tl.trans(widen(k, q.dtype, FP8, HAS_FP8_CAST)), None)
+            scores = dot(q, tl.trans(upcast(k, q.dtype, FP8, HAS_FP8_CAST)), None)
             if softcap is None:
                 scores *= row_scale * LOG2_E
             else:
                 scores = tanh(scores * (row_scale / softcap)) * (softcap * LOG2_E)
             if slopes_ptr is not None:
                 scores -= slopes * (position - keys[None, :])
-            visible = stored[None, :]
+            visible = slots.is_valid[None, :]
             if SEVERAL_TOKENS:
                 visible &= keys[None, :] <= position
                 if window_left is not None:
@@ -180,22 +188,24 @@ def decode_kernel(
             weights, rescale, row_max, _ = softmax_step(scores, row_max, 0.0, BASE_2=True)
             sums = sums * rescale[:, None] + weights
             weights = weights.to(q.dtype)
-            acc = dot(weights, widen(v, q.dtype, FP8, HAS_FP8_CAST), acc * rescale[:, None])
+            acc = dot(weights, upcast(v, q.dtype, FP8, HAS_FP8_CAST), acc * rescale[:, None])
             if V_WIDTH == 2:
-                odd_acc = dot(weights, widen(v >> 8, q.dtype, FP8, HAS_FP8_CAST), odd_acc * rescale[:, None])
+                odd_acc = dot(weights, upcast(v >> 8, q.dtype, FP8, HAS_FP8_CAST), odd_acc * rescale[:, None])
 
-        state = (tl.interleave(acc, odd_acc) if V_WIDTH == 2 else acc), row_max, tl.sum(sums, 1)
+        state = SoftmaxState(tl.interleave(acc, odd_acc) if V_WIDTH == 2 else acc, row_max, tl.sum(sums, 1))
         ready_rows = rows
         if SEVERAL_TOKENS:
-            ready_rows, turn = _end_turn(turn, all_finite(state[0]), rows, tokens, SIZES)
+            ready_rows, retry = _next_retry(retry, all_finite(state.acc), rows, tokens, SIZES)
         if workspace_ptr is None or (start >= begin and start + tiles <= end):
-            write(state, ready_rows, dims, sequence, results, SIZES)
+            store_output(state, ready_rows, dims, sequence, output, SIZES)
         else:
-            sharers = worker_at(start, workers, total), worker_at(start + tiles - 1, workers, total)
-            leave(workspace_ptr, sharers[0], worker - sharers[0], state, ready_rows, dims, SIZES)
-            if turn == _TOGETHER:
-                counter_in_use = hand_in(workspace_ptr, sharers, sequence, results, SIZES)
-        if turn == _TOGETHER:
+            first_cta, last_cta = cta_of(start, schedule), cta_of(start + tiles - 1, schedule)
+            store_partial(workspace_ptr, first_cta, cta - first_cta, state, ready_rows, dims, SIZES)
+            if retry == _ALL_TOKENS:
+                counter_in_use = combine_if_last(
+                    workspace_ptr, first_cta, last_cta, sequence, output, store_output, SIZES
+                )
+        if retry == _ALL_TOKENS:
             sequence, start = sequence + 1, start + tiles
     if workspace_ptr is not None and not counter_in_use:
-        close_counter(workspace_ptr, worker)
+        close_counter(workspace_ptr, cta)

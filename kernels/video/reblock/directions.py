@@ -1,8 +1,8 @@
 """The directions of a node's cuts, from its 32 landmarks.
 
-A program owns one node of one head. Every direction is a mixture of the landmarks, so after one product for
-their cosines it works on 32 × 32 numbers, and never on D. It stores each direction times M: a token's score
-is then its plain product with that, over its norm.
+A CTA owns one node of one head. Every direction is a linear combination of the landmarks. So after one MMA
+for their Gram matrix, it works on 32 × 32 numbers, whatever D is. It stores each direction times M: a token's
+score is then its dot product with that, over its norm.
 """
 
 import torch
@@ -11,9 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.runtime.device import COMPILER_OPTIONS
-from kcli.kernels.video.layout import BLOCK, own_head, rows_at
-from kcli.kernels.video.reblock.metric import SHORTEST, Metric, pieces_at, times_pieces
+from kcli.kernels.runtime.config import configured
+from kcli.kernels.runtime.launch import compiler_options
+from kcli.kernels.video.layout import BLOCK, Strides, cta_head, rows_at
+from kcli.kernels.video.reblock.config import DirectionsConfig
+from kcli.kernels.video.reblock.metric import MIN_NORM, Metric, dot_hi_lo, hi_lo_at
 from kcli.kernels.video.reblock.tree import CUT_SLOTS, Round, load_span
 
 LANDMARKS = tl.constexpr(32)
@@ -26,80 +28,80 @@ def _times(matrix: tl.tensor, vector: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _unit_sum(cosines: tl.tensor, lengths: tl.tensor) -> tl.tensor:
-    """The mixture of unit landmarks that is their sum at these lengths, normalised."""
-    return lengths / tl.maximum(tl.sqrt(tl.abs(tl.sum(_times(cosines, lengths) * lengths))), SHORTEST)
+    """The coefficients of Σ lengths · unit landmarks, scaled to unit length."""
+    return lengths / tl.maximum(tl.sqrt(tl.abs(tl.sum(_times(cosines, lengths) * lengths))), MIN_NORM)
 
 
 @triton.jit
 def _solve_cut(cosines: tl.tensor, norms: tl.tensor, weights: tl.tensor) -> tl.tuple:
-    """The direction, as a mixture of unit landmarks, and the weights that go left."""
+    """Two steps of balanced 2-means. Returns the direction's coefficients, and the weights that go left."""
     index = tl.arange(0, LANDMARKS)
     row, column = index[:, None], index[None, :]
     left_tokens = (tl.sum(weights) // BLOCK + 1) // 2 * BLOCK
     pairs = tl.where((row < column) & (weights[:, None] > 0) & (weights[None, :] > 0), cosines, 2.0)
     pair = tl.min(tl.where(pairs == tl.min(pairs), row * LANDMARKS + column, LANDMARKS * LANDMARKS))
-    mixture = (index == pair % LANDMARKS).to(tl.float32) - (index == pair // LANDMARKS).to(tl.float32)
+    coefficients = (index == pair % LANDMARKS).to(tl.float32) - (index == pair // LANDMARKS).to(tl.float32)
     left = weights
     for _ in range(2):
-        along = _times(cosines, mixture)
+        along = _times(cosines, coefficients)
         ahead = (along[None, :] < along[:, None]) | ((along[None, :] == along[:, None]) & (column < row))
         room = left_tokens - tl.sum(tl.where(ahead, weights[None, :], 0), 1)
         left = tl.minimum(tl.maximum(room, 0), weights)
-        mixture = _unit_sum(cosines, (weights - left) * norms) - _unit_sum(cosines, left * norms)
-    return mixture, left
+        coefficients = _unit_sum(cosines, (weights - left) * norms) - _unit_sum(cosines, left * norms)
+    return coefficients, left
 
 
-@triton.jit(do_not_specialize=["heads", "heads_in_all", "cells", "first_row", "cuts"])
+@triton.jit(do_not_specialize=["heads", "batch_heads", "video_len", "first_row", "cuts"])
 def directions_kernel(
     x_ptr: tl.tensor,
-    pieces_ptr: tl.tensor,
+    hi_lo_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     order_ptr: tl.tensor,
     table_ptr: tl.tensor,
     directions_ptr: tl.tensor,
-    strides: tl.tuple,
+    strides: Strides,
     heads: tl.tensor,
-    heads_in_all: tl.tensor,
-    cells: tl.tensor,
+    batch_heads: tl.tensor,
+    video_len: tl.tensor,
     first_row: tl.tensor,
     cuts: tl.tensor,
     HEAD_DIM: tl.constexpr,
-    CHUNK: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    head, node = own_head(heads_in_all)
+    head, node = cta_head(batch_heads)
     first, blocks, last_cut = load_span(table_ptr, first_row + node)
     index, weight = tl.arange(0, LANDMARKS), blocks * (BLOCK // LANDMARKS)
-    ids = tl.load(order_ptr + head * cells + first * BLOCK + index * weight + weight // 2)
+    ids = tl.load(order_ptr + head * video_len + first * BLOCK + index * weight + weight // 2)
     if tl.load(scale_ptr + head) == 0:
-        images = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM)).to(tl.float32)
+        transformed = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM)).to(tl.float32)
     else:
-        images = tl.zeros([LANDMARKS, HEAD_DIM], tl.float32)
-        for dim in range(0, HEAD_DIM, CHUNK):  # in chunks, so that many programs fit on a processor
+        transformed = tl.zeros([LANDMARKS, HEAD_DIM], tl.float32)
+        for dim in range(0, HEAD_DIM, BLOCK_DIM):
             chunk = tl.load(
-                rows_at(x_ptr + tl.cast(dim, tl.int64) * strides[3], strides, heads, head, ids, CHUNK)
+                rows_at(x_ptr + tl.cast(dim, tl.int64) * strides.dim, strides, heads, head, ids, BLOCK_DIM)
             )
-            high_ptr, low_ptr = pieces_at(pieces_ptr, head, dim + tl.arange(0, CHUNK), HEAD_DIM)
-            images = times_pieces(chunk, tl.load(high_ptr), tl.load(low_ptr), images)
+            high_ptr, low_ptr = hi_lo_at(hi_lo_ptr, head, dim + tl.arange(0, BLOCK_DIM), HEAD_DIM)
+            transformed = dot_hi_lo(chunk, tl.load(high_ptr), tl.load(low_ptr), transformed)
 
     landmarks = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM)).to(tl.float32)
-    products = dot(images, tl.trans(landmarks), tl.zeros([LANDMARKS, LANDMARKS], tl.float32))
+    products = dot(transformed, tl.trans(landmarks), tl.zeros([LANDMARKS, LANDMARKS], tl.float32))
     products = (products + tl.trans(products)) * 0.5  # rounding must not break a tie between equal pairs
     squares = tl.sum(tl.where(index[:, None] == index[None, :], products, 0.0), 1)
-    norms = tl.maximum(tl.sqrt(tl.abs(squares)), SHORTEST)
+    norms = tl.maximum(tl.sqrt(tl.abs(squares)), MIN_NORM)
     cosines = products / (norms[:, None] * norms[None, :])
 
     slot = 1 + tl.arange(0, CUT_SLOTS)[:, None]
     inherited = tl.zeros([CUT_SLOTS, LANDMARKS], tl.int32) + weight
-    mixtures = tl.zeros([CUT_SLOTS, LANDMARKS], tl.float32)
+    all_coefficients = tl.zeros([CUT_SLOTS, LANDMARKS], tl.float32)
     for cut in range(1, last_cut + 1):
         weights = tl.sum(tl.where(slot == cut, inherited, 0), 0)
-        mixture, left = _solve_cut(cosines, norms, weights)
-        mixtures = tl.where(slot == cut, (mixture / norms)[None, :], mixtures)
+        coefficients, left = _solve_cut(cosines, norms, weights)
+        all_coefficients = tl.where(slot == cut, (coefficients / norms)[None, :], all_coefficients)
         inherited = tl.where(slot == 2 * cut, left[None, :], inherited)
         inherited = tl.where(slot == 2 * cut + 1, (weights - left)[None, :], inherited)
 
-    directions = dot(mixtures, images, tl.zeros([CUT_SLOTS, HEAD_DIM], tl.float32))
-    # Only a direction's sense matters, and at this size fp16 holds it.
+    directions = dot(all_coefficients, transformed, tl.zeros([CUT_SLOTS, HEAD_DIM], tl.float32))
+    # A direction's length does not matter. Scaled to a max of 1, it is within fp16's range.
     directions /= tl.maximum(tl.max(tl.abs(directions), 1), 1e-30)[:, None]
     dims = tl.arange(0, HEAD_DIM)
     directions_ptr += (tl.program_id(0).to(tl.int64) * cuts + slot - 1) * HEAD_DIM + dims[None, :]
@@ -108,11 +110,24 @@ def directions_kernel(
 
 def find_directions(x: Tensor, metric: Metric, order: Tensor, table: Tensor, round_: Round) -> Tensor:
     """fp32 [nodes, batch · heads, cuts, D]."""
-    batch, heads, cells = order.shape
+    batch, heads, video_len = order.shape
     cuts, head_dim = (1 << len(round_.levels)) - 1, x.shape[3]
     directions = x.new_empty((round_.nodes.rows, batch * heads, cuts, head_dim), dtype=torch.float32)
+    config = configured(DirectionsConfig())
     directions_kernel[(round_.nodes.rows * batch * heads,)](
-        x, *metric, order, table, directions, x.stride(), heads, batch * heads, cells, round_.nodes.first_row,
-        cuts, HEAD_DIM=head_dim, CHUNK=32, num_warps=2, num_stages=2, **COMPILER_OPTIONS,
-    )  # fmt: skip
+        x,
+        *metric,
+        order,
+        table,
+        directions,
+        strides=Strides(*x.stride()),
+        heads=heads,
+        batch_heads=batch * heads,
+        video_len=video_len,
+        first_row=round_.nodes.first_row,
+        cuts=cuts,
+        HEAD_DIM=head_dim,
+        BLOCK_DIM=config.block_dim,
+        **compiler_options(config),
+    )
     return directions

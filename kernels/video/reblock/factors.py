@@ -23,12 +23,8 @@ def landmark_direction_factors(
 ) -> tuple[Tensor, Tensor]:
     """L_Q, which transforms the keys, and L_K, which transforms the queries: fp32 [heads, D, D].
 
-    Args:
-        query, key: [heads, tokens, D], with any strides.
-        indices: the sampled tokens, such as `hilbert_midpoint_sample_indices` gives.
-        moment: "raw", or "unit" to normalise the sampled rows first.
-        ridge: added to the second moment's diagonal, as a share of its mean.
-        m2_side: whose features are transformed: "both", "key", "query" or "none". A factor not needed is I.
+    query and key are [heads, tokens, D], and `indices` names the sampled tokens. A factor that `m2_side`
+    leaves out is I. docs/kernels.md describes the arguments.
     """
     _check(query, key, indices, moment, ridge)
     check_choice("m2_side", m2_side, M2_SIDES)
@@ -69,7 +65,7 @@ def _identity(rows: Tensor) -> Tensor:
 def _factor(rows: Tensor, indices: Tensor, moment: str, ridge: float) -> Tensor:
     sample = indices.to(rows.device).contiguous()
     metric = sampled_metric(rows.transpose(0, 1)[None], sample, moment, ridge, torch.float32)
-    factor, failed = torch.linalg.cholesky_ex(metric.pieces[:, 0])
+    factor, failed = torch.linalg.cholesky_ex(metric.hi_lo[:, 0])
     scale = metric.scale[:, None, None]
     factor = factor.masked_fill(failed[:, None, None] != 0, torch.nan) * scale.sqrt()
     factor = torch.where(scale == 0, _identity(rows), factor).contiguous()

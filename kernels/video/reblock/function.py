@@ -1,6 +1,6 @@
-"""The build: a metric, every token's norm in it, and then a few rounds of directions, scores and cuts.
+"""`reblock`: a metric, every token's norm in it, and then a few rounds of directions, scores and cuts.
 
-Only ids move, all heads and nodes share each launch, and the host knows every launch from the shapes.
+Only ids move. All heads and nodes share each launch, and the shapes alone determine the launches.
 """
 
 import math
@@ -42,24 +42,19 @@ def reblock(
 ) -> BlockLayout:
     """Order each head's video tokens so that every block of 64 is alike in what attention sees.
 
-    Args:
-        q, k: [batch, tokens, heads, D], with D 64 or 128 and any strides.
-        grid: (T, H, W). The first N = T·H·W tokens are the video, and any others are context.
-        layout_reuse: "independent", or one order for both sides: "q_from_k" or "k_from_q".
-        m2_side: who is compared in the other side's second moment: "both", "key", "query" or "none".
-        moment: "raw", or "unit" to normalise the rows that it is made of.
-        ridge: added to its diagonal, as a share of its mean.
+    q and k are [batch, tokens, heads, D], whose first T·H·W tokens are the video of `grid` (T, H, W).
+    docs/kernels.md describes the arguments.
     """
     check_alike(q=q, k=k)
     sides = check_grid(grid)
-    cells = math.prod(sides)
-    if cells > q.shape[1]:
+    video_len = math.prod(sides)
+    if video_len > q.shape[1]:
         raise ValueError(
-            f"grid {sides} has {cells} tokens, but q has only {q.shape[1]}: "
+            f"grid {sides} has {video_len} tokens, but q has only {q.shape[1]}: "
             f"its shape {list(q.shape)} is read as [batch, tokens, heads, head_dim]"
         )
-    if cells < BLOCK_TOKENS:
-        raise ValueError(f"grid {sides} has {cells} tokens, but must have at least {BLOCK_TOKENS}")
+    if video_len < BLOCK_TOKENS:
+        raise ValueError(f"grid {sides} has {video_len} tokens, but must have at least {BLOCK_TOKENS}")
     check_choice("layout_reuse", layout_reuse, tuple(SIDES_BUILT))
     check_choice("m2_side", m2_side, M2_SIDES)
     check_moment(moment, ridge)
@@ -67,7 +62,7 @@ def reblock(
     with launch_guard("q", q):
         orders = [
             order_tokens(
-                k if side == "key" else q, cells, side_metric(q, k, sides, side, m2_side, moment, ridge)
+                k if side == "key" else q, video_len, side_metric(q, k, sides, side, m2_side, moment, ridge)
             )
             for side in SIDES_BUILT[layout_reuse]
         ]
@@ -83,12 +78,12 @@ def side_metric(
     return sampled_metric(q if side == "key" else k, sample, moment, ridge, q.dtype)
 
 
-def order_tokens(x: Tensor, cells: int, metric: Metric) -> tuple[Tensor, Tensor]:
+def order_tokens(x: Tensor, video_len: int, metric: Metric) -> tuple[Tensor, Tensor]:
     """One side's permutation and its inverse."""
-    tree = plan_tree(cells // BLOCK_TOKENS)
+    tree = plan_tree(video_len // BLOCK_TOKENS)
     table = upload(tree.table, x.device)
-    norms = feature_norms(x, cells, metric)
-    order, sources = first_order(norms), ascending(norms, cells // BLOCK_TOKENS * BLOCK_TOKENS)
+    norms = feature_norms(x, video_len, metric)
+    order, sources = first_order(norms), ascending(norms, video_len // BLOCK_TOKENS * BLOCK_TOKENS)
     for round_ in tree.rounds:
         directions = find_directions(x, metric, order, table, round_)
         scores = score_tokens(x, norms, order, table, round_.nodes, directions)

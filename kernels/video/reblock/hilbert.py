@@ -30,7 +30,7 @@ def check_grid(grid: Iterable[int]) -> tuple[int, ...]:
 def hilbert_midpoint_sample_indices(
     grid: Iterable[int], count: int, device: torch.device | str | None = None
 ) -> Tensor:
-    """int64 [count]: the ids in the middle of `count` equal stretches of the curve through grid (T, H, W)."""
+    """int64 [count]: the ids in the middle of `count` equal segments of the curve through grid (T, H, W)."""
     return torch.tensor(_sample(check_grid(grid), check_count("count", count)), device=device)
 
 

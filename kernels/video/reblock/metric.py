@@ -1,8 +1,8 @@
 """The metric in which tokens are compared: the second moment M of the other side's sampled rows.
 
-The method's features are X = K·L, where L·Lᵀ = M. But it only ever takes their products with each other, x·x′
-= k·M·k′, so the build needs neither X nor a factorisation. M is kept as two matrices in the tokens' dtype,
-whose sum has twice its precision: tokens then meet it on the tensor cores as they are.
+The method's features are X = K·L, where L·Lᵀ = M. But it needs only their dot products, x·x′ = k·M·k′, so
+neither X nor the Cholesky factor is computed. M is stored as a high and a low part in the tokens' dtype.
+Their sum has twice the precision, and both multiply the tokens on the tensor cores without a conversion.
 """
 
 from typing import NamedTuple
@@ -14,16 +14,17 @@ from torch import Tensor
 
 from kcli.kernels.common.numerics import power_of_2_below
 from kcli.kernels.runtime.arguments import check_choice, check_number
-from kcli.kernels.runtime.device import COMPILER_OPTIONS, ceil_div
-from kcli.kernels.video.layout import own_head, rows_at
+from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.launch import compiler_options
+from kcli.kernels.video.layout import Strides, cta_head, rows_at
+from kcli.kernels.video.reblock.config import moment_config, norms_config
 
-SHORTEST = tl.constexpr(1e-12)
-_SHARE = tl.constexpr(2048)  # tokens whose norms one program takes, so that it loads M once for many
+MIN_NORM = tl.constexpr(1e-12)
 M2_SIDES = ("both", "key", "query", "none")
 
 
 class Metric(NamedTuple):
-    pieces: Tensor
+    hi_lo: Tensor
     """[batch · heads, 2, D, D]. Their sum is M / scale, which fp16 can hold."""
     scale: Tensor
     """fp32 [batch · heads]: about M's mean eigenvalue. 0 stands for M = I, which is skipped."""
@@ -36,22 +37,22 @@ def check_moment(moment: str, ridge: float) -> None:
 
 
 @triton.jit
-def in_two(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+def split_hi_lo(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     high = x.to(dtype)
     return high, (x - high.to(tl.float32)).to(dtype)
 
 
 @triton.jit
-def times_pieces(rows: tl.tensor, high: tl.tensor, low: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+def dot_hi_lo(rows: tl.tensor, high: tl.tensor, low: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
     if rows.dtype != tl.float32:
         acc = tl.dot(rows, low, acc)
-    return tl.dot(rows, high, acc, input_precision="ieee")  # three TF32 products would outgrow shared memory
+    return tl.dot(rows, high, acc, input_precision="ieee")  # tf32x3 would exceed shared memory
 
 
 @triton.jit
-def pieces_at(pieces_ptr: tl.tensor, head: tl.tensor, rows: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tuple:
+def hi_lo_at(hi_lo_ptr: tl.tensor, head: tl.tensor, rows: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tuple:
     dims = tl.arange(0, HEAD_DIM)
-    high_ptr = pieces_ptr + head * (2 * HEAD_DIM * HEAD_DIM) + rows[:, None] * HEAD_DIM + dims[None, :]
+    high_ptr = hi_lo_ptr + head * (2 * HEAD_DIM * HEAD_DIM) + rows[:, None] * HEAD_DIM + dims[None, :]
     return high_ptr, high_ptr + HEAD_DIM * HEAD_DIM
 
 
@@ -59,9 +60,9 @@ def pieces_at(pieces_ptr: tl.tensor, head: tl.tensor, rows: tl.tensor, HEAD_DIM:
 def moment_kernel(
     x_ptr: tl.tensor,
     sample_ptr: tl.tensor,
-    pieces_ptr: tl.tensor,
+    hi_lo_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    strides: tl.tuple,
+    strides: Strides,
     heads: tl.tensor,
     tokens: tl.tensor,
     samples: tl.tensor,
@@ -73,30 +74,30 @@ def moment_kernel(
     head = tl.program_id(0).to(tl.int64)
     moment = tl.zeros([HEAD_DIM, HEAD_DIM], tl.float32)
     for first in range(0, samples, TILE):
-        places = first + tl.arange(0, TILE)
-        ids = tl.load(sample_ptr + places, places < samples, 0)
+        positions = first + tl.arange(0, TILE)
+        ids = tl.load(sample_ptr + positions, positions < samples, 0)
         ids = tl.where(ids < 0, ids + tokens, ids)
-        # An index outside the tensor must show, and the host cannot check it without waiting for the GPU.
-        readable = (places < samples) & (ids >= 0) & (ids < tokens)
+        # The host cannot check the indices without a synchronisation, so one out of range gives NaN.
+        readable = (positions < samples) & (ids >= 0) & (ids < tokens)
         rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM), readable[:, None], 0.0)
-        rows = tl.where((readable | (places >= samples))[:, None], rows, float("nan"))
+        rows = tl.where((readable | (positions >= samples))[:, None], rows, float("nan"))
         if UNIT:
             rows = rows.to(tl.float32)
-            rows /= tl.maximum(tl.sqrt(tl.sum(rows * rows, 1)), SHORTEST)[:, None]
+            rows /= tl.maximum(tl.sqrt(tl.sum(rows * rows, 1)), MIN_NORM)[:, None]
         moment = tl.dot(tl.trans(rows), rows, moment, input_precision="ieee")
 
     diagonal = tl.arange(0, HEAD_DIM)[:, None] == tl.arange(0, HEAD_DIM)[None, :]
     mean_diagonal = tl.sum(tl.where(diagonal, moment, 0.0)) / HEAD_DIM
     divisor = tl.where(mean_diagonal == 0, 1.0, mean_diagonal)
-    if pieces_ptr.dtype.element_ty == tl.float32:  # divide exactly: a factorisation magnifies each rounding
+    if hi_lo_ptr.dtype.element_ty == tl.float32:  # divide exactly: a factorisation magnifies each rounding
         unit = power_of_2_below(divisor)
         moment = (moment + tl.where(diagonal, ridge * divisor, 0.0)) / unit
         scale = tl.where(mean_diagonal == 0, 0.0, unit / samples)
     else:
         moment = (moment / divisor + tl.where(diagonal, ridge, 0.0)) / (1 + ridge)
         scale = mean_diagonal / samples * (1 + ridge)
-    high, low = in_two(moment, pieces_ptr.dtype.element_ty)
-    high_ptr, low_ptr = pieces_at(pieces_ptr, head, tl.arange(0, HEAD_DIM), HEAD_DIM)
+    high, low = split_hi_lo(moment, hi_lo_ptr.dtype.element_ty)
+    high_ptr, low_ptr = hi_lo_at(hi_lo_ptr, head, tl.arange(0, HEAD_DIM), HEAD_DIM)
     tl.store(high_ptr, high)
     tl.store(low_ptr, low)
     tl.store(scale_ptr + head, scale)
@@ -104,40 +105,51 @@ def moment_kernel(
 
 def identity_metric(x: Tensor) -> Metric:
     batch, _, heads, head_dim = x.shape
-    pieces = x.new_empty((batch * heads, 2, head_dim, head_dim))
-    return Metric(pieces, x.new_zeros(batch * heads, dtype=torch.float32))
+    hi_lo = x.new_empty((batch * heads, 2, head_dim, head_dim))
+    return Metric(hi_lo, x.new_zeros(batch * heads, dtype=torch.float32))
 
 
 def sampled_metric(x: Tensor, sample: Tensor, moment: str, ridge: float, dtype: torch.dtype) -> Metric:
-    """Of the rows `sample` of x [batch, tokens, heads, D], with pieces in `dtype`."""
+    """Of the rows `sample` of x [batch, tokens, heads, D], with M's parts in `dtype`."""
     batch, tokens, heads, head_dim = x.shape
-    pieces = x.new_empty((batch * heads, 2, head_dim, head_dim), dtype=dtype)
+    hi_lo = x.new_empty((batch * heads, 2, head_dim, head_dim), dtype=dtype)
     scale = x.new_empty(batch * heads, dtype=torch.float32)
-    on_tensor_cores = moment == "raw" and x.dtype != torch.float32
+    config = moment_config(on_tensor_cores=moment == "raw" and x.dtype != torch.float32)
     moment_kernel[(batch * heads,)](
-        x, sample, pieces, scale, x.stride(), heads, tokens, len(sample), float(ridge),
-        UNIT=moment == "unit", HEAD_DIM=head_dim, TILE=128 if on_tensor_cores else 16, num_warps=8,
-        num_stages=1, **COMPILER_OPTIONS,
-    )  # fmt: skip
-    return Metric(pieces, scale)
+        x,
+        sample,
+        hi_lo,
+        scale,
+        strides=Strides(*x.stride()),
+        heads=heads,
+        tokens=tokens,
+        samples=len(sample),
+        ridge=float(ridge),
+        UNIT=moment == "unit",
+        HEAD_DIM=head_dim,
+        TILE=config.tile,
+        **compiler_options(config),
+    )
+    return Metric(hi_lo, scale)
 
 
-@triton.jit(do_not_specialize=["heads", "heads_in_all", "cells"])
+@triton.jit(do_not_specialize=["heads", "batch_heads", "video_len"])
 def norms_kernel(
     x_ptr: tl.tensor,
-    pieces_ptr: tl.tensor,
+    hi_lo_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     norms_ptr: tl.tensor,
-    strides: tl.tuple,
+    strides: Strides,
     heads: tl.tensor,
-    heads_in_all: tl.tensor,
-    cells: tl.tensor,
+    batch_heads: tl.tensor,
+    video_len: tl.tensor,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
-    head, share = own_head(heads_in_all)
-    start, end = share * _SHARE, tl.minimum((share + 1) * _SHARE, cells)
-    norms_ptr += head * cells
+    head, chunk = cta_head(batch_heads)
+    start, end = chunk * CHUNK, tl.minimum((chunk + 1) * CHUNK, video_len)
+    norms_ptr += head * video_len
     scale = tl.load(scale_ptr + head)
     if scale == 0:
         for first in range(start, end, TILE):
@@ -145,22 +157,31 @@ def norms_kernel(
             rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM), (ids < end)[:, None], 0.0)
             tl.store(norms_ptr + ids, tl.sqrt(tl.sum(rows.to(tl.float32) * rows, 1)), ids < end)
     else:
-        high_ptr, low_ptr = pieces_at(pieces_ptr, head, tl.arange(0, HEAD_DIM), HEAD_DIM)
+        high_ptr, low_ptr = hi_lo_at(hi_lo_ptr, head, tl.arange(0, HEAD_DIM), HEAD_DIM)
         high, low = tl.load(high_ptr), tl.load(low_ptr)
         for first in range(start, end, TILE):
             ids = first + tl.arange(0, TILE)
             rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM), (ids < end)[:, None], 0.0)
-            squares = tl.sum(times_pieces(rows, high, low) * rows, 1)
+            squares = tl.sum(dot_hi_lo(rows, high, low) * rows, 1)
             tl.store(norms_ptr + ids, tl.sqrt(tl.abs(squares)) * tl.sqrt(scale), ids < end)
 
 
-def feature_norms(x: Tensor, cells: int, metric: Metric) -> Tensor:
-    """fp32 [batch, heads, cells]: the lengths of the first `cells` tokens' features."""
+def feature_norms(x: Tensor, video_len: int, metric: Metric) -> Tensor:
+    """fp32 [batch, heads, video_len]: the lengths of the first `video_len` tokens' features."""
     batch, _, heads, head_dim = x.shape
-    norms = x.new_empty((batch, heads, cells), dtype=torch.float32)
-    tile, warps, stages = (16, 8, 1) if x.dtype == torch.float32 else (64, 4, 3)
-    norms_kernel[(batch * heads * ceil_div(cells, _SHARE.value),)](
-        x, *metric, norms, x.stride(), heads, batch * heads, cells, HEAD_DIM=head_dim, TILE=tile,
-        num_warps=warps, num_stages=stages, **COMPILER_OPTIONS,
-    )  # fmt: skip
+    norms = x.new_empty((batch, heads, video_len), dtype=torch.float32)
+    config = norms_config(x.itemsize)
+    norms_kernel[(batch * heads * ceil_div(video_len, config.chunk),)](
+        x,
+        *metric,
+        norms,
+        strides=Strides(*x.stride()),
+        heads=heads,
+        batch_heads=batch * heads,
+        video_len=video_len,
+        HEAD_DIM=head_dim,
+        TILE=config.tile,
+        CHUNK=config.chunk,
+        **compiler_options(config),
+    )
     return norms

@@ -1,6 +1,6 @@
 """Scoring tokens for all of their node's cuts at once, so that a round of four levels reads them once.
 
-A program gathers one block, and multiplies them by the node's directions.
+A CTA gathers one block of tokens, and multiplies it by the node's directions.
 """
 
 import torch
@@ -8,14 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.top_k import as_key
-from kcli.kernels.runtime.device import COMPILER_OPTIONS
-from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, own_head, rows_at
-from kcli.kernels.video.reblock.metric import SHORTEST, in_two, times_pieces
+from kcli.kernels.common.top_k import radix_key
+from kcli.kernels.runtime.config import configured
+from kcli.kernels.runtime.launch import compiler_options
+from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, Strides, cta_head, rows_at
+from kcli.kernels.video.reblock.config import ScoreConfig
+from kcli.kernels.video.reblock.metric import MIN_NORM, dot_hi_lo, split_hi_lo
 from kcli.kernels.video.reblock.tree import CUT_SLOTS, Spans, load_span
 
 
-@triton.jit(do_not_specialize=["heads", "heads_in_all", "cells", "first_row", "most_blocks", "cuts"])
+@triton.jit(do_not_specialize=["heads", "batch_heads", "video_len", "first_row", "max_blocks", "cuts"])
 def score_kernel(
     x_ptr: tl.tensor,
     norms_ptr: tl.tensor,
@@ -23,41 +25,54 @@ def score_kernel(
     table_ptr: tl.tensor,
     directions_ptr: tl.tensor,
     scores_ptr: tl.tensor,
-    strides: tl.tuple,
+    strides: Strides,
     heads: tl.tensor,
-    heads_in_all: tl.tensor,
-    cells: tl.tensor,
+    batch_heads: tl.tensor,
+    video_len: tl.tensor,
     first_row: tl.tensor,
-    most_blocks: tl.tensor,
+    max_blocks: tl.tensor,
     cuts: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    head, program = own_head(heads_in_all)
-    node, block = program // most_blocks, program % most_blocks
+    head, index = cta_head(batch_heads)
+    node, block = index // max_blocks, index % max_blocks
     first, blocks, _ = load_span(table_ptr, first_row + node)
     if block >= blocks:
         return
-    places = (first + block) * BLOCK + tl.arange(0, BLOCK)
-    ids = tl.load(order_ptr + head * cells + places)
+    positions = (first + block) * BLOCK + tl.arange(0, BLOCK)
+    ids = tl.load(order_ptr + head * video_len + positions)
     rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM))
-    norms = tl.maximum(tl.load(norms_ptr + head * cells + ids), SHORTEST)
+    norms = tl.maximum(tl.load(norms_ptr + head * video_len + ids), MIN_NORM)
     slot = tl.arange(0, CUT_SLOTS)[None, :]
     dims = tl.arange(0, HEAD_DIM)
-    directions_ptr += ((node * heads_in_all + head) * cuts + slot) * HEAD_DIM + dims[:, None]
-    high, low = in_two(tl.load(directions_ptr, slot < cuts, 0.0), rows.dtype)
-    scores_ptr += (head * cuts + slot) * (cells // BLOCK * BLOCK) + places[:, None]
-    tl.store(scores_ptr, as_key(times_pieces(rows, high, low) / norms[:, None]), slot < cuts)
+    directions_ptr += ((node * batch_heads + head) * cuts + slot) * HEAD_DIM + dims[:, None]
+    high, low = split_hi_lo(tl.load(directions_ptr, slot < cuts, 0.0), rows.dtype)
+    scores_ptr += (head * cuts + slot) * (video_len // BLOCK * BLOCK) + positions[:, None]
+    tl.store(scores_ptr, radix_key(dot_hi_lo(rows, high, low) / norms[:, None]), slot < cuts)
 
 
 def score_tokens(
     x: Tensor, norms: Tensor, order: Tensor, table: Tensor, nodes: Spans, directions: Tensor
 ) -> Tensor:
-    """[batch, heads, cuts, 64·B] by place in the order, as keys for selection. Only the nodes are written."""
-    batch, heads, cells = order.shape
+    """[batch, heads, cuts, 64·B] by position in the order, as radix keys. Only the nodes are written."""
+    batch, heads, video_len = order.shape
     cuts, head_dim = directions.shape[2:]
-    scores = x.new_empty((batch, heads, cuts, cells // BLOCK_TOKENS * BLOCK_TOKENS), dtype=torch.int32)
-    score_kernel[(nodes.rows * nodes.most_blocks * batch * heads,)](
-        x, norms, order, table, directions, scores, x.stride(), heads, batch * heads, cells, nodes.first_row,
-        nodes.most_blocks, cuts, HEAD_DIM=head_dim, **COMPILER_OPTIONS,
-    )  # fmt: skip
+    scores = x.new_empty((batch, heads, cuts, video_len // BLOCK_TOKENS * BLOCK_TOKENS), dtype=torch.int32)
+    score_kernel[(nodes.rows * nodes.max_blocks * batch * heads,)](
+        x,
+        norms,
+        order,
+        table,
+        directions,
+        scores,
+        strides=Strides(*x.stride()),
+        heads=heads,
+        batch_heads=batch * heads,
+        video_len=video_len,
+        first_row=nodes.first_row,
+        max_blocks=nodes.max_blocks,
+        cuts=cuts,
+        HEAD_DIM=head_dim,
+        **compiler_options(configured(ScoreConfig())),
+    )
     return scores

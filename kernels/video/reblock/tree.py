@@ -1,6 +1,6 @@
 """The tree's shape, which depends on the number of blocks alone.
 
-A node makes up to four levels of cuts with one set of landmarks. A round takes all nodes of one generation.
+A node makes up to four levels of cuts with one set of landmarks. A round takes all nodes of one depth.
 A node's cuts are numbered like a heap: the first is 1, and the sides of cut i are cut by 2i and 2i + 1.
 """
 
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     first: int
     blocks: int
     cut: int
-    """Its own number for a cut, and the last one's for a node."""
+    """For a cut, its number. For a node, the number of its last cut."""
 
 
 class Spans(NamedTuple):
@@ -27,7 +27,7 @@ class Spans(NamedTuple):
 
     first_row: int
     rows: int
-    most_blocks: int
+    max_blocks: int
 
 
 class Round(NamedTuple):
@@ -72,5 +72,6 @@ def _sides(cut: Span) -> tuple[Span, Span]:
 
 
 @triton.jit
-def load_span(table_ptr: tl.tensor, row: tl.tensor) -> tl.tuple:
-    return tl.load(table_ptr + 3 * row), tl.load(table_ptr + 3 * row + 1), tl.load(table_ptr + 3 * row + 2)
+def load_span(table_ptr: tl.tensor, row: tl.tensor) -> Span:
+    table_ptr += 3 * row
+    return Span(tl.load(table_ptr), tl.load(table_ptr + 1), tl.load(table_ptr + 2))

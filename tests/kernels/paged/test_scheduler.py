@@ -1,4 +1,4 @@
-"""How the decoder deals its work out, and joins what several workers share."""
+"""How the decoder divides its tiles among CTAs, and combines the splits."""
 
 import collections
 import random
@@ -8,39 +8,40 @@ import torch
 import triton.language as tl
 
 from kcli.kernels import paged_decode
-from kcli.kernels.paged.decode import config as plan
-from kcli.kernels.paged.decode import kernel as attend
+from kcli.kernels.paged.decode import kernel
+from kcli.kernels.paged.decode.config import DecodeConfig
+from kcli.kernels.runtime.config import override
 from kcli.kernels.runtime.launch import Launch
 from tests.kernels.paged.support import assert_matches_reference, check, make
 
 
-def tiles_by_worker(monkeypatch, inputs, **options):
+def tiles_by_cta(monkeypatch, inputs, **options):
     """Only the interpreter can be watched like this."""
-    counts, find_pages = collections.Counter(), attend.find_pages
+    counts, locate_tile = collections.Counter(), kernel.locate_tile
 
     def counting(*arguments):
         counts[int(tl.program_id(1).handle.data[0])] += 1
-        return find_pages(*arguments)
+        return locate_tile(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(attend, "find_pages", counting)
+        patch.setattr(kernel, "locate_tile", counting)
         check(inputs, **options)
     return list(counts.values())
 
 
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("lengths", [[192] * 4, [672, 1, 32, 20], [5, 30, 1, 660]])
-def test_workers_get_equal_shares_of_the_real_keys(monkeypatch, lengths):
+def test_ctas_get_equal_numbers_of_real_tiles(monkeypatch, lengths):
     inputs = make(lengths, 1, 1, 128, width=200)  # tiles of 32 keys
-    assert tiles_by_worker(monkeypatch, inputs) == [3] * 8
+    assert tiles_by_cta(monkeypatch, inputs) == [3] * 8
 
 
 @pytest.mark.no_gpu
 def test_tiles_before_the_window_are_skipped(monkeypatch):
-    assert sum(tiles_by_worker(monkeypatch, make([3200], 1, 1, 128), window_left=63)) == 2
+    assert sum(tiles_by_cta(monkeypatch, make([3200], 1, 1, 128), window_left=63)) == 2
 
 
-def test_many_pieces_are_joined_in_teams_and_no_counter_stays_open(monkeypatch):
+def test_many_splits_are_combined_in_a_tree_and_no_counter_stays_open(monkeypatch):
     """An open counter would let a later call, which may get the same memory, count too early."""
     workspaces, launch = [], Launch.__call__
 
@@ -49,15 +50,14 @@ def test_many_pieces_are_joined_in_teams_and_no_counter_stays_open(monkeypatch):
         launch(self, *tensors)
 
     monkeypatch.setattr(Launch, "__call__", keeping_the_workspace)
-    monkeypatch.setattr(plan, "processor_count", lambda device: 24)
-    check(make([40, 1330, 70], 16, 1, 256))  # 48 workers, of which the long sequence takes two teams
+    with override(DecodeConfig, ctas=48):
+        check(make([40, 1330, 70], 16, 1, 256))  # the long sequence takes two nodes of the tree
     assert not workspaces[0].view(torch.int64)[:48].any()
 
 
-def test_a_batch_in_several_groups(monkeypatch):
-    monkeypatch.setattr(plan, "_SMALL_BATCH", 2)
-    monkeypatch.setattr(plan, "_LARGE_BATCH", 4)
-    check(make([3, 0, 600, 5, 1, 70, 9, 2, 520], 1, 1, 24))
+def test_a_batch_that_is_scheduled_in_several_blocks():
+    with override(DecodeConfig, block_batch=4):
+        check(make([3, 0, 600, 5, 1, 70, 9, 2, 520], 1, 1, 24))
 
 
 @pytest.mark.gpu

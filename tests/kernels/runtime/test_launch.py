@@ -38,3 +38,34 @@ def test_a_repeated_launch_takes_the_current_stream():
         launch(x.fill_(1), None, out)
     side.synchronize()
     assert out.eq(3).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])
+@pytest.mark.parametrize("in_a_chain", [True, False])
+def test_a_profilers_hook_sees_every_launch_while_it_is_set(monkeypatch, hook, in_a_chain):
+    launch, x, seen = Launch(add_kernel, (1,), SIZE=1024, factor=3), torch.ones(1024, device=DEVICE), []
+
+    def listen(metadata):
+        seen.append(metadata.get()["name"])
+
+    launch(x, None, x)
+    with monkeypatch.context() as patch:
+        if in_a_chain:
+            patch.setattr(getattr(triton.knobs.runtime, hook), "calls", [listen])
+        else:
+            patch.setattr(triton.knobs.runtime, hook, listen)
+        launch(x, None, x)
+        launch(x, None, x)
+    launch(x, None, x)
+    assert seen == ["add_kernel"] * 2
+    assert x.eq(3**4).all()
+
+
+@pytest.mark.gpu
+def test_without_hooks_a_repeated_launch_skips_tritons_dispatch(monkeypatch):
+    launch, x = Launch(add_kernel, (1,), SIZE=1024, factor=3), torch.ones(1024, device=DEVICE)
+    launch(x, None, x)
+    monkeypatch.setattr(add_kernel, "run", lambda *_, **__: pytest.fail("it was dispatched again"))
+    launch(x, None, x)
+    assert x.eq(9).all()

@@ -169,20 +169,20 @@ def test_no_shortcut_changes_a_bit(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_degenerate_heads_give_a_permutation_and_spoil_no_other(dtype):
-    cells = 12_000 if DEVICE.type == "cuda" else 131
-    q, k = tokens(cells, 7, dtype=dtype)
+    video_len = 12_000 if DEVICE.type == "cuda" else 131
+    q, k = tokens(video_len, 7, dtype=dtype)
     q[:, :, 0] = k[:, :, 0] = 0
     k[:, :, 1] = k[0, 0, 1].clone()
     k[:, :, 2] = math.nan
     q[:, :, 3] = math.inf
     k[:, ::3, 4, 0] = -math.inf
     k[:, :, 5] = k[:, :, 5].sign() * torch.finfo(dtype).max
-    options = {"grid": (1, 1, cells), "layout_reuse": "q_from_k"}
-    layout, ids = reblock(q, k, **options), torch.arange(cells, device=DEVICE)
+    options = {"grid": (1, 1, video_len), "layout_reuse": "q_from_k"}
+    layout, ids = reblock(q, k, **options), torch.arange(video_len, device=DEVICE)
     assert (layout.k_perm.sort().values == ids).all()
     assert torch.equal(layout.k_inverse, layout.k_perm.argsort().int())
     # Ties go to the lower id. The interpreter's products round equal rows unequally, so they do not tie.
-    assert (layout.k_perm[0, : 2 if DEVICE.type == "cuda" else 1] == ids.roll(-(cells % 64))).all()
+    assert (layout.k_perm[0, : 2 if DEVICE.type == "cuda" else 1] == ids.roll(-(video_len % 64))).all()
     assert torch.equal(layout.k_perm[:, 6:], reblock(q[:, :, 6:], k[:, :, 6:], **options).k_perm)
 
 

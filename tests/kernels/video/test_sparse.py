@@ -14,10 +14,15 @@ from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
 ON_GPU = DEVICE.type == "cuda"
 
 
-def video(cells, context=0, batch=1, heads=1, head_dim=64, dtype=torch.float16):
+def video(video_len, context=0, batch=1, heads=1, head_dim=64, dtype=torch.float16):
     """q, k, v and a random layout."""
-    q, k, v = torch.randn(3, batch, cells + context, heads, head_dim).to(DEVICE, dtype)
-    return 2 * q + 1, k, v, BlockLayout(*layout_of(*torch.rand(2, batch, heads, cells).to(DEVICE).argsort()))
+    q, k, v = torch.randn(3, batch, video_len + context, heads, head_dim).to(DEVICE, dtype)
+    return (
+        2 * q + 1,
+        k,
+        v,
+        BlockLayout(*layout_of(*torch.rand(2, batch, heads, video_len).to(DEVICE).argsort())),
+    )
 
 
 def assert_attends_rightly(*inputs, **options):
@@ -32,10 +37,12 @@ def assert_attends_rightly(*inputs, **options):
 @pytest.mark.parametrize("seed", range(30 if ON_GPU else 8))
 def test_any_shape_and_strides(seed):
     random = randomness.Random(seed)
-    cells = 64 * random.randint(1, 150 if ON_GPU else 4) + random.choice((0, 1, 63))
+    video_len = 64 * random.randint(1, 150 if ON_GPU else 4) + random.choice((0, 1, 63))
     dtype = (torch.float16, torch.bfloat16 if ON_GPU else torch.float32)[seed % 2]
     batch, heads = random.choice([(1, 1), (1, 2), (2, 1)])
-    q, k, v, layout = video(cells, random.choice((0, 1, 70)), batch, heads, random.choice((64, 128)), dtype)
+    q, k, v, layout = video(
+        video_len, random.choice((0, 1, 70)), batch, heads, random.choice((64, 128)), dtype
+    )
     if seed < 4 or not ON_GPU:  # on a GPU every new pattern of strides is a compilation
         q, k, v = (scrambled(x, random) for x in (q, k, v))
         layout = BlockLayout(*(scrambled(ids, random) for ids in layout))

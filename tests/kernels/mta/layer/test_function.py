@@ -1,5 +1,6 @@
 """`mta_attention` against its reference."""
 
+import contextlib
 import itertools
 from random import Random
 
@@ -10,7 +11,9 @@ from torch.nn import functional as F
 from kcli import references
 from kcli.kernels import MTAAttention, mta_attention
 from kcli.kernels.mta.layer import bands, mix, passes
+from kcli.kernels.mta.layer.config import BandConfig, band_config
 from kcli.kernels.mta.layer.function import MAX_CONV_SIZE
+from kcli.kernels.runtime.config import override
 from kcli.plugins.mta.layer.case import WEIGHTS
 from tests.kernels.mta.layer.support import check, forward_and_backward, make
 from tests.support import DEVICE, scrambled
@@ -31,14 +34,11 @@ def workspace(monkeypatch):
         plan, buffers = allocate(*arguments)
         return plan, [buffer.fill_(torch.nan) for buffer in buffers]
 
-    def limit(size, least_rows):
-        monkeypatch.setattr(bands, "WORKSPACE_BYTES", size)
-        monkeypatch.setattr(bands, "LEAST_ROWS", least_rows)
-        bands.plan_bands.cache_clear()
-
     monkeypatch.setattr(passes, "_workspace", poisoned)
-    yield limit
-    bands.plan_bands.cache_clear()
+    with contextlib.ExitStack() as stack:
+        yield lambda size, rows: stack.enter_context(
+            override(BandConfig, workspace_bytes=size, min_rows=rows)
+        )
 
 
 @pytest.mark.parametrize("on", SUBSETS, ids="+".join)
@@ -69,12 +69,12 @@ def test_random_shapes_strides_and_bands(workspace, seed):
 
 
 @pytest.mark.parametrize(
-    ("length", "queries", "least_rows"),
+    ("length", "queries", "min_rows"),
     [(5, 5, 2), (259, 6, 3), on_a_gpu(1000, 1000, 100), on_a_gpu(700, 300, 7)],
 )
-def test_bands_add_up_to_the_whole(workspace, length, queries, least_rows):
-    workspace(0, least_rows)
-    assert len(bands.plan_bands(1, 2, queries, length, 2, 2).groups[0][1]) > 1
+def test_bands_add_up_to_the_whole(workspace, length, queries, min_rows):
+    workspace(0, min_rows)
+    assert len(bands.plan_bands(1, 2, queries, length, 2, 2).groups[0].bands) > 1
     check(make(length, kv_heads=1, queries=queries, dtype="fp32"))
 
 
@@ -132,7 +132,7 @@ def test_a_decoding_step_is_the_last_row_of_the_full_pass(length, heads, size):
 
 @pytest.mark.parametrize("length", [1 << 16, 1 << 18])
 def test_the_workspace_grows_linearly(length):
-    for queries, rows in ((11, 11), (length, bands.LEAST_ROWS + 10)):
+    for queries, rows in ((11, 11), (length, band_config().min_rows + 10)):
         assert bands.plan_bands(1, 16, queries, length, 10, 10).buffer_size <= 16 * rows * length
 
 
@@ -218,9 +218,7 @@ def test_a_nan_leaves_the_gradients_alone_that_do_not_depend_on_it(workspace, na
 
 def test_several_programs_share_a_long_row():
     tensors = make(300 if DEVICE.type == "cpu" else 3000, queries=3)
-    assert (
-        mix.programs_a_row(bands.Band(1, 2, 0, tensors["k"].shape[2] - 3, tensors["k"].shape[2]), DEVICE) > 1
-    )
+    assert mix.ctas_per_row(bands.Band(1, 2, 0, tensors["k"].shape[2] - 3, tensors["k"].shape[2]), DEVICE) > 1
     check(tensors)
 
 

@@ -8,7 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kcli import references
 from kcli.kernels import MultiTokenAttention, multi_token_attention
 from kcli.kernels.mta.scores import operation
-from kcli.kernels.mta.scores import toeplitz as band
+from kcli.kernels.mta.scores.config import GemmConfig
+from kcli.kernels.runtime.config import override
+from kcli.references.mta.scores import future_keys
 from tests.kernels.mta.scores.support import check, forward_and_backward, make
 from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
 
@@ -76,15 +78,14 @@ def test_hard_shapes(length, channels, kernel, padding):
 
 
 @pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_long_rows_are_split_among_programs(sparse):
+def test_long_rows_are_split_among_ctas(sparse):
     check(make(528, (1, 1), (1, 2)), dilation=2, padding=(0, 1), sparse=sparse)
 
 
-@pytest.mark.parametrize("tile", [(16, 16), (16, 32), (32, 32)])
-def test_the_tiles_that_a_gpu_takes(tile, monkeypatch):
-    monkeypatch.setattr(band, "_choose_tile", lambda *_: tile)
-    monkeypatch.setattr(operation, "plan_band", band.plan_band.__wrapped__)
-    check(make(7, (5, 18), (2, 2), dtype=torch.float16))
+@pytest.mark.parametrize(("block_m", "block_k"), [(16, 16), (16, 32), (32, 32)])
+def test_the_tiles_that_a_gpu_takes(block_m, block_k):
+    with override(GemmConfig, block_m=block_m, block_k=block_k):
+        check(make(7, (5, 18), (2, 2), dtype=torch.float16))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -108,7 +109,7 @@ def test_sparsemax_from_a_full_support_to_a_single_key(spread):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_nan_above_the_diagonal_has_no_effect(sparse):
     scores, *parameters = make(12)
-    incoming, future = torch.randn_like(scores), references.mta.future_keys(scores)
+    incoming, future = torch.randn_like(scores), future_keys(scores)
     results = [
         forward_and_backward(
             multi_token_attention,

@@ -1,0 +1,153 @@
+"""The configs of the whole multi-token attention. The heuristics were measured on an H100."""
+
+from typing import Annotated, NamedTuple
+
+import torch
+
+from kcli.kernels.runtime.compat import INTERPRETING
+from kcli.kernels.runtime.config import (
+    MIN_MMA_SIDE,
+    MaxRegisters,
+    MmaSide,
+    Stages,
+    Warps,
+    heuristic,
+    powers_of_2,
+)
+from kcli.kernels.runtime.integers import next_power_of_2
+
+
+class BandConfig(NamedTuple):
+    workspace_bytes: Annotated[int, range(1 << 36)]  # of all buffers, unless `min_rows` need more
+    min_rows: Annotated[int, range(1, 1 << 16)]
+
+
+@heuristic
+def band_config() -> BandConfig:
+    # Every band reads all keys and their gradients, which would dominate a short one's time.
+    return BandConfig(1 << 20, min_rows=64) if INTERPRETING else BandConfig(480 << 20, min_rows=384)
+
+
+class ConvConfig(NamedTuple):
+    """A CTA is always one warp."""
+
+    block_rows: Annotated[int, range(1, 113)]
+    unroll: Annotated[int, range(1, 17)]
+    num_stages: Stages
+    maxnreg: MaxRegisters
+
+
+class ConvGradConfig(ConvConfig):
+    """The same fields, for the weight's gradient."""
+
+
+_CONV_ROWS = 61  # with a 6-row weight's halo that is 66, which every unroll factor below divides
+
+
+def _is_worth_unrolling(kernel_rows: int, window: int, itemsize: int) -> bool:
+    """A loop that spills gains nothing, and is slow to compile."""
+    return itemsize == 2 and kernel_rows * window <= 256 and not INTERPRETING
+
+
+@heuristic
+def conv_config(kernel_rows: int, window: int, dtype: torch.dtype, fp32_source: bool) -> ConvConfig:
+    # Three bf16 parts need a few registers over 168. Capped there, an SM holds 12 CTAs.
+    capped = fp32_source and dtype == torch.bfloat16 and kernel_rows <= 6 and window <= 32
+    unroll = (2 if capped else 3) if _is_worth_unrolling(kernel_rows, window, dtype.itemsize) else 1
+    return ConvConfig(_CONV_ROWS, unroll, num_stages=3, maxnreg=168 if capped else None)
+
+
+@heuristic
+def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradConfig:
+    # Triton does not pipeline a loop that only forwards a value, so each iteration must replace all rows.
+    unroll = kernel_rows if _is_worth_unrolling(kernel_rows, window, itemsize) else 1
+    return ConvGradConfig(_CONV_ROWS, unroll, num_stages=3, maxnreg=None)
+
+
+class RowConfig(NamedTuple):
+    """The fields of the kernels in which a CTA owns one row of every head."""
+
+    block_cols: Annotated[int, powers_of_2(16, 512)]
+    num_warps: Warps
+    num_stages: Stages
+
+
+class MixConfig(RowConfig): ...
+
+
+class SoftmaxConfig(RowConfig): ...
+
+
+class SoftmaxBackwardConfig(RowConfig): ...
+
+
+def padded_heads(heads: int) -> int:
+    return max(MIN_MMA_SIDE, next_power_of_2(heads))
+
+
+def _row_config(heads: int, itemsize: int, warps: int, stages: int) -> RowConfig:
+    """`warps` holds for up to 16 heads, and `stages` for up to 64 in 16 bits."""
+    block_heads = padded_heads(heads)
+    warps = 8 if block_heads > 64 else warps if block_heads == 16 else 4
+    block_cols = max(MIN_MMA_SIDE, 2048 * min(warps, 4) // (itemsize * block_heads))
+    return RowConfig(block_cols, warps, stages if itemsize == 2 and block_heads <= 64 else 2)
+
+
+@heuristic
+def mix_config(heads: int, itemsize: int) -> MixConfig:
+    return MixConfig(*_row_config(heads, itemsize, warps=4, stages=4))
+
+
+@heuristic
+def softmax_config(heads: int, itemsize: int) -> SoftmaxConfig:
+    return SoftmaxConfig(*_row_config(heads, itemsize, warps=4, stages=3))  # fp32 scores leave room for 3
+
+
+@heuristic
+def softmax_backward_config(heads: int, itemsize: int, has_post_mix: bool) -> SoftmaxBackwardConfig:
+    warps = 2 if has_post_mix or itemsize == 4 else 1
+    return SoftmaxBackwardConfig(*_row_config(heads, itemsize, warps, stages=3))
+
+
+class ProductConfig(NamedTuple):
+    """The fields of the GEMMs between a band and q, k or v."""
+
+    block_rows: MmaSide
+    block_cols: MmaSide
+    block_dim: MmaSide
+    num_warps: Warps
+    num_stages: Stages
+
+
+class QKConfig(ProductConfig): ...
+
+
+class PVConfig(ProductConfig): ...
+
+
+class DKVConfig(ProductConfig): ...
+
+
+def _product_config(head_dim: int, itemsize: int) -> ProductConfig:
+    side, block_dim = 128 // itemsize, min(256 // itemsize, max(MIN_MMA_SIDE, next_power_of_2(head_dim)))
+    return ProductConfig(side, side, block_dim, num_warps=4, num_stages=4)
+
+
+@heuristic
+def qk_config(head_dim: int, itemsize: int) -> QKConfig:
+    stages = min(3, 1024 // (head_dim * itemsize))
+    return QKConfig(*_product_config(head_dim, itemsize))._replace(
+        block_dim=32 if head_dim % 64 else 64, num_stages=stages
+    )
+
+
+@heuristic
+def pv_config(head_dim: int, itemsize: int, rows: int, fills_the_gpu: bool) -> PVConfig:
+    if itemsize == 2 and rows <= 16 and not fills_the_gpu:  # decoding: more CTAs, with fewer iterations each
+        return PVConfig(block_rows=16, block_cols=256, block_dim=32, num_warps=4, num_stages=4)
+    return PVConfig(*_product_config(head_dim, itemsize))
+
+
+@heuristic
+def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:
+    return DKVConfig(*_product_config(head_dim, itemsize))

@@ -1,0 +1,76 @@
+"""Launching the convolution, forward and transposed."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kcli.kernels.mta.scores.config import convolve_config
+from kcli.kernels.mta.scores.convolve_kernel import convolve_kernel
+from kcli.kernels.mta.scores.row_stats import is_sparse
+from kcli.kernels.mta.scores.tiles import Strides, is_unaligned
+from kcli.kernels.mta.scores.toeplitz import Gemm, count_row_blocks
+from kcli.kernels.runtime.compat import as_constants
+from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
+
+
+class _Options(NamedTuple):
+    gemm: Gemm
+    target_length: int
+    sparse: bool
+    mean_parts: int = 0
+
+
+def convolve_probs(
+    scores: Tensor, stats: Tensor, toeplitz: Tensor, bias: Tensor | None, gemm: Gemm, out_length: int
+) -> Tensor:
+    """The convolution of the probabilities, in the weight's dtype, with zeros above the diagonal."""
+    launch, shape = _prepare((scores, None), _Options(gemm, out_length, is_sparse(stats)))
+    out = toeplitz.new_empty(shape)
+    launch(scores, out, toeplitz, stats, bias, None, None)
+    return out
+
+
+def scores_grad(
+    grad_out: Tensor, scores: Tensor, stats: Tensor, means: Tensor, toeplitz: Tensor, gemm: Gemm
+) -> Tensor:
+    launch, shape = _prepare(
+        (grad_out, scores), _Options(gemm, scores.shape[3], is_sparse(stats), means.shape[3])
+    )
+    grad = scores.new_empty(shape)
+    launch(grad_out, grad, toeplitz, stats, None, scores, means)
+    return grad
+
+
+@cache_by_layout
+def _prepare(tensors: tuple[Tensor, Tensor | None], options: _Options) -> tuple[Launch, tuple[int, ...]]:
+    (source, scores), (gemm, side, sparse, mean_parts) = tensors, options
+    batch, _, source_length, _ = source.shape
+    rows = cols = side
+    if not gemm.TRANSPOSED:
+        rows, cols = (side - 1) * gemm.ROW_STRIDE + 1, (side - 1) * gemm.COL_STRIDE + 1
+    unaligned = is_unaligned(source_length, side) if gemm.TRANSPOSED else is_unaligned(source_length)
+    config = convolve_config(
+        gemm.BLOCK_M, gemm.TAPS, unaligned, (source if scores is None else scores).itemsize
+    )
+    channels, block_cols = gemm.GROUPS * gemm.TARGETS, 64 * config.num_warps
+    row_blocks, tiles = count_row_blocks(gemm, rows), ceil_div(cols, block_cols)
+    launch = Launch(
+        convolve_kernel,
+        (batch * gemm.GROUPS * row_blocks * tiles * gemm.M_TILES,),
+        source_strides=Strides(*source.stride()),
+        scores_strides=None if scores is None else Strides(*scores.stride()),
+        target_strides=Strides(channels * side * side, side * side, side, 1),
+        source_length=source_length,
+        target_length=side,
+        row_blocks=row_blocks,
+        tiles=tiles,
+        GEMM=as_constants(gemm),
+        SPARSE=sparse,
+        UNALIGNED=unaligned,
+        MEAN_PARTS=mean_parts,
+        BLOCK_COLS=block_cols,
+        **compiler_options(config),
+        **pdl_options(source.device),
+    )
+    return launch, (batch, channels, side, side)

@@ -1,0 +1,155 @@
+"""Checking the decoder's arguments and preparing its launch, once for each layout."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kcli.kernels.common.fp8 import FP8_FORMATS
+from kcli.kernels.paged.cache import (
+    CacheStrides,
+    check_cache,
+    check_heads,
+    check_new_tokens,
+    check_scale,
+    token_count,
+    token_strides,
+)
+from kcli.kernels.paged.decode.config import decode_config
+from kcli.kernels.paged.decode.kernel import TileStrides, decode_kernel
+from kcli.kernels.paged.gather import page_run
+from kcli.kernels.paged.scheduler import MAX_LENGTH
+from kcli.kernels.paged.sizes import Sizes, padded_head_dim
+from kcli.kernels.paged.workspace import workspace_floats
+from kcli.kernels.runtime.arguments import (
+    FLOAT_DTYPES,
+    check_divisor,
+    check_number,
+    check_tensor,
+    check_writable,
+)
+from kcli.kernels.runtime.device import has_fp8_cast
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
+from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
+
+
+class Tensors(NamedTuple):
+    """In the kernel's order."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    seq_lens: Tensor
+    block_tables: Tensor
+    out: Tensor
+    lse: Tensor | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+
+
+class Options(NamedTuple):
+    scale: float | None
+    window_left: int | None
+    softcap: float | None
+    k_factor: float | None
+    v_factor: float | None
+    chunked_keys: bool
+    fp32_out: bool
+    v_is_even: bool  # its address, so that fp8 can be loaded in pairs
+
+
+@cache_by_layout
+def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable[[], Tensor | None]]:
+    """The launch, and a function that allocates its workspace."""
+    _check(tensors, options)
+    q, k_cache, v_cache, table = tensors.q, tensors.k_cache, tensors.v_cache, tensors.block_tables
+    pages, kv_heads, page_size, head_dim = v_cache.shape
+    tokens, group = token_count(q), q.shape[-2] // kv_heads
+    scale = head_dim**-0.5 if options.scale is None else check_number("scale", options.scale)
+
+    config = decode_config(q, v_cache)
+    sizes = Sizes(
+        kv_heads=kv_heads,
+        group=group,
+        head_dim=head_dim,
+        page_size=page_size,
+        block_m=config.block_m,
+        partial_rows=min(next_power_of_2(tokens * group), config.block_m),
+        block_n=config.block_n,
+        block_d=padded_head_dim(head_dim),
+        block_batch=config.block_batch,
+        block_splits=config.block_splits,
+        page_run=page_run(page_size, config.block_n),
+        threads=32 * config.num_warps,
+    )
+    query_blocks = kv_heads * ceil_div(tokens * group, config.block_m)
+    grid = query_blocks, max(1, config.ctas // max(query_blocks, 1)), ceil_div(len(q), config.block_batch)
+
+    k_strides, v_strides = k_cache.stride(), CacheStrides(*v_cache.stride())
+    all_even = options.v_is_even and not any(
+        n % 2 for n in (v_strides.page, v_strides.head, v_strides.slot, head_dim)
+    )
+    v_width = 2 if v_cache.itemsize == 1 and all_even and v_strides.dim == 1 and sizes.block_d >= 32 else 1
+    launch = Launch(
+        decode_kernel,
+        grid,
+        scale=check_number("scale · k_scale", scale * (options.k_factor or 1)),
+        v_scale=options.v_factor or 1.0,
+        softcap=options.softcap,
+        window_left=options.window_left,
+        batch=len(q),
+        tokens=tokens,
+        pages=pages,
+        capacity=min(table.shape[1] * page_size, MAX_LENGTH.value),
+        q_strides=token_strides(q),
+        out_strides=token_strides(tensors.out),
+        stride_k_head=k_strides[1],
+        stride_v_head=v_strides.head,
+        stride_lens=tensors.seq_lens.stride(0),
+        stride_table_batch=table.stride(0),
+        stride_table_page=table.stride(1),
+        stride_slopes=None if tensors.alibi_slopes is None else tensors.alibi_slopes.stride(0),
+        stride_sinks=None if tensors.sinks is None else tensors.sinks.stride(0),
+        K_STRIDES=TileStrides(
+            page=k_strides[0],
+            slot=k_strides[-2],
+            dim=k_strides[-1],
+            chunk=k_strides[2] if options.chunked_keys else 0,
+        ),
+        V_STRIDES=TileStrides(v_strides.page // v_width, v_strides.slot // v_width, v_strides.dim),
+        K_CHUNK=k_cache.shape[-1] if options.chunked_keys else sizes.block_d,
+        V_WIDTH=v_width,
+        SEVERAL_TOKENS=tokens > 1,
+        FP8=FP8_FORMATS.get(v_cache.dtype),
+        HAS_FP8_CAST=has_fp8_cast(q.device),
+        SIZES=sizes,
+        **compiler_options(config),
+        **pdl_options(q.device),
+    )
+    if grid[1] == 1:  # nothing is split
+        return launch, lambda: None
+    floats = workspace_floats(math.prod(grid), sizes)
+    return launch, functools.partial(torch.empty, floats, dtype=torch.float32, device=q.device)
+
+
+def _check(tensors: Tensors, options: Options) -> None:
+    q, v_cache = tensors.q, tensors.v_cache
+    check_new_tokens("q", q)
+    check_cache(
+        q, tensors.k_cache, v_cache, tensors.seq_lens, tensors.block_tables, chunked_keys=options.chunked_keys
+    )
+    check_heads(q, v_cache)
+    check_tensor("out", tensors.out, q.shape, (torch.float32 if options.fp32_out else q.dtype,), q.device)
+    check_writable("out", tensors.out)
+    check_scale("k_scale", options.k_factor, tensors.k_scale, v_cache)
+    check_scale("v_scale", options.v_factor, tensors.v_scale, v_cache)
+    for name, given in (("alibi_slopes", tensors.alibi_slopes), ("sinks", tensors.sinks)):
+        if given is not None:
+            check_tensor(name, given, (q.shape[-2],), FLOAT_DTYPES, q.device)
+    if options.softcap is not None:
+        check_divisor("softcap", options.softcap, ", or None for no cap")

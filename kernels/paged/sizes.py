@@ -1,0 +1,25 @@
+"""The compile-time constants of a paged kernel."""
+
+from typing import NamedTuple
+
+from kcli.kernels.runtime.config import MIN_MMA_SIDE
+from kcli.kernels.runtime.integers import next_power_of_2
+
+
+class Sizes(NamedTuple):
+    kv_heads: int
+    group: int  # query heads for each KV head
+    head_dim: int
+    page_size: int
+    block_m: int  # queries in a CTA, padded for the tensor cores
+    partial_rows: int  # the same, padded only to a power of two
+    block_n: int  # keys in a tile
+    block_d: int  # the head size, padded
+    block_batch: int  # sequences that are scheduled together
+    block_splits: int  # partials that the combine loads at once
+    page_run: int  # see `gather.page_run`
+    threads: int
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return max(MIN_MMA_SIDE, next_power_of_2(head_dim))

@@ -1,0 +1,151 @@
+"""An override reaches its kernel through the launch cache, and leaves the results right."""
+
+import contextlib
+import random
+import sys
+
+import pytest
+import torch
+from triton.runtime import KernelInterface
+
+from kcli.core import registry
+from kcli.core.providers import load_providers
+from kcli.correctness import calls
+from kcli.correctness.trial import Trial
+from kcli.kernels.merge.config import PairConfig, StatesConfig
+from kcli.kernels.mta.layer.config import ProductConfig, RowConfig
+from kcli.kernels.paged.decode.config import DecodeConfig, decode_config
+from kcli.kernels.runtime.config import allowed_values, override
+from tests.kernels.paged.support import make
+from tests.support import DEVICE
+
+
+def configs_in(*packages):
+    prefixes = tuple(f"kcli.kernels.{package}" for package in packages)
+    found = [
+        value
+        for module_name, module in sorted(sys.modules.items())
+        if module_name.startswith(prefixes)
+        for name, value in vars(module).items()
+        if name.endswith("Config") and isinstance(value, type) and value.__module__ == module_name
+    ]
+    return [config for config in found if config not in (ProductConfig, RowConfig)]  # only bases
+
+
+# For each plugin, its configs and a small case that uses them all.
+KERNELS = {
+    "decode": (
+        configs_in("paged.decode", "paged.append"),
+        dict(batch=3, heads=4, kv_heads=2, head_dim=32, kv_len=150, new_tokens=2, append=True),
+    ),
+    "shared-prefix": (
+        configs_in("paged.prefix"),
+        dict(batch=2, prefix_len=128, suffix_len=70, heads=2, kv_heads=1, head_dim=32),
+    ),
+    "merge": ([PairConfig], dict(tokens=5, heads=3, head_dim=8)),
+    "merge-states": ([StatesConfig], dict(states=3, tokens=3, heads=2, head_dim=8)),
+    "mta": (configs_in("mta.scores"), dict(batch=1, seq_len=12, channels=2)),
+    "mta-attention": (
+        configs_in("mta.layer"),
+        dict(batch=1, seq_len=5, heads=2, head_dim=16, conv_size=(2, 3)),
+    ),
+    "reblock": (configs_in("video.reblock"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
+    "sparse": (configs_in("video.sparse"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
+}
+# Sizes at which every field makes a difference to a launch.
+LARGER = {
+    "shared-prefix": dict(prefix_len=4096, suffix_len=4096),
+    "mta": dict(seq_len=600),
+    "mta-attention": dict(seq_len=400),
+}
+
+
+def test_every_config_is_tested():
+    assert {config for configs, _ in KERNELS.values() for config in configs} == set(configs_in(""))
+
+
+def test_overrides_nest_and_end_with_their_block():
+    inputs = make([9])
+
+    def chosen():
+        return decode_config(inputs["q"], inputs["v_cache"])
+
+    default = chosen()
+    with override(DecodeConfig, block_n=16, num_stages=1), override(PairConfig, num_warps=1):
+        with pytest.raises(KeyError), override(DecodeConfig, block_n=256):
+            assert chosen() == default._replace(block_n=256, num_stages=1)
+            raise KeyError
+        assert chosen() == default._replace(block_n=16, num_stages=1)
+    assert chosen() == default
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"block_k": 16}, "DecodeConfig has no field block_k, only block_m, block_n,"),
+        ({"block_n": 48}, "DecodeConfig.block_n is 48, but must be one of 16, 32, 64, 128, 256"),
+        ({"block_n": 16.0}, "block_n is 16.0"),
+        ({"ctas": 0}, "ctas is 0, but must be one of 1, 2, 3, …, 8192"),
+        ({"num_warps": None}, "num_warps is None"),
+        ({"ctas": None}, "ctas is None"),
+    ],
+)
+def test_a_bad_override_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message), override(DecodeConfig, **fields):
+        pass
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name):
+    (configs, sizes), spec = KERNELS[name], registry.load(name).spec
+    inputs = calls.draw_inputs(spec, spec.case(**sizes | LARGER.get(name, {}), dtype="fp16"), DEVICE, 0)
+
+    def launches():
+        seen = []
+
+        def record(kernel, grid):
+            return lambda *_, **keywords: seen.append(
+                (grid, {k: v for k, v in keywords.items() if isinstance(v, int | tuple)})
+            )
+
+        monkeypatch.setattr(KernelInterface, "__getitem__", record)
+        leaves = calls.make_leaves(spec, inputs)
+        result = load_providers(spec)[0].bind(inputs | leaves)()
+        if leaves:
+            torch.autograd.grad(result, list(leaves.values()), result.detach())
+        return seen
+
+    def changes_a_launch(config, field, value):
+        with override(config, **{field: value}):
+            return launches() != default
+
+    default = launches()
+    unused = [
+        f"{config.__name__}.{field}"
+        for config in configs
+        for field, values in allowed_values(config).items()
+        if not any(changes_a_launch(config, field, value) for value in (values[-1], values[0]))
+    ]
+    assert unused == []
+    assert launches() == default
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.gpu) for seed in (1, 2))])
+@pytest.mark.parametrize("name", KERNELS)
+def test_random_configs_give_right_results(name, seed):
+    (configs, sizes), spec, rng = KERNELS[name], registry.load(name).spec, random.Random(f"{name} {seed}")
+    if seed:
+        sizes = sizes | LARGER.get(name, {})
+    trial = Trial(spec, spec.case(**sizes, dtype="fp16"), DEVICE, seed, backward=bool(spec.gradients))
+    with contextlib.ExitStack() as stack:
+        for config in configs:
+            # The smaller values, which fit any GPU's shared memory and registers.
+            fields = {
+                field: rng.choice(values[:3])
+                for field, values in allowed_values(config).items()
+                if field != "maxnreg"
+            }
+            stack.enter_context(override(config, **fields))
+        verdict = trial.check(load_providers(spec)[0])
+    assert verdict.margin or verdict.figures
