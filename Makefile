@@ -36,7 +36,7 @@ test: $(TRITON_VERSIONS:%=.venv/tritons/%)
 else
 # An environment that already runs this checkout is left as it is, so this also works offline.
 install:
-	@$(PYTHON) -P -c 'import kcli, os, pytest, xdist; assert os.path.samefile(kcli.__path__[0], "kcli")' \
+	@$(PYTHON) -P -c 'import kcli, os, psutil, pytest, xdist; assert os.path.samefile(kcli.__path__[0], "kcli")' \
 		2>/dev/null || $(PYTHON) -m pip install --quiet --editable ".[$(EXTRAS)]"
 endif
 
@@ -63,5 +63,5 @@ bench-all: install
 	$(RUN) kcli report --tag "$$TAG" && exit $$failed
 
 figures: install
-	rm -rf docs/performance
-	$(RUN) kcli report --results docs/results --metric speed,memory --output docs/performance.md
+	$(RUN) kcli report --results docs/results --no-pictures --output docs/performance.md
+	$(RUN) kcli plot mta --results docs/results --mode full --output docs

@@ -1,23 +1,24 @@
 """What the README and the manual show."""
 
+import json
 import re
-import shutil
 from importlib.metadata import distribution
-from pathlib import Path
 from statistics import geometric_mean
 
+import polars as pl
 import pytest
+from matplotlib.image import imread
 
 from kcli.cli.app import main
 from kcli.cli.output import emit
 from kcli.report.bench import bench_sections
 from kcli.report.cells import number, words
-from kcli.report.plot import files
 from kcli.report.timings import case_options
 from kcli.results import read_results
 from kcli.results.schema import to_rows
+from kcli.results.store import RunWriter
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PUBLISHED = ROOT / "docs/results"
 
@@ -74,11 +75,11 @@ def test_every_kernel_is_published_and_each_race_is_from_one_run(races):
     assert {len({row.run_id for row in race.values()}) for race in races.values()} == {1}
 
 
-def test_the_page_of_figures_is_what_the_published_rows_give(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_save", lambda figure, path: None)
-    page = tmp_path / "performance.md"
-    assert main(["report", "--results", str(PUBLISHED), "--metric", "speed,memory", "-o", str(page)]) == 0
+def test_the_page_of_figures_is_what_the_published_rows_give(tmp_path):
+    page = tmp_path / "out/performance.md"
+    assert main(["report", "--results", str(PUBLISHED), "--no-pictures", "-o", str(page)]) == 0
     assert (ROOT / "docs/performance.md").read_text() == page.read_text()
+    assert list(page.parent.iterdir()) == [page]
 
 
 def test_the_readmes_table_is_what_the_published_rows_give(races):
@@ -103,13 +104,38 @@ def test_the_readmes_sample_output_is_a_published_race(races, capsys):
     assert re.search(r"```text\n(.*?)```", README.read_text(), re.DOTALL)[1].splitlines() == printed
 
 
-def test_the_manuals_commands_read_the_published_rows(tmp_path, monkeypatch):
-    for copy in ("docs/results", "results"):
-        shutil.copytree(PUBLISHED, tmp_path / copy)
+def manuals_command(page):
+    (command,) = re.findall(r"^kcli ([^#\n]*docs/results[^#\n]*)", (ROOT / "docs" / page).read_text(), re.M)
+    return command.replace("docs/results", str(PUBLISHED)).split()
+
+
+def test_the_manuals_command_draws_the_published_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    commands = re.findall(r"^kcli ([^#\n]*docs/results[^#\n]*)", (ROOT / "docs/reading.md").read_text(), re.M)
-    assert [main(command.split()) for command in commands] == [0, 0, 0]
-    assert len(list(tmp_path.glob("figures/decode_*.png"))) == 4
+    assert main([*manuals_command("plotting.md"), "--kernel", "mta", "--metric", "speed"]) == 0
+    page = tmp_path / "results/h100.md"
+    pictures = [page.parent / path for path in re.findall(r"!\[.*\]\((.*)\)", page.read_text())]
+    (in_readme,) = re.findall(r"!\[.*\]\(docs/(.*)\)", README.read_text())
+    assert in_readme in [picture.name for picture in pictures]
+    assert all(imread(picture).std() > 0.05 for picture in pictures)  # none is blank
+
+
+def test_the_manuals_comparison_finds_a_slower_case_among_the_published_rows(tmp_path, monkeypatch, capsys):
+    rows = to_rows(read_results(PUBLISHED).with_columns(pl.col("row_id") + " again"))
+    (slowed,) = (
+        row for row in rows if (row.kernel, row.provider, case_options(row)) == ("decode", "kcli", RAGGED)
+    )
+    slowed.median_us *= 1.2
+    slowed.samples_us = [1.2 * sample for sample in slowed.samples_us]
+    monkeypatch.chdir(tmp_path)
+    writer = RunWriter(tmp_path / "results")
+    writer.add(rows)
+    writer.finish()
+    assert main([*manuals_command("comparing.md"), "--format", "json"]) == 1
+    changed = [
+        pair for pair in json.loads(capsys.readouterr().out) if pair["verdict"] in ("slower", "faster")
+    ]
+    assert [(pair["params"]["kv_len"], pair["verdict"]) for pair in changed] == [(65536, "slower")]
+    assert changed[0]["ratio"] == pytest.approx(1.2)
 
 
 @pytest.mark.gpu
