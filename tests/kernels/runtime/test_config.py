@@ -52,11 +52,11 @@ KERNELS = {
     "reblock": (configs_in("video.reblock"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
     "sparse": (configs_in("video.sparse"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
 }
-# Sizes at which every field makes a difference to a launch.
+# Sizes at which every field makes a difference to a launch. They are too slow to interpret.
 LARGER = {
     "shared-prefix": dict(prefix_len=4096, suffix_len=4096),
     "mta": dict(seq_len=600),
-    "mta-attention": dict(seq_len=400),
+    "mta-attention": dict(seq_len=400, heads=16),
 }
 
 
@@ -135,7 +135,7 @@ def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name)
 @pytest.mark.parametrize("name", KERNELS)
 def test_random_configs_give_right_results(name, seed):
     (configs, sizes), spec, rng = KERNELS[name], registry.load(name).spec, random.Random(f"{name} {seed}")
-    if seed:
+    if DEVICE.type == "cuda":
         sizes = sizes | LARGER.get(name, {})
     trial = Trial(spec, spec.case(**sizes, dtype="fp16"), DEVICE, seed, backward=bool(spec.gradients))
     with contextlib.ExitStack() as stack:
