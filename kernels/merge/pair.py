@@ -116,8 +116,8 @@ def merge_attn_states(
         suffix_output,
         suffix_lse,
         output_lse,
-        prefix_tokens=prefill_tokens_with_context,
-        output_scale=output_scale,
+        prefill_tokens_with_context,
+        output_scale,
     )
 
 

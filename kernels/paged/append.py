@@ -136,8 +136,8 @@ def append_kv(
         v_cache,
         seq_lens,
         block_tables,
-        k_scale=k_scale,
-        v_scale=v_scale,
+        k_scale,
+        v_scale,
         k_factor=k_factor,
         v_factor=v_factor,
     )

@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 Constants = TypeVar("Constants", bound=tuple[Any, ...])
 
-INTERPRETING: bool = triton.knobs.runtime.interpret
+_knobs = triton.knobs.runtime
+INTERPRETING: bool = _knobs.interpret
 
 # Triton 3.9 warns unless this is stated, since its default is about to change.
 FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}
@@ -52,7 +53,7 @@ def zero_unless(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 def has_launch_hooks(kernel: triton.JITFunction) -> bool:
     """Whether a profiler such as Proton listens. A hook is a chain of functions, one function or None."""
-    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or kernel.pre_run_hooks)
 
 
@@ -64,9 +65,12 @@ def direct_launcher(
     current_stream = functools.partial(driver.get_current_stream, driver.get_current_device())
     no_hooks = None, None, None  # the launch's metadata, the enter hook and the exit hook
     run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
+    # Triton's launcher unpacks plain tuples faster than named ones.
+    others = tuple(tuple(value) if isinstance(value, tuple) else value for value in other_arguments)
+    x, y, z = grid
 
     def launch(addresses: Sequence[int | None]) -> None:
-        run(*grid, current_stream(), *fixed, *addresses, *other_arguments)
+        run(x, y, z, current_stream(), *fixed, *addresses, *others)
 
     return launch
 

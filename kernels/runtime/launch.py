@@ -88,20 +88,24 @@ class Launch:
 
     def __call__(self, *tensors: Tensor | None) -> None:
         addresses: list[int | None] = []
-        traits: list[object] = []
+        # What a variant is specialised on: each tensor's dtype, and whether it is 16-byte aligned.
+        dtypes: list[torch.dtype | None] = []
+        unaligned = 0
         for tensor in tensors:
             if tensor is None:
                 addresses.append(None)
-                traits.append(None)
+                dtypes.append(None)
             else:
                 addresses.append(address := tensor.data_ptr())
-                traits.append((tensor.dtype, address % 16 == 0))
-        hooked = has_launch_hooks(self._kernel)
-        if not hooked and (variant := self._variants.get(tuple(traits))):
+                dtypes.append(tensor.dtype)
+                if address % 16:
+                    unaligned |= 1 << len(addresses)
+        key, hooked = (unaligned, *dtypes), has_launch_hooks(self._kernel)
+        if not hooked and (variant := self._variants.get(key)):
             variant(addresses)
         elif all(self._grid):
             tensors = tuple(t if t is None or t.itemsize > 1 else t.view(torch.uint8) for t in tensors)
             compiled = self._kernel[self._grid](*tensors, **self._arguments)
             # The interpreter returns None, and a profiler may get an instrumented variant.
             if compiled and not hooked:
-                self._variants[tuple(traits)] = direct_launcher(compiled, self._grid, self._values)
+                self._variants[key] = direct_launcher(compiled, self._grid, self._values)

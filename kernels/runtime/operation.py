@@ -43,7 +43,7 @@ def operation(
 ) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Register `torch.ops.kcli.<name>`, which fills `outputs`, writes parts of `caches`, and has no gradient.
 
-    Autograd learns of the writes, and a backward pass through them raises. Pass those by position.
+    Autograd learns of the writes, and a backward pass through them raises. Pass tensors by position.
     Eager calls skip the operation's dispatch, which costs more than a launch.
     """
 
@@ -83,13 +83,10 @@ def operation(
             if torch.compiler.is_compiling():
                 registered(*args, **kwargs)
                 return
-            values = (*args, *kwargs.values())
-            if may_need_gradient(values):
-                refuse(values)  # first, since autograd may refuse the write
+            if may_need_gradient(args):
+                refuse(args)  # first, since autograd may refuse the write
             function(*args, **kwargs)
-            written: list[Any] = [
-                args[position] for position in written_positions if args[position] is not None
-            ]
+            written: list[Any] = [args[at] for at in written_positions if args[at] is not None]
             increment_version(written)
 
         return call

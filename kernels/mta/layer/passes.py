@@ -57,7 +57,8 @@ class Operands(NamedTuple):
 
     def of(self, sequences: slice) -> "Operands":
         q, k, v, stats, weights, scale = self
-        return Operands(q[sequences], k[sequences], v[sequences], stats[sequences], weights, scale)
+        q, k, v, stats = (_some(tensor, sequences) for tensor in (q, k, v, stats))
+        return Operands(q, k, v, stats, weights, scale)
 
 
 class _Gradients(NamedTuple):
@@ -80,7 +81,7 @@ def forward(operands: Operands) -> Tensor:
         for sequences, bands in plan.groups:
             group = operands.of(sequences)
             for band in bands:
-                _forward_band(group, out[sequences], band, buffers)
+                _forward_band(group, _some(out, sequences), band, buffers)
     return out
 
 
@@ -122,8 +123,8 @@ def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> li
     grads = [tensor.new_empty(tensor.shape) for tensor in (q, k, v)]
     with launch_guard("q", q):
         for sequences, bands in plan.groups:
-            group, incoming = operands.of(sequences), grad_out[sequences]
-            targets = [grad[sequences] for grad in grads]
+            group, incoming = operands.of(sequences), _some(grad_out, sequences)
+            targets = [_some(grad, sequences) for grad in grads]
             totals = [_total_for(target, q.shape[1], len(bands) > 1) for target in targets]
             gradients = _Gradients(totals[0], totals[1], totals[2], partials, add=len(bands) > 1)
             for band in bands:
@@ -185,9 +186,14 @@ def _workspace(
     return plan, [q.new_empty(plan.buffer_size, dtype=dtype) for dtype in dtypes]
 
 
+# Slicing costs the host microseconds, so these two skip a slice that would keep everything.
+def _some(tensor: Tensor, sequences: slice) -> Tensor:
+    return tensor if sequences.stop - sequences.start >= tensor.shape[0] else tensor[sequences]
+
+
 def _rows(vectors: Tensor, band: Band, keys: int) -> Tensor:
     """From the band's first query on. The last query is at the last key."""
-    return vectors[:, :, band.first - keys :]
+    return vectors if keys - band.first == vectors.shape[2] else vectors[:, :, band.first - keys :]
 
 
 def _total_for(grad: Tensor, heads: int, banded: bool) -> Tensor:

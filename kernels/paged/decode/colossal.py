@@ -67,7 +67,7 @@ def flash_decoding_attention(
         block_tables,
         output.view(by_sequence.shape),
         None,
-        alibi_slopes=alibi_slopes,
+        alibi_slopes,
         scale=scale,
         chunked_keys=chunked_keys,
     )
