@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+import tomllib
 
 import pytest
 
@@ -146,3 +147,10 @@ def test_one_broken_plugin_stops_no_other(install, kcli):
     result = kcli("verify --format json")
     assert (result.code, {check["status"] for check in result.records}) == (1, {"ok"})
     assert "plugin bad" in result.err
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    inits = [path for top in ("kcli", "kernels", "references") for path in (ROOT / top).rglob("__init__.py")]
+    found = [".".join(path.parent.relative_to(ROOT).parts) for path in inits]
+    assert sorted(listed) == sorted(name if name.startswith("kcli") else f"kcli.{name}" for name in found)

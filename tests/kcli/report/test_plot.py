@@ -278,3 +278,8 @@ def test_reading_the_store_does_not_import_torch(line):
     process = run_python("-X", "importtime", "-m", "kcli", *line.split())
     assert process.returncode == 0
     assert not re.search(r"\| +torch$", process.stderr, re.MULTILINE)
+
+
+def test_a_report_without_pictures_takes_no_metric(kcli):
+    result = kcli("report --no-pictures --metric speed")
+    assert (result.code, "--no-pictures leaves them all out" in result.err) == (2, True)

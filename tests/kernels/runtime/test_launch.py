@@ -23,6 +23,7 @@ def test_a_launch_follows_its_tensors_dtypes_alignment_and_absence():
         (torch.float32, 1, True),
         (torch.float16, 0, True),
         (torch.float32, 0, False),
+        (torch.float32, 1, False),
     ]:
         x = torch.randint(99, (1025,), device=DEVICE).to(dtype)[start : start + 1024]
         launch(x, x if has_addend else None, out := torch.empty_like(x))
