@@ -10,7 +10,7 @@ import pytest
 
 from kcli.results import read_results
 from tests.kcli import toy
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 
 @pytest.mark.parametrize("args", [["--help"], [], ["bench", "--help"]])
