@@ -52,7 +52,7 @@ def override(config_type: type, **fields: int | None) -> Iterator[None]:
     for field, value in fields.items():
         if field not in allowed:
             raise ValueError(f"{name} has no field {field}, only {', '.join(allowed)}")
-        if not isinstance(value, int | None) or value not in allowed[field]:
+        if not _is_among(value, allowed[field]):
             raise ValueError(f"{name}.{field} is {value!r}, but must be {_describe(allowed[field])}")
     outer = overrides
     overrides += tuple(_Override(config_type, field, value) for field, value in fields.items())
@@ -60,6 +60,11 @@ def override(config_type: type, **fields: int | None) -> Iterator[None]:
         yield
     finally:
         overrides = outer
+
+
+def _is_among(value: object, values: Sequence[Any]) -> bool:
+    # For anything but an int, `in` would walk a whole range.
+    return value in values if type(value) is int else value is None and values[0] is None
 
 
 def _describe(values: Sequence[Any]) -> str:

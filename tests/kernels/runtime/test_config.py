@@ -13,7 +13,7 @@ from kcli.core.providers import load_providers
 from kcli.correctness import calls
 from kcli.correctness.trial import Trial
 from kcli.kernels.merge.config import PairConfig, StatesConfig
-from kcli.kernels.mta.layer.config import ProductConfig, RowConfig
+from kcli.kernels.mta.layer.config import BandConfig, ProductConfig, RowConfig
 from kcli.kernels.paged.decode.config import DecodeConfig, decode_config
 from kcli.kernels.runtime.config import allowed_values, override
 from tests.kernels.paged.support import make
@@ -92,6 +92,17 @@ def test_overrides_nest_and_end_with_their_block():
 )
 def test_a_bad_override_is_refused(fields, message):
     with pytest.raises(ValueError, match=message), override(DecodeConfig, **fields):
+        pass
+
+
+def test_only_a_register_limit_may_be_none():
+    with override(DecodeConfig, maxnreg=None):
+        inputs = make([9])
+        assert decode_config(inputs["q"], inputs["v_cache"]).maxnreg is None
+    with (
+        pytest.raises(ValueError, match="workspace_bytes is None"),
+        override(BandConfig, workspace_bytes=None),
+    ):
         pass
 
 
