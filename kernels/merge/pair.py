@@ -82,7 +82,7 @@ def merge_pair_kernel(
         dims = first + tile_dims
         prefix = tl.load(prefix_ptr + dims * prefix_strides.dim, mask=has_prefix & (dims < HEAD_DIM))
         suffix = tl.load(suffix_ptr + dims * suffix_strides.dim, mask=exists & (dims < HEAD_DIM))
-        tl.debug_barrier()  # in in_row, no warp may overwrite what another has yet to read
+        tl.debug_barrier()  # in place, no warp may overwrite what another has yet to read
         merged, lse = _merge(prefix, marked_prefix_lse, suffix, marked_suffix_lse, scale)
         if scale_ptr is not None:
             merged = to_fp8(merged, "e4m3", ROUNDS_TO_FP8)

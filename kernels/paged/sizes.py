@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-from kcli.kernels.runtime.config import MIN_MMA_SIDE
-from kcli.kernels.runtime.integers import next_power_of_2
-
 
 class Sizes(NamedTuple):
     kv_heads: int
@@ -19,7 +16,3 @@ class Sizes(NamedTuple):
     block_splits: int  # partials that the combine loads at once
     page_run: int  # see `gather.page_run`
     threads: int
-
-
-def padded_head_dim(head_dim: int) -> int:
-    return max(MIN_MMA_SIDE, next_power_of_2(head_dim))

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar
 
+from kcli.kernels.runtime.integers import next_power_of_2
+
 P = ParamSpec("P")
 Config = TypeVar("Config", bound=NamedTuple)
 
@@ -27,6 +29,11 @@ MmaSide = Annotated[int, powers_of_2(MIN_MMA_SIDE, 256)]
 Warps = Annotated[int, powers_of_2(1, 16)]
 Stages = Annotated[int, range(1, 9)]
 MaxRegisters = Annotated[int | None, (None, *range(64, 256))]
+
+
+def mma_side(size: int) -> int:
+    """The size, padded to a side that `tl.dot` takes."""
+    return max(MIN_MMA_SIDE, next_power_of_2(size))
 
 
 class _Override(NamedTuple):

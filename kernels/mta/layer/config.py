@@ -12,9 +12,9 @@ from kcli.kernels.runtime.config import (
     Stages,
     Warps,
     heuristic,
+    mma_side,
     powers_of_2,
 )
-from kcli.kernels.runtime.integers import next_power_of_2
 
 
 class BandConfig(NamedTuple):
@@ -81,13 +81,9 @@ class SoftmaxConfig(RowConfig): ...
 class SoftmaxBackwardConfig(RowConfig): ...
 
 
-def padded_heads(heads: int) -> int:
-    return max(MIN_MMA_SIDE, next_power_of_2(heads))
-
-
 def _row_config(heads: int, itemsize: int, warps: int, stages: int) -> RowConfig:
     """`warps` holds for up to 16 heads, and `stages` for up to 64 in 16 bits."""
-    block_heads = padded_heads(heads)
+    block_heads = mma_side(heads)
     warps = 8 if block_heads > 64 else warps if block_heads == 16 else 4
     block_cols = max(MIN_MMA_SIDE, 2048 * min(warps, 4) // (itemsize * block_heads))
     return RowConfig(block_cols, warps, stages if itemsize == 2 and block_heads <= 64 else 2)
@@ -129,7 +125,7 @@ class DKVConfig(ProductConfig): ...
 
 
 def _product_config(head_dim: int, itemsize: int) -> ProductConfig:
-    side, block_dim = 128 // itemsize, min(256 // itemsize, max(MIN_MMA_SIDE, next_power_of_2(head_dim)))
+    side, block_dim = 128 // itemsize, min(256 // itemsize, mma_side(head_dim))
     return ProductConfig(side, side, block_dim, num_warps=4, num_stages=4)
 
 

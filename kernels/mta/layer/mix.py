@@ -14,9 +14,9 @@ from torch import Tensor
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
-from kcli.kernels.mta.layer.config import RowConfig, mix_config, padded_heads
+from kcli.kernels.mta.layer.config import RowConfig, mix_config
 from kcli.kernels.runtime.compat import INTERPRETING, zero_unless
-from kcli.kernels.runtime.config import MIN_MMA_SIDE
+from kcli.kernels.runtime.config import MIN_MMA_SIDE, mma_side
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
 
@@ -153,7 +153,7 @@ def ctas_per_row(band: Band, device: torch.device) -> int:
 def row_arguments(band: Band, config: RowConfig) -> dict[str, Any]:
     """A launch's keywords that all row kernels share."""
     constants = {
-        "BLOCK_HEADS": padded_heads(band.heads),
+        "BLOCK_HEADS": mma_side(band.heads),
         "BLOCK_COLS": config.block_cols,
         "STAGES": config.num_stages,
     }

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from kcli.kernels.paged.cache import token_count
 from kcli.kernels.paged.gather import page_run
-from kcli.kernels.paged.sizes import padded_head_dim
 from kcli.kernels.runtime.config import (
     MIN_MMA_SIDE,
     MaxRegisters,
@@ -14,6 +13,7 @@ from kcli.kernels.runtime.config import (
     Stages,
     Warps,
     heuristic,
+    mma_side,
     powers_of_2,
 )
 from kcli.kernels.runtime.device import sm_count
@@ -36,7 +36,7 @@ class DecodeConfig(NamedTuple):
 @heuristic
 def decode_config(q: Tensor, v_cache: Tensor) -> DecodeConfig:
     batch, (heads, head_dim), (_, kv_heads, page_size, _) = len(q), q.shape[-2:], v_cache.shape
-    block_d = padded_head_dim(head_dim)
+    block_d = mma_side(head_dim)
     is_16_bit = q.itemsize == v_cache.itemsize == 2
 
     def rows_in(tile_bytes: int, itemsize: int, at_most: int) -> int:

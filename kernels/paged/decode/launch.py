@@ -22,7 +22,7 @@ from kcli.kernels.paged.decode.config import decode_config
 from kcli.kernels.paged.decode.kernel import TileStrides, decode_kernel
 from kcli.kernels.paged.gather import page_run
 from kcli.kernels.paged.scheduler import MAX_LENGTH
-from kcli.kernels.paged.sizes import Sizes, padded_head_dim
+from kcli.kernels.paged.sizes import Sizes
 from kcli.kernels.paged.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import (
     FLOAT_DTYPES,
@@ -31,6 +31,7 @@ from kcli.kernels.runtime.arguments import (
     check_tensor,
     check_writable,
 )
+from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import has_fp8_cast
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
@@ -81,7 +82,7 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
         block_m=config.block_m,
         partial_rows=min(next_power_of_2(tokens * group), config.block_m),
         block_n=config.block_n,
-        block_d=padded_head_dim(head_dim),
+        block_d=mma_side(head_dim),
         block_batch=config.block_batch,
         block_splits=config.block_splits,
         page_run=page_run(page_size, config.block_n),

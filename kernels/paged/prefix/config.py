@@ -2,8 +2,15 @@
 
 from typing import Annotated, NamedTuple
 
-from kcli.kernels.runtime.config import MIN_MMA_SIDE, MaxRegisters, MmaSide, Stages, Warps, heuristic
-from kcli.kernels.runtime.integers import next_power_of_2
+from kcli.kernels.runtime.config import (
+    MIN_MMA_SIDE,
+    MaxRegisters,
+    MmaSide,
+    Stages,
+    Warps,
+    heuristic,
+    mma_side,
+)
 
 # With these limits, one prefix CTA of 8 warps and two suffix CTAs of 4 fit an SM's 65,536 registers.
 _PREFIX_REGISTERS, _SUFFIX_REGISTERS = 152, 104
@@ -24,7 +31,7 @@ class SuffixConfig(PrefixConfig):
 
 @heuristic
 def prefix_config(queries: int, block_d: int, itemsize: int) -> PrefixConfig:
-    block_m, rows_in_16_kib = max(MIN_MMA_SIDE, next_power_of_2(queries)), 16384 // (block_d * itemsize)
+    block_m, rows_in_16_kib = mma_side(queries), 16384 // (block_d * itemsize)
     if itemsize == 4:
         block_m, block_n, stages = min(block_m, rows_in_16_kib, 64), min(rows_in_16_kib, 32), 3
     else:
@@ -43,7 +50,7 @@ def prefix_config(queries: int, block_d: int, itemsize: int) -> PrefixConfig:
 @heuristic
 def suffix_config(queries: int, block_d: int, itemsize: int) -> SuffixConfig:
     rows_in_8_kib = max(MIN_MMA_SIDE, 8192 // (block_d * itemsize))
-    block_m = min(max(MIN_MMA_SIDE, next_power_of_2(queries)), rows_in_8_kib, 64)
+    block_m = min(mma_side(queries), rows_in_8_kib, 64)
     fits_limit = block_m == 16 and block_d in (64, 128) and itemsize == 2  # others would spill
     return SuffixConfig(
         block_m=block_m,

@@ -14,8 +14,8 @@ from kcli.kernels.paged.cache import CacheStrides, check_plain_call, token_strid
 from kcli.kernels.paged.decode.function import decode_into
 from kcli.kernels.paged.prefix.config import prefix_config, suffix_config
 from kcli.kernels.paged.prefix.kernel import prefix_split_kernel
-from kcli.kernels.paged.sizes import padded_head_dim
 from kcli.kernels.runtime.arguments import check_count, check_number
+from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import launch_guard, sm_count
 from kcli.kernels.runtime.gradients import no_backward, refuse_gradient
 from kcli.kernels.runtime.integers import ceil_div
@@ -100,7 +100,7 @@ def _prepare(tensors: tuple[Tensor, ...], options: tuple[int, float | None]) -> 
     if prefix_len == 0 or batch <= 1:
         return launches, partials
 
-    block_d = padded_head_dim(head_dim)
+    block_d = mma_side(head_dim)
     for in_prefix in (True, False):
         sequences, queries = (1, batch * group) if in_prefix else (batch, group)
         keys = prefix_len if in_prefix else width * page_size - prefix_len
