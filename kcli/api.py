@@ -120,6 +120,8 @@ class Provider:
     """Not an implementation, but a bound to show beside them: timed, and neither checked nor raced."""
     finish: Callable[[Any, Inputs], Any] | None = None
     """Untimed: given `run`'s result and the inputs, returns or fills the outputs in the plugin's form."""
+    variant: bool = False
+    """Another way to run the kernel under test's own code: checked like it and timed, but not a peer."""
 
 
 ProviderLike = Provider | Callable[..., Any] | Mapping[str, Provider]

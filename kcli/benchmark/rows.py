@@ -9,6 +9,7 @@ import numpy as np
 
 from kcli.benchmark.environment import library_versions
 from kcli.benchmark.race import ProviderState, Race
+from kcli.core.statuses import RACED_ROLES
 from kcli.results.schema import Row
 
 CEILING_TOLERANCE = 1.02  # the ceiling is a measurement too
@@ -46,7 +47,7 @@ def make_rows(
         by_provider.setdefault(provider.name, {})[provider.path] = row
     rows = [_best_path(paths) for paths in by_provider.values()]
 
-    times = {row.provider: row.median_us for row in rows if row.median_us and row.role != "floor"}
+    times = {row.provider: row.median_us for row in rows if row.median_us and row.role in RACED_ROLES}
     for row in rows:
         others = [time for provider, time in times.items() if provider != row.provider]
         if row.provider in times and others:

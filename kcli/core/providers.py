@@ -65,7 +65,8 @@ def load_providers(stage: Stage[Any], names: Sequence[str] = ()) -> list[LoadedP
         paths = entry.items() if isinstance(entry, Mapping) else [(None, entry)]
         for path, given in paths:
             spec = given if isinstance(given, Provider) else Provider(given)
-            role: Role = "floor" if spec.floor else "peer" if position else "kernel"
+            other: Role = "variant" if spec.variant else "peer"
+            role: Role = "floor" if spec.floor else other if position else "kernel"
             found.append(LoadedProvider(name, spec, role, path))
     return found
 

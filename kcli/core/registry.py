@@ -11,6 +11,7 @@ from kcli.core.cases import case_fields
 from kcli.core.errors import InputError, match_name, one_line, plain_spelling
 from kcli.core.fingerprint import fingerprint
 from kcli.core.providers import LoadedProvider, load_providers
+from kcli.core.statuses import OWN_ROLES
 
 GROUP = "kcli.plugins"
 PROVIDER_GROUP = "kcli.providers"
@@ -49,9 +50,13 @@ class LoadedPlugin:
     def code(self) -> str:
         """Changes whenever the source of the plugin, the kernel under test or an added provider does."""
         providers = self.providers()
-        tested = [provider.spec.run for provider in providers if provider.role == "kernel"]
+        tested = [provider.spec.run for provider in providers if provider.role in OWN_ROLES]
         homes = {getattr(getattr(run, "func", run), "__module__", None) or "" for run in tested}
-        libraries = {"torch", "triton", *(p.spec.requires or "" for p in providers if p.role != "kernel")}
+        libraries = {
+            "torch",
+            "triton",
+            *(p.spec.requires or "" for p in providers if p.role not in OWN_ROLES),
+        }
         roots = {self.module or self.spec.case.__module__, *homes, *self.added_modules}
         return fingerprint(roots - {""}, libraries)
 

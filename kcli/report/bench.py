@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from kcli.core.spelling import describe
+from kcli.core.statuses import RACED_ROLES
 from kcli.report.cells import figures_text, grouped, mebibytes, number, percent, words
 from kcli.report.table import Section
 from kcli.results.schema import Row
@@ -28,7 +29,7 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
             first.tag and f"({first.tag})",
         )
         notes = [f"{row.provider}: {remarks}" for row in group if (remarks := _remarks(row))]
-        notes += _against_floors(group)
+        notes += _against_unraced(group)
         notes += [f"Only partly checked: {part}." for part in {row.checked_part for row in group} if part]
         commands = [row.extra["repeat"] for row in group if "repeat" in row.extra]
         table = [_bench_cells(row) for row in group]
@@ -36,12 +37,12 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
     return sections
 
 
-def _against_floors(rows: Sequence[Row]) -> list[str]:
+def _against_unraced(rows: Sequence[Row]) -> list[str]:
     return [
-        f"{row.provider} runs at {floor.median_us / row.median_us:.2f}× the speed of {floor.provider}."
+        f"{row.provider} runs at {other.median_us / row.median_us:.2f}× the speed of {other.provider}."
         for row in rows
-        for floor in rows
-        if (row.role, floor.role) == ("kernel", "floor") and row.median_us and floor.median_us
+        for other in rows
+        if row.role == "kernel" and other.role not in RACED_ROLES and row.median_us and other.median_us
     ]
 
 
@@ -50,7 +51,7 @@ def _bench_cells(row: Row) -> Sequence[str]:
         return (row.provider, row.status, *[""] * (len(_BENCH_COLUMNS) - 2))
     times = map(number, (row.median_us, row.p20_us, row.p80_us, row.host_us))
     rates = map(number, (row.gb_per_s, row.tflop_per_s))
-    speedup = "floor" if row.role == "floor" else number(row.speedup) + ("×" if row.speedup else "")
+    speedup = number(row.speedup) + ("×" if row.speedup else "") if row.role in RACED_ROLES else row.role
     return (
         row.provider,
         *times,

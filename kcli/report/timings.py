@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kcli.core.spelling import describe, format_value, sort_key
-from kcli.core.statuses import FAULTS
+from kcli.core.statuses import FAULTS, RACED_ROLES
 from kcli.report.cells import grouped, mebibytes, number, percent, words
 from kcli.report.table import Section
 from kcli.results.schema import Row
@@ -83,7 +83,7 @@ class _Table:
             lines, key=lambda line: [sort_key(_fields(_leader(line)).get(name)) for name in self.differing]
         )
         tried = [row for row in self.rows if row.status not in ("missing", "skipped")]
-        tried.sort(key=lambda row: (row.role != "kernel", row.role == "floor"))
+        tried.sort(key=lambda row: (row.role != "kernel", row.role not in RACED_ROLES))
         self._providers = list(dict.fromkeys(row.provider for row in tried))
         self._has_speedups = any(map(_speedup, lines))
         self._figure_names = list(dict.fromkeys(name for line in lines for name in _own_figures(line)))
@@ -173,7 +173,7 @@ def _notes(rows: Sequence[Row], differing: Sequence[str], speedups: bool) -> lis
 
 def _remarks(rows: Sequence[Row]) -> str:
     """On one provider: what a reader must know of its times, and why it has none in some cases."""
-    remarks = ["a floor, not a peer" if rows[0].role == "floor" else None]
+    remarks = [None if rows[0].role in RACED_ROLES else f"a {rows[0].role}, not a peer"]
     remarks += dict.fromkeys(row.note for row in rows if row.status == "ok")
     left = [row for row in rows if row.status not in ("ok", *FAULTS)]
     if left and left[0].status == "unsupported":

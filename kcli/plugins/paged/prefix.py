@@ -20,7 +20,7 @@ from kcli.api import (
 from kcli.kernels import paged_decode, shared_prefix_decode
 from kcli.plugins.common import attention_sizes
 from kcli.plugins.paged.decode import case as decode
-from kcli.plugins.paged.decode import flashinfer_paths, inputs, mutants
+from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths, inputs, mutants
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,10 @@ def _unaware(provider: Provider) -> Provider:
     return dataclasses.replace(provider, prepare=lambda prefix_len, **given: prepare(**given))
 
 
+def _with_unaware(cascades: dict[str, Provider], decoders: dict[str, Provider]) -> dict[str, Provider]:
+    return cascades | {path: _unaware(provider) for path, provider in decoders.items()}
+
+
 def _dropping_key(offset: int) -> Any:
     return lambda prefix_len, **given: mutants.dropping_key(max(prefix_len + offset, 0))(**given)
 
@@ -107,12 +111,12 @@ plugin = Plugin(
     reference=references.shared_prefix_decode,
     providers={
         "kcli": Provider(shared_prefix_decode, triton=True),
-        "paged-decode": _unaware(Provider(paged_decode, note="kcli's own, unshared", triton=True)),
+        "paged-decode": _unaware(
+            Provider(paged_decode, note="kcli's own, unshared", triton=True, variant=True)
+        ),
         "eager": references.shared_prefix_decode,
-        "flashinfer": {
-            "cascade": flashinfer_paths.CASCADE,
-            **{path: _unaware(provider) for path, provider in flashinfer_paths.DECODERS.items()},
-        },
+        "flashinfer": _with_unaware(flashinfer_paths.CASCADES, flashinfer_paths.DECODERS),
+        "fa3": _with_unaware(fa3_paths.CASCADES, fa3_paths.DECODERS),
     },
     part=lambda case, given: inputs.part(case.unshared, given),
     mutants={

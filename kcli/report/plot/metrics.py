@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from kcli.core.statuses import RACED_ROLES
 from kcli.results import liger
 
 _MEDIAN, _P20, _P80 = pl.col("median_us"), pl.col("p20_us"), pl.col("p80_us")
@@ -53,14 +54,16 @@ def _bandwidth(rows: pl.DataFrame) -> Measure:
 
 def _speedup(rows: pl.DataFrame) -> Measure:
     """Of the kernel under test over each peer. If it has no time, the first that has one stands in."""
-    timed = rows.filter(_MEDIAN.is_not_null(), pl.col("role") != "floor")
+    timed = rows.filter(_MEDIAN.is_not_null(), pl.col("role").is_in(RACED_ROLES))
     subject = next(iter(timed.sort(pl.col("role") != "kernel", maintain_order=True)["provider"]), "")
     is_subject, point = pl.col("provider") == subject, ("position", "tag")
     median, p20, p80 = (time.filter(is_subject).first().over(point) for time in (_MEDIAN, _P20, _P80))
     ratios = _columns(pl.when(~is_subject).then(_MEDIAN / median), _P20 / p80, _P80 / p20)
 
     def apply(panel: pl.DataFrame) -> pl.DataFrame:
-        return ratios(panel).filter(pl.col("role") != "floor", ~is_subject | (pl.col("status") != "ok"))
+        return ratios(panel).filter(
+            pl.col("role").is_in(RACED_ROLES), ~is_subject | (pl.col("status") != "ok")
+        )
 
     caption = f"Above 1, {subject} is faster. Ratios of medians, with those of p20 and p80."
     return Measure(f"speed-up of {subject} over each (×)", apply, caption, level=(1, "as fast"))

@@ -2,7 +2,7 @@
 
 from kcli.api import Doubling, Plugin
 from kcli.plugins.common import attention_sizes
-from kcli.plugins.paged.decode import calls, case, flashinfer_paths, inputs, mutants, peers, suites
+from kcli.plugins.paged.decode import calls, case, fa3_paths, flashinfer_paths, inputs, mutants, peers, suites
 
 plugin = Plugin(
     summary="paged flash decoding, and appending to its cache",
@@ -15,6 +15,7 @@ plugin = Plugin(
         "eager": peers.EAGER,
         "sdpa-unpaged": peers.SDPA,
         "flashinfer": flashinfer_paths.DECODERS,
+        "fa3": fa3_paths.DECODERS,
         "colossalai": peers.COLOSSALAI,
     },
     part=inputs.part,

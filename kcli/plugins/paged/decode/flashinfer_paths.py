@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Provider, Unsupported, require_one_of
-from kcli.plugins.paged.decode.calls import call
-from kcli.plugins.paged.decode.peers import for_peer, require_one_token
+from kcli.plugins.paged.decode.peers import (
+    new_tokens,
+    planned,
+    require_one_token,
+    require_two_levels,
+)
 
 _WORKSPACE_BYTES = 256 << 20
 
@@ -32,12 +36,6 @@ def _page_lists(seq_lens: Tensor, block_tables: Tensor, page_size: int) -> tuple
     return first_pages, block_tables[in_use], (seq_lens - 1) % page_size + 1
 
 
-def _new_tokens(q: Tensor, seq_lens: Tensor) -> int:
-    if q.ndim == 4 and seq_lens.min() < q.shape[1]:
-        raise Unsupported("a sequence is shorter than its new tokens")
-    return q.shape[1] if q.ndim == 4 else 1
-
-
 def _plan_decoder(
     q: Tensor,
     k_cache: Tensor,
@@ -52,28 +50,65 @@ def _plan_decoder(
 
     _require_case(q, k_cache, v_cache)
     (heads, head_dim), (_, kv_heads, page_size, _) = q.shape[-2:], k_cache.shape
-    if path == "cuda-cores":
+    if path in ("cuda-cores", "fa3"):
         require_one_token(q)
-        require_one_of("the group", heads // kv_heads, (1, 2, 3, 4, 8))
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(q.device, path), "HND", use_tensor_cores=path == "tensor-cores"
+        _workspace(q.device, path),
+        "HND",
+        use_tensor_cores=path != "cuda-cores",
+        backend="fa3" if path == "fa3" else "auto",
     )
-    wrapper.plan(
-        *_page_lists(seq_lens, block_tables, page_size),
-        heads,
-        kv_heads,
-        head_dim,
-        page_size,
-        q_data_type=q.dtype,
-        kv_data_type=k_cache.dtype,
-        sm_scale=scale,
-        q_len_per_req=_new_tokens(q, seq_lens),
-    )
+    try:
+        wrapper.plan(
+            *_page_lists(seq_lens, block_tables, page_size),
+            heads,
+            kv_heads,
+            head_dim,
+            page_size,
+            q_data_type=q.dtype,
+            kv_data_type=k_cache.dtype,
+            sm_scale=scale,
+            q_len_per_req=new_tokens(q, seq_lens),
+            fixed_split_size=max(1, int(path[6:]) // page_size) if path.startswith("split-") else None,
+        )
+    except RuntimeError as error:  # asked, since the list grows from one version to the next
+        if "Unsupported group_size" in str(error):
+            raise Unsupported(f"it has no kernel for groups of {heads // kv_heads} heads") from None
+        raise
     return {
         "function": wrapper.run,
         "q": q.flatten(0, -3),
         "paged_kv_cache": (k_cache, v_cache),
         **fp8_scales,
+    }
+
+
+def _plan_balanced(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float
+) -> Inputs:
+    import flashinfer
+
+    _require_case(q, k_cache, v_cache)
+    (heads, head_dim), (_, kv_heads, page_size, _) = q.shape[-2:], k_cache.shape
+    wrapper = flashinfer.BatchAttention("HND")
+    wrapper.plan(
+        seq_lens.new_tensor(range(len(q) + 1)) * new_tokens(q, seq_lens),
+        *_page_lists(seq_lens, block_tables, page_size)[:2],
+        seq_lens,
+        heads,
+        kv_heads,
+        head_dim,
+        head_dim,
+        page_size,
+        causal=q.ndim == 4,
+        sm_scale=scale,
+        q_data_type=q.dtype,
+        kv_data_type=q.dtype,
+    )
+    return {
+        "function": lambda **given: wrapper.run(**given)[0],
+        "q": q.flatten(0, -3),
+        "kv_cache": (k_cache, v_cache),
     }
 
 
@@ -85,21 +120,23 @@ def _plan_cascade(
     block_tables: Tensor,
     prefix_len: int,
     scale: float,
+    backend: str,
+    suffix_path: str,
 ) -> Inputs:
+    """Built from its parts: on Hopper, its own cascade wrapper does not split the prefix among the SMs."""
     import flashinfer
 
-    _require_case(q, k_cache, v_cache)
+    require_two_levels(seq_lens, prefix_len)
     (batch, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
-    if prefix_len == 0 or (seq_lens == prefix_len).any():
-        raise Unsupported("the prefix or a suffix is empty")
-    prefix_pages = prefix_len // page_size
-    shared = _page_lists(seq_lens.new_tensor([prefix_len]), block_tables[:1, :prefix_pages], page_size)
-    own = _page_lists(seq_lens - prefix_len, block_tables[:, prefix_pages:], page_size)
-    first_queries = [seq_lens.new_tensor([0, batch]), seq_lens.new_tensor(range(batch + 1))]
-    wrapper = flashinfer.MultiLevelCascadeAttentionWrapper(2, _workspace(q.device, "cascade"), "HND")
-    wrapper.plan(
-        first_queries,
-        *zip(shared, own, strict=True),
+    pages = prefix_len // page_size
+    own = (seq_lens - prefix_len, block_tables[:, pages:])
+    suffixes = _plan_decoder(q, k_cache, v_cache, *own, scale, suffix_path)["function"]
+    prefix = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+        _workspace(q.device, "prefix"), "HND", backend=backend
+    )
+    prefix.plan(
+        seq_lens.new_tensor([0, batch]),
+        *_page_lists(seq_lens.new_tensor([prefix_len]), block_tables[:1, :pages], page_size),
         heads,
         kv_heads,
         head_dim,
@@ -108,7 +145,13 @@ def _plan_cascade(
         kv_data_type=q.dtype,
         sm_scale=scale,
     )
-    return {"function": wrapper.run, "q": q, "paged_kv_cache": (k_cache, v_cache)}
+
+    def cascade(q: Tensor, caches: tuple[Tensor, Tensor]) -> Tensor:
+        state: tuple[Tensor, Tensor] = suffixes(q, caches, return_lse=True)
+        flashinfer.merge_state_in_place(*state, *prefix.run(q, caches, return_lse=True))
+        return state[0]
+
+    return {"function": cascade, "q": q, "caches": (k_cache, v_cache)}
 
 
 def _prepare_xqa(
@@ -128,7 +171,7 @@ def _prepare_xqa(
     if torch.cuda.get_device_capability(q.device) < (9, 0):
         raise Unsupported("it needs a Hopper GPU or newer")
     require_one_of("the cache's dtype", k_cache.dtype, (q.dtype, torch.float8_e4m3fn))
-    tokens, mask = _new_tokens(q, seq_lens), None
+    tokens, mask = new_tokens(q, seq_lens), None
     if tokens > 32:
         raise Unsupported("it is compared with up to 32 new tokens")
     if tokens > 1:  # a bit for each new token that a query sees
@@ -149,22 +192,20 @@ def _prepare_xqa(
     }
 
 
-def _provider(prepare: Callable[..., Inputs]) -> Provider:
-    return Provider(
-        call,
-        for_peer(prepare, "k_scale", "v_scale"),
-        note="planning is not timed",
-        requires="flashinfer",
-        gpu_only=True,
-        finish=lambda out, inputs: out.view(inputs["q"].shape),
-    )
+def _provider(prepare: Callable[..., Inputs], **choices: str) -> Provider:
+    return planned(functools.partial(prepare, **choices), "flashinfer", "k_scale", "v_scale")
 
 
 DECODERS = {
     **{
-        path: _provider(functools.partial(_plan_decoder, path=path))
-        for path in ("cuda-cores", "tensor-cores")
+        path: _provider(_plan_decoder, path=path)
+        for path in ("cuda-cores", "tensor-cores", "fa3", "split-1024", "split-2048", "split-4096")
     },
     "xqa": _provider(_prepare_xqa),
+    "balanced": planned(_plan_balanced, "flashinfer"),
 }
-CASCADE = _provider(_plan_cascade)
+CASCADES = {
+    f"cascade-{b}-{s}": _provider(_plan_cascade, backend=b, suffix_path=s)
+    for b in ("fa2", "fa3")
+    for s in ("cuda-cores", "tensor-cores")
+}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -36,6 +37,13 @@ def _prepare_eager(**inputs: Any) -> Inputs:
     return prepare_reference(**inputs)
 
 
+def _has_bad_page(k_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, **_: Any) -> bool:
+    in_length = (
+        torch.arange(block_tables.shape[1], device=seq_lens.device) * k_cache.shape[2] < seq_lens[:, None]
+    )
+    return bool((in_length & ((block_tables < 0) | (block_tables >= len(k_cache)))).any())
+
+
 def for_peer(prepare: Callable[..., Inputs], *options: str) -> Callable[..., Inputs]:
     """It gets a case's tensors, the scale, and those `options` that the case uses.
 
@@ -49,8 +57,10 @@ def for_peer(prepare: Callable[..., Inputs], *options: str) -> Callable[..., Inp
         for name, feature in _NOT_COMPARED.items():
             if inputs.get(name) is not None and name not in options:
                 raise Unsupported(f"it is not compared with {feature}")
+        if _has_bad_page(**inputs):
+            raise Unsupported("it is not compared with page ids outside the cache")
         inputs = {name: inputs[name] for name in (*_COMMON, *options) if inputs.get(name) is not None}
-        if (inputs["seq_lens"] % inputs["k_cache"].shape[2]).any():
+        if (inputs["seq_lens"] % inputs["k_cache"].shape[2]).any() or "window_left" in inputs:
             for name in ("k_cache", "v_cache"):
                 inputs[name] = inputs[name].to(inputs["q"].dtype).nan_to_num().to(inputs[name].dtype)
         return prepare(**inputs, scale=inputs["q"].shape[-1] ** -0.5 if scale is None else scale)
@@ -61,6 +71,29 @@ def for_peer(prepare: Callable[..., Inputs], *options: str) -> Callable[..., Inp
 def require_one_token(q: Tensor) -> None:
     if q.ndim == 4:
         raise Unsupported("it is not compared with several new tokens")
+
+
+def new_tokens(q: Tensor, seq_lens: Tensor) -> int:
+    if q.ndim == 4 and seq_lens.min() < q.shape[1]:
+        raise Unsupported("a sequence is shorter than its new tokens")
+    return q.shape[1] if q.ndim == 4 else 1
+
+
+def require_two_levels(seq_lens: Tensor, prefix_len: int) -> None:
+    if prefix_len == 0 or (seq_lens == prefix_len).any():
+        raise Unsupported("the prefix or a suffix is empty")
+
+
+def planned(prepare: Callable[..., Inputs], library: str, *options: str) -> Provider:
+    """A GPU library's path, whose `prepare` chooses a function that returns the tokens' outputs."""
+    return Provider(
+        call,
+        for_peer(prepare, *options),
+        note="planning is not timed",
+        requires=library,
+        gpu_only=True,
+        finish=lambda out, inputs: out.view(inputs["q"].shape),
+    )
 
 
 @for_peer
@@ -112,6 +145,8 @@ def _colossalai_decoder() -> Any:
 def _prepare_colossalai(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float
 ) -> Inputs:
+    if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
+        raise Unsupported("it uses block pointers, which Triton 3.9 removed")
     require_one_token(q)
     (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     require_one_of("the head size", head_dim, (32, 64, 128, 256))

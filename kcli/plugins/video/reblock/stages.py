@@ -49,7 +49,9 @@ _FACTORS = Stage(
     reference=references.landmark_single_direction_factor,
     providers={
         "kcli": Provider(landmark_single_direction_factor, triton=True, note="the source's factor alone"),
-        "kcli-both": Provider(functools.partial(_one_of_both, landmark_direction_factors), triton=True),
+        "kcli-both": Provider(
+            functools.partial(_one_of_both, landmark_direction_factors), triton=True, variant=True
+        ),
         "eager": references.landmark_single_direction_factor,
         "eager-both": functools.partial(_one_of_both, references.landmark_direction_factors),
     },
@@ -110,7 +112,9 @@ def _with_the_bits_of(other: Callable[..., Sequence[Tensor]], run: Callable[...,
             raise Wrong("the layouts with and without the shortcut have different bits")
         return layout
 
-    return Provider(run, triton=True, finish=finish, note="equal bits with and without the shortcut")
+    return Provider(
+        run, triton=True, finish=finish, variant=True, note="equal bits with and without the shortcut"
+    )
 
 
 _SHORTCUT = Stage(

@@ -1,0 +1,110 @@
+"""FlashAttention-3's ways to decode, in vLLM's build. Planning happens in `prepare`, which is not timed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kcli.api import Inputs, Unsupported, require_one_of
+from kcli.plugins.paged.decode.peers import new_tokens, planned, require_two_levels
+
+_ALIGNMENT = 8  # elements
+
+
+def _require_case(*tensors: Tensor) -> None:
+    q = tensors[0]
+    if torch.cuda.get_device_capability(q.device)[0] != 9:
+        raise Unsupported("it needs a Hopper GPU")
+    require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
+    if any(
+        size % _ALIGNMENT for t in tensors for size in (t.shape[-1], t.storage_offset(), *t.stride()[:-1])
+    ):
+        raise Unsupported("its rows must be aligned to 16 bytes")
+
+
+def _plan(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    scale: float,
+    splits: int,
+    causal: bool = True,
+    window_left: int | None = None,
+    softcap: float | None = None,
+) -> Callable[..., Any]:
+    """The call for q [sequences, tokens, heads, D]. With 0 `splits`, it chooses how many."""
+    _require_case(q, k_cache, v_cache)
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    (batch, tokens, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
+    shared = {
+        "max_seqlen_q": tokens,
+        "max_seqlen_k": max(1, int(seq_lens.max())),
+        "cu_seqlens_q": seq_lens.new_tensor(range(batch + 1)) * tokens,
+        "causal": causal,
+        "window_size": (-1, -1) if window_left is None else (window_left, 0),
+        "num_splits": splits,
+    }
+    schedule = get_scheduler_metadata(
+        batch,
+        num_heads_q=heads,
+        num_heads_kv=kv_heads,
+        headdim=head_dim,
+        cache_seqlens=seq_lens,
+        qkv_dtype=q.dtype,
+        page_size=page_size,
+        has_softcap=softcap is not None,
+        **shared,
+    )
+    return functools.partial(
+        flash_attn_varlen_func,
+        q.flatten(0, 1),
+        k_cache.transpose(1, 2),
+        v_cache.transpose(1, 2),
+        seqused_k=seq_lens,
+        block_table=block_tables.clamp_min(0),
+        softmax_scale=scale,
+        softcap=softcap or 0.0,
+        scheduler_metadata=schedule,
+        fa_version=3,
+        **shared,
+    )
+
+
+def _prepare_decoder(q: Tensor, seq_lens: Tensor, **rest: Any) -> Inputs:
+    queries = q.reshape(len(q), new_tokens(q, seq_lens), *q.shape[-2:])
+    return {"function": _plan(queries, seq_lens=seq_lens, **rest)}
+
+
+def _prepare_cascade(
+    q: Tensor, seq_lens: Tensor, block_tables: Tensor, prefix_len: int, splits: int, **rest: Any
+) -> Inputs:
+    """One call for the prefix, one for the suffixes, and vLLM's merge."""
+    require_two_levels(seq_lens, prefix_len)
+    pages = prefix_len // rest["k_cache"].shape[2]
+    shared = {"seq_lens": seq_lens.new_tensor([prefix_len]), "block_tables": block_tables[:1, :pages]}
+    own = {"seq_lens": seq_lens - prefix_len, "block_tables": block_tables[:, pages:]}
+    prefix = _plan(q[None], splits=splits, causal=False, **shared, **rest)
+    suffixes = _plan(q[:, None], splits=0, **own, **rest)
+    from vllm._custom_ops import merge_attn_states
+
+    def cascade() -> Tensor:
+        out = q.new_empty(q.shape)
+        merge_attn_states(out, *prefix(return_softmax_lse=True), *suffixes(return_softmax_lse=True))
+        return out
+
+    return {"function": cascade}
+
+
+DECODERS = {
+    f"s{n}": planned(functools.partial(_prepare_decoder, splits=n), "vllm", "window_left", "softcap")
+    for n in (0, 1, 2, 4, 8, 16, 32)
+}
+CASCADES = {
+    f"cascade{n}": planned(functools.partial(_prepare_cascade, splits=n), "vllm")
+    for n in (0, 1, 2, 4, 8, 16, 32)
+}
