@@ -1,6 +1,6 @@
 """The plugin API: all that a kernel's plugin may use of the toolkit. docs/plugins.md is its manual."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, Literal, TypeVar
 
@@ -130,7 +130,7 @@ ProviderLike = Provider | Callable[..., Any] | Mapping[str, Provider]
 
 @dataclass(frozen=True)
 class Part:
-    """The piece of a large case that is checked, where the whole truth would not fit."""
+    """The piece of a large case that meets the float64 truth, where all of that would not fit."""
 
     label: str
     """Says what is checked, such as "sequences 0 and 15"."""
@@ -140,6 +140,8 @@ class Part:
     """By output name, and by input name for gradients: where the piece lies in the whole tensor."""
     reference: Callable[..., Any] | None = None
     """Replaces the stage's reference."""
+    cover: Callable[[], Iterable["Part"]] | None = None
+    """Pieces that hold each output's entries once, where even the case's dtype would not fit whole."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,8 @@ class Stage(Generic[CaseT]):
     """Names the returned tensors, by position, key or attribute. An input so named is written in place."""
     gradients: Sequence[str] = ()
     """The inputs that have gradients."""
+    quantised: Sequence[str] = ()
+    """Inputs that the truth gets in their own dtype if that is fp8, so that it can round into them."""
     incoming: Callable[[CaseT, Tensor], Tensor] | None = None
     """Alters an output's random incoming gradient before a check."""
     invariants: Callable[[Inputs, Mapping[str, Tensor]], Mapping[str, float] | None] | None = None
@@ -197,7 +201,7 @@ class Stage(Generic[CaseT]):
     choices: Sequence[str] = ()
     """Integer outputs that only `invariants` judge. The reference gets a provider's own as keywords."""
     part: Callable[[CaseT, Inputs], Part | None] | None = None
-    """Returns None where the whole case can be checked."""
+    """Returns None where the whole truth fits."""
     mutants: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Plausible wrong versions of the reference, which `verify --audit` must catch."""
     bytes_moved: Callable[[CaseT], int] | None = None

@@ -1,26 +1,16 @@
-import dataclasses
 import gc
 import os
 
 import pytest
 import torch
 
+from kcli.core import interpreter
+
 # Before anything imports Triton.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-    # The interpreter computes an overflow check for every integer operation, and then drops it.
-    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
-
-    # It also patches `tl` anew for each device function, which the launch has done. That is 40% of its time.
-    def call_device_function(self, *args, patch_and_call=InterpretedFunction.__call__, **kwargs):
-        if self.fn.__globals__.get("tl") is tl:
-            return self.rewrite()(*args, **kwargs)
-        return patch_and_call(self, *args, **kwargs)
-
-    InterpretedFunction.__call__ = call_device_function
+    _quick_interpreter = interpreter.quick()
+    _quick_interpreter.__enter__()
 
 
 def pytest_collection_finish():

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from kcli.correctness.closeness import STRICT, compare
+from kcli.api import Wrong
+from kcli.correctness.closeness import STRICT, measure
 
 ROOT = Path(__file__).parents[1]
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -17,6 +18,14 @@ DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytes
 
 def upcast(value):
     return value.detach().double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
+def compare(name, result, truth, yardstick, bound):
+    """One draw, which no further ones can save."""
+    errors = measure(name, result, truth, yardstick, bound)
+    if errors.complaint:
+        raise Wrong(errors.complaint)
+    return 1 - errors.excess
 
 
 def assert_right(results, truths, yardsticks):

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from kcli.benchmark.nvml import is_throttled
-from kcli.core.compat import spin_gpu
+from kcli.core.streams import hold_other_streams, hold_stream
 
 Call = Callable[[], object]
 
@@ -61,7 +61,6 @@ class CudaClock:
     min_samples = 20
     noise_target = 0.002
 
-    _SPIN_CYCLES_PER_US = 2500  # at or above any GPU's clock, so that the blocker is never too short
     _BLOCKER_SLACK_US = 300
 
     def __init__(self, device: torch.device) -> None:
@@ -72,9 +71,9 @@ class CudaClock:
     def measure(self, calls: Sequence[Call], keep: int, expected_host_us: float) -> Reading:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # The GPU spins while the host queues the whole batch, and then runs it without waiting for a launch.
-        blocker_us = 2 * expected_host_us * len(calls) + self._BLOCKER_SLACK_US
-        spin_gpu(int(blocker_us * self._SPIN_CYCLES_PER_US))
+        hold_stream(2 * expected_host_us * len(calls) + self._BLOCKER_SLACK_US)
         self._flush.sum()  # reading, unlike writing, leaves no dirty lines for the timed calls to pay for
+        hold_other_streams()
         start.record()
         host_us = _issue(calls, keep)
         end.record()

@@ -1,5 +1,6 @@
 """`kcli verify`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -73,19 +74,20 @@ def _verify(
     from kcli.core import cases, machine
     from kcli.core.compat import check_interpreter
     from kcli.core.statuses import is_failure
+    from kcli.correctness.compiling import Compiler
     from kcli.correctness.verify import Check, verify_case
     from kcli.report.checks import check_sections
 
     if machine.interpreting():
         check_interpreter()
-        notice("Running in Triton's interpreter. Large and bf16 cases are left for a GPU.")
+        notice("Running in Triton's interpreter, and compiling for sm_90. Large and bf16 cases need a GPU.")
     work = [(plugin, case) for plugin, suite in suites for case in suite]
     checks: list[Check] = []
     try:
-        with progress(len(work)) as show:
+        with progress(len(work)) as show, contextlib.closing(Compiler()) as compiler:
             for done, (plugin, case) in enumerate(work):
                 show(done, f"{plugin.name} {cases.summarise(case)}")
-                for check in verify_case(plugin, case, provider_names, device, seed, gradients):
+                for check in verify_case(plugin, case, provider_names, device, seed, gradients, compiler):
                     checks.append(check)
     finally:  # what was found before an error or Ctrl-C is still shown
         # Here a peer was asked for by name, so its crash counts as the kernel's would.

@@ -5,8 +5,9 @@ must not do until it has chosen between the GPU and the interpreter.
 """
 
 import importlib
-from contextlib import AbstractContextManager
-from unittest import mock
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +18,7 @@ from kcli.core.errors import InputError
 __all__ = [
     "TorchDispatchMode",
     "check_interpreter",
-    "failing_interpreter",
+    "full_precision",
     "load_dynamo",
     "spin_gpu",
     "tree_leaves",
@@ -33,13 +34,27 @@ def load_dynamo() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def failing_interpreter(error: Exception) -> AbstractContextManager[object]:
-    """Inside it, an interpreted launch raises `error`. The interpreter calls no global launch hook."""
-    return mock.patch("triton.runtime.interpreter.InterpretedFunction.run", side_effect=error)
-
-
 def check_interpreter() -> None:
     from kcli.kernels.runtime.compat import why_interpreter_fails
 
     if reason := why_interpreter_fails():
         raise InputError(reason)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Whatever the process has set, products and convolutions keep all the bits of their dtype."""
+    cuda, cudnn, cpu = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    operations: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn, cpu.matmul, cpu.conv, cpu.rnn]  # type: ignore[attr-defined]
+    with ExitStack() as undo:
+        for operation in operations:
+            undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        # The older switch must agree with the newer ones, or reading it raises.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for operation in operations:
+            operation.fp32_precision = "ieee"
+        undo.callback(setattr, cuda.matmul, "allow_fp16_accumulation", cuda.matmul.allow_fp16_accumulation)
+        cuda.matmul.allow_fp16_accumulation = False
+        yield

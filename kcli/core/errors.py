@@ -13,6 +13,10 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error
+
+
 def match_name(kind: str, text: str, names: Iterable[str]) -> str:
     """The name that `text` spells in any letter case, or an error with the nearest one."""
     names = list(names)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kcli.api import Inputs, Provider, Stage, Unsupported, Wrong
-from kcli.core.compat import failing_interpreter
+from kcli.core import interpreter
 from kcli.core.errors import one_line
 from kcli.core.machine import interpreting, is_out_of_memory
 from kcli.core.statuses import Role, Status
@@ -106,4 +106,4 @@ def without_interpreter(provider: LoadedProvider, reason: str) -> AbstractContex
         return nullcontext()
     if provider.spec.triton:
         raise Failure("skipped", reason)
-    return failing_interpreter(Failure("skipped", reason))
+    return interpreter.failing(Failure("skipped", reason))

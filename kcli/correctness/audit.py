@@ -1,7 +1,7 @@
 """Testing the check: every wrong kernel must be caught by some case, in every dtype."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from kcli.api import Stage
 from kcli.core import cases
 from kcli.core.providers import Failure, LoadedProvider, as_failure
 from kcli.core.registry import LoadedPlugin
-from kcli.correctness import mutants, tensors
+from kcli.correctness import mutants, runs, tensors
+from kcli.correctness.answers import Answers
+from kcli.correctness.autotuning import Turn
 from kcli.correctness.trial import Trial
 from kcli.correctness.verify import interpreter_limits, is_small
 
@@ -62,28 +64,36 @@ def _mutants(
 ) -> Iterator[tuple[str, Trial, LoadedProvider]]:
     """Faults in outputs meet a forward-only check, so that a spoilt gradient cannot give them away."""
     for backward in (False, True) if stage.gradients else (False,):
-        trial, other = (Trial(stage, case, device, seed + offset, backward) for offset in (0, 1))
-        if trial.part:
+        trial, other = (
+            Trial(stage, case, device, seed, backward),
+            Answers(stage, case, device, seed + 1, backward),
+        )
+        if trial.answers.part:
             raise Failure("skipped", "no case is checked whole")
         right = mutants.right_kernel(trial)
-        with (
-            as_failure(device),
-            interpreter_limits(right, trial) if stage.reference is None else nullcontext(),
-        ):
+        with _guarded(trial, right, device):
             trial.check(right)
-            stale = other.run(right, tensors.duplicate(other.inputs))
+            stale = runs.run(other, right, tensors.duplicate(other.inputs), runs.Conditions())
         stale = {name: value for name, value in stale.items() if (name in stage.outputs) != backward}
-        for name, mutant in mutants.generic_mutants(trial, stale).items():
+        for name, mutant in mutants.generic_mutants(trial, stale, cases.case_dtype(case)).items():
             yield name, trial, mutant
     for name, function in stage.mutants.items():
         yield name, trial, mutants.as_kernel(trial, function)
+
+
+@contextmanager
+def _guarded(trial: Trial, provider: LoadedProvider, device: torch.device) -> Iterator[None]:
+    """Without a reference, the kernel under test is what runs."""
+    limits = interpreter_limits(provider, trial) if trial.stage.reference is None else nullcontext()
+    with as_failure(device), Turn(0).pinned(), limits:
+        yield
 
 
 def _hunt(
     trial: Trial, mutant: LoadedProvider, case: str, device: torch.device
 ) -> tuple[str, str | None, str | None]:
     try:
-        with as_failure(device):
+        with _guarded(trial, mutant, device):
             trial.check(mutant)
     except Failure as failure:
         if failure.status == "wrong":

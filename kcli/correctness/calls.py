@@ -26,11 +26,18 @@ def gradient_name(input_name: str) -> str:
 def draw_inputs(stage: Stage[Any], case: Any, device: torch.device, seed: int) -> Inputs:
     torch.manual_seed(seed)
     try:
-        return stage.inputs(case, device)
+        inputs = stage.inputs(case, device)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         raise InputError(f"the plugin cannot make this case's inputs: {one_line(error)}") from error
+    for name in (*stage.outputs, *stage.gradients):
+        if not isinstance(value := inputs.get(name), Tensor | None):
+            raise InputError(
+                f"the plugin's input {name} is a {type(value).__name__}, "
+                "but a buffer, or an input with a gradient, must be one tensor"
+            )
+    return inputs
 
 
 def without_buffers(stage: Stage[Any], inputs: Inputs) -> Inputs:
@@ -56,6 +63,21 @@ def name_outputs(stage: Stage[Any], inputs: Inputs, returned: Any) -> Results:
         returned = {name: getattr(returned, name, None) for name in stage.outputs}
     found = {**returned, **buffers_in(stage, inputs)}
     return {name: found[name] for name in stage.outputs if isinstance(found.get(name), Tensor)}
+
+
+def name_answers(stage: Stage[Any], returned: Any) -> Results:
+    """`name_outputs` for the reference, none of whose tensors may go unused."""
+    outputs = name_outputs(stage, {}, returned)
+    by_key = dict(enumerate(returned)) if isinstance(returned, tuple | list) else returned
+    for key, value in by_key.items() if isinstance(by_key, Mapping) else ():
+        if isinstance(value, Tensor) and key not in outputs and key not in range(len(stage.outputs)):
+            stray = f"a tensor at position {key}" if isinstance(key, int) else repr(key)
+            raise InputError(
+                f"the reference returns {stray}, which outputs={tuple(stage.outputs)} does not name"
+            )
+    if not outputs:
+        raise InputError(f"the reference returns none of outputs={tuple(stage.outputs)}")
+    return outputs
 
 
 def random_incoming(outputs: Results, seed: int) -> Results:

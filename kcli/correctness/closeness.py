@@ -1,6 +1,9 @@
 """The rule that says whether a result is close enough to the truth. docs/correctness.md gives its reasons."""
 
-from typing import NamedTuple
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -8,6 +11,9 @@ from torch import Tensor
 from kcli.api import Wrong
 
 SCALE_TOLERANCE = 0.01
+_MOST_DRAWS = 32
+_ODDS = 1e5  # against a right result, for a failure to be final
+_ENTRIES_PER_CHANCE = 256  # errors are far from independent within a row
 
 
 class Bound(NamedTuple):
@@ -25,18 +31,90 @@ STRICT = Bound(yardsticks=2, epsilons=1, fp32_epsilon=2**-17)
 PEER = Bound(yardsticks=4, epsilons=4, fp32_epsilon=2**-10)  # TF32 is PyTorch's default for convolutions
 
 
-class Closeness(NamedTuple):
+class Deviation(Protocol):
+    """How far one result is off. A sum pools draws, and keeps the first one's complaint."""
+
+    @property
+    def entries(self) -> int: ...
+
+    @property
+    def excess(self) -> float:
+        """The error as a share of the tightest allowance. Above 1, it fails."""
+
+    @property
+    def complaint(self) -> str: ...
+
+    def __add__(self, other: Self) -> Self: ...
+
+
+def is_final(failing: Deviation, draws: int) -> bool:
+    """Whether chance is ruled out. Of two alike errors in n entries, one is x times the other once in xⁿ."""
+    chances = max(draws, failing.entries / _ENTRIES_PER_CHANCE)
+    return draws >= _MOST_DRAWS or chances * math.log(failing.excess) >= math.log(_ODDS)
+
+
+class _Sizes(NamedTuple):
+    error: float
+    yardstick_error: float
+    truth: float
+
+
+@dataclass(frozen=True)
+class Errors:
+    """A deviation from the truth."""
+
+    entries: int
+    largest: _Sizes
+    total: _Sizes
+    overlap: float
+    """⟨error, truth⟩."""
+    energy: float
+    """⟨truth, truth⟩."""
+    yardsticks: int
+    floor: float
     max_error: float
-    margin: float
-    """The share of the tightest allowance that is left: 1 for an exact result, 0 at the limit."""
+    """Of the first draw, and with an fp8 result's own rounding."""
+    complaint: str = ""
+
+    @property
+    def measures(self) -> dict[str, tuple[float, float]]:
+        """Each as found, and as allowed."""
+        mean = _Sizes(*(total / self.entries for total in self.total))
+        measures = {
+            f"{kind} error": (sizes.error, self.yardsticks * sizes.yardstick_error + self.floor * sizes.truth)
+            for kind, sizes in (("maximum", self.largest), ("mean", mean))
+        }
+        if self.energy:
+            measures["scale error"] = abs(self.overlap) / self.energy, SCALE_TOLERANCE
+        return measures
+
+    @property
+    def excess(self) -> float:
+        return max(share(*measure) for measure in self.measures.values())
+
+    def __add__(self, other: Self) -> Self:
+        return replace(
+            self,
+            entries=self.entries + other.entries,
+            largest=_Sizes(*map(max, self.largest, other.largest)),
+            total=_Sizes(*map(operator.add, self.total, other.total)),
+            overlap=self.overlap + other.overlap,
+            energy=self.energy + other.energy,
+        )
 
 
-def compare(name: str, result: Tensor, truth: Tensor, yardstick: Tensor, bound: Bound) -> Closeness:
-    """Raise `Wrong` unless `result` is within the bound. All three have one shape."""
+def share(found: float, allowed: float) -> float:
+    if math.isnan(found):  # errors so large that their sum overflows
+        return math.inf
+    return found / allowed if allowed else math.inf if found else 0.0
+
+
+def measure(name: str, result: Tensor, truth: Tensor, yardstick: Tensor, bound: Bound) -> Errors:
+    """All three have one shape. What no rounding explains raises `Wrong` at once."""
     if not truth.is_floating_point():
         _require_none(result != truth, f"{name} differs from the reference", result, truth)
     if not truth.is_floating_point() or truth.numel() == 0:
-        return Closeness(0.0, 1.0)
+        return Errors(1, _Sizes(0, 0, 0), _Sizes(0, 0, 0), 0, 0, bound.yardsticks, 0, 0)
 
     value, truth = result.double(), truth.double()
     finite = truth.isfinite()
@@ -49,33 +127,23 @@ def compare(name: str, result: Tensor, truth: Tensor, yardstick: Tensor, bound: 
     if result.dtype.itemsize == 1:
         error = error.sign() * (error.abs() - _half_spacing(exact, result.dtype)).clamp_min(0)
     # A yardstick that overflows must not buy an infinite allowance.
-    yardstick_error = (yardstick.double() - truth).nan_to_num(0, 0, 0).abs()
-
-    size, floor = error.abs(), bound.floor(yardstick.dtype)
-    measures = {
-        f"{kind} error": (
-            reduce(size),
-            bound.yardsticks * reduce(yardstick_error) + floor * reduce(exact.abs()),
-        )
-        for kind, reduce in (("maximum", _largest), ("mean", _mean))
-    }
-    if energy := float(exact.square().sum()):
-        measures["scale error"] = abs(float((error * exact).sum())) / energy, SCALE_TOLERANCE
-    for measure, (found, allowed) in measures.items():
-        if not found <= allowed:
-            where = _element(size, value, truth)
-            raise Wrong(f"{name} has {measure} {found:.3g} where {allowed:.3g} is allowed; worst {where}")
-    return Closeness(
-        max_error, 1 - max(found / allowed if found else 0 for found, allowed in measures.values())
+    sizes = error.abs(), (yardstick.double() - truth).nan_to_num(0, 0, 0).abs(), exact.abs()
+    errors = Errors(
+        entries=truth.numel(),
+        largest=_Sizes(*(float(size.max()) for size in sizes)),
+        total=_Sizes(*(float(size.sum()) for size in sizes)),
+        overlap=float((error * exact).sum()),
+        energy=float(exact.square().sum()),
+        yardsticks=bound.yardsticks,
+        floor=bound.floor(yardstick.dtype),
+        max_error=max_error,
     )
-
-
-def _largest(values: Tensor) -> float:
-    return float(values.max())
-
-
-def _mean(values: Tensor) -> float:
-    return float(values.mean())
+    for kind, (found, allowed) in errors.measures.items():
+        if share(found, allowed) > 1:
+            worst = _element(sizes[0], value, truth)
+            complaint = f"{name} has {kind} {found:.3g} where {allowed:.3g} is allowed; worst {worst}"
+            return replace(errors, complaint=complaint)
+    return errors
 
 
 def _half_spacing(values: Tensor, dtype: torch.dtype) -> Tensor:

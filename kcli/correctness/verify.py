@@ -1,15 +1,16 @@
 """Checking a kernel's providers over its cases."""
 
 import dataclasses
+import itertools
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from kcli.api import Stage
-from kcli.core import cases, machine
+from kcli.core import cases, interpreter, machine
 from kcli.core.providers import (
     DeviceLost,
     Failure,
@@ -20,8 +21,10 @@ from kcli.core.providers import (
     without_interpreter,
 )
 from kcli.core.registry import LoadedPlugin
+from kcli.correctness.autotuning import Turn
+from kcli.correctness.compiling import Compiler
 from kcli.correctness.tensors import tensors_in
-from kcli.correctness.trial import Trial
+from kcli.correctness.trial import Trial, Verdict
 
 SMALL_CASE_BYTES = 4 << 20
 
@@ -50,10 +53,41 @@ def is_small(stage: Stage[Any], case: Any) -> bool:
     return stage.bytes_moved is None or stage.bytes_moved(case) <= SMALL_CASE_BYTES
 
 
-def interpreter_limits(provider: LoadedProvider, trial: Trial) -> AbstractContextManager[object]:
-    if any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(trial.inputs).values()):
-        return without_interpreter(provider, "left for a GPU: the interpreter gets bf16 wrong")
-    return nullcontext()
+@contextmanager
+def interpreter_limits(
+    provider: LoadedProvider, trial: Trial, compiler: Compiler | None = None
+) -> Iterator[None]:
+    if not machine.interpreting():
+        yield
+    elif any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(trial.answers.inputs).values()):
+        with without_interpreter(provider, "left for a GPU: the interpreter gets bf16 wrong"):
+            yield
+    else:
+        with interpreter.strict(compiler.submit if compiler else None):
+            yield
+
+
+def _check_each_config(
+    trial: Trial, provider: LoadedProvider, device: torch.device, compiler: Compiler
+) -> tuple[Verdict, str | None]:
+    """The tightest verdict, and why a launch was not compiled, if one was not."""
+    verdicts, unsent = [], None
+    for turn in map(Turn, itertools.count()):
+        compiler.forget()
+        try:
+            with as_failure(device), turn.pinned(), interpreter_limits(provider, trial, compiler):
+                verdicts.append(trial.check(provider))
+            for refusal in compiler.refusals():
+                if refusal.kind == "unsent":
+                    unsent = f"not compiled: {refusal.reason}"
+                elif refusal.kind == "refused" or not turn.configs:
+                    raise Failure("crashed", refusal.reason)
+        except Failure as failure:
+            configs = "".join(f"; {kernel} had {config}" for kernel, config in turn.configs.items())
+            raise Failure(failure.status, failure.reason + configs) from None
+        if turn.is_last:
+            break
+    return min(verdicts, key=lambda verdict: verdict.margin or 0), unsent
 
 
 def repeat_command(plugin: LoadedPlugin, case: Any, provider_name: str, seed: int, backward: bool) -> str:
@@ -69,6 +103,7 @@ def verify_case(
     device: torch.device,
     seed: int,
     gradients: bool,
+    compiler: Compiler,
 ) -> Iterator[Check]:
     """Check the named providers, or else the kernel under test, in each of the kernel's stages."""
     for stage_name, stage in plugin.stages.items():
@@ -96,8 +131,7 @@ def verify_case(
                     raise Failure("skipped", "left for a GPU: too large for the interpreter")
                 with machine.memory_guard(device, label, stage, case, backward):
                     trial = trial or Trial(stage, case, device, seed, backward)
-                    with as_failure(device), interpreter_limits(provider, trial):
-                        verdict = trial.check(provider)
+                    verdict, remark = _check_each_config(trial, provider, device, compiler)
             except machine.TooLarge as error:
                 yield dataclasses.replace(check, status="skipped", reason=str(error))
             except Failure as failure:
@@ -108,6 +142,7 @@ def verify_case(
             else:
                 yield dataclasses.replace(
                     check,
+                    reason=remark,
                     margin=verdict.margin,
                     max_error=verdict.max_error,
                     checked_part=verdict.part,

@@ -30,7 +30,9 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
         )
         notes = [f"{row.provider}: {remarks}" for row in group if (remarks := _remarks(row))]
         notes += _against_unraced(group)
-        notes += [f"Only partly checked: {part}." for part in {row.checked_part for row in group} if part]
+        notes += [
+            f"Checked against float64 only in {part}." for part in {row.checked_part for row in group} if part
+        ]
         commands = [row.extra["repeat"] for row in group if "repeat" in row.extra]
         table = [_bench_cells(row) for row in group]
         sections.append(Section(title, _BENCH_COLUMNS, table, 1, describe(first.params), notes, commands))

@@ -20,7 +20,7 @@ def check_sections(checks: Sequence[Check]) -> list[Section]:
         left = [c for c in group if c.status != "ok" and not is_failure(c.status, "kernel")]
         for check in (check for check in group if check not in left):
             remark = words(
-                check.checked_part and f"checked {check.checked_part}", figures_text(check.figures)
+                check.checked_part and f"in float64: {check.checked_part}", figures_text(check.figures)
             )
             section.rows.append(
                 (check.status, percent(check.margin), words(check.case, remark and f"({remark})"))
@@ -30,6 +30,7 @@ def check_sections(checks: Sequence[Check]) -> list[Section]:
                 section.commands.append(check.repeat)
         reasons = collections.Counter(check.reason for check in left)
         section.notes += [f"{count} not run ({reason})" for reason, count in reasons.items()]
+        section.notes += dict.fromkeys(c.reason for c in group if c.status == "ok" and c.reason)
         sections.append(section)
     if any(check.margin is not None for check in checks):
         sections[-1].notes.append("The margin is the share of the allowed error that was not used.")

@@ -167,7 +167,7 @@ def _notes(rows: Sequence[Row], differing: Sequence[str], speedups: bool) -> lis
     if len(faults) > _MOST_FAULTS:
         notes.append(f"And {len(faults) - _MOST_FAULTS:,} more failures; --format csv gives every reason.")
     if any(row.checked_part for row in rows):
-        notes.append("The large cases were checked in part.")
+        notes.append("The large cases were checked against float64 only in part.")
     return notes
 
 

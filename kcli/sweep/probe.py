@@ -14,7 +14,7 @@ from kcli.core.compat import TorchDispatchMode, tree_leaves
 from kcli.core.providers import Failure, as_failure, without_interpreter
 from kcli.core.registry import LoadedPlugin
 from kcli.correctness import calls
-from kcli.correctness.trial import Trial
+from kcli.correctness.answers import Answers
 
 _TELLING_SHARE = 1 / 64  # of the free memory. Below it, small fixed costs bend the line
 _USABLE_SHARE = 0.9
@@ -89,8 +89,9 @@ def _race_footprint(race: Race) -> int:
             continue
         with _PeakBytes() as truth:
             if not stage.part:  # with one, the truth does not grow
-                Trial(stage, race.case, race.device, 0, race.backward)
-        return machine.COPIES_IN_A_CHECK * one_pass.peak + truth.peak
+                Answers(stage, race.case, race.device, 0, race.backward)
+        # With a part, the whole yardstick is one more copy.
+        return (machine.COPIES_IN_A_CHECK + bool(stage.part)) * one_pass.peak + truth.peak
     return 0
 
 

@@ -36,7 +36,15 @@ def why_interpreter_fails() -> str | None:
 
 def as_constants(fields: Constants) -> Constants:
     """A named tuple as a kernel's argument. The compiler needs constexpr fields, the interpreter ints."""
-    return fields if INTERPRETING else type(fields)(*map(tl.constexpr, fields))
+    kind: Any = type(fields)
+    constants: Constants = _portable(kind)(*fields) if INTERPRETING else kind(*map(tl.constexpr, fields))
+    return constants
+
+
+@functools.cache
+def _portable(kind: Any) -> type:
+    """A subclass that takes the compiler's form when a process that compiles unpickles it."""
+    return type(kind.__name__, (kind,), {"__reduce__": lambda self: (as_constants, (kind(*self),))})
 
 
 @triton.jit

@@ -59,6 +59,7 @@ VERIFY_CASES = [
     *in_each_dtype(
         Case(1, 1, 1, empty="none"),
         Case(37, 6, 96),
+        Case(1100, 2, 64),  # many tiles, and no option
         Case(29, 5, 192, empty="garbage", in_place=True, prefix_tokens=20),
         Case(50, 3, 33, empty="garbage", pattern="peaked", layout="sliced"),
         Case(21, 8, 64, empty="garbage", layout="transposed", prefix_tokens=9, fp8=True),

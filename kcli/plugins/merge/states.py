@@ -97,6 +97,8 @@ plugin = Plugin(
     verify_cases=[
         *in_each_dtype(
             Case(1, 1, 1, states=1),
+            Case(300, 2, 64, states=3),
+            Case(2, 2, 64, pattern="peaked", states=300),
             Case(9, 5, 96, empty="garbage", layout="transposed", states=3, base2=True),
             Case(2, 3, 300, empty="garbage", pattern="peaked", layout="sliced", states=70),
         ),

@@ -125,6 +125,7 @@ plugin = Plugin(
         "dropped last token": with_changed_input(
             references.shared_prefix_decode, "seq_lens", lambda lengths: lengths - 1
         ),
+        "accumulator not rescaled": lambda prefix_len, **given: mutants.not_rescaled(**given),
         "prefix counted twice": _prefix_counted_twice,
         "suffix pages taken as shared": with_changed_input(
             references.shared_prefix_decode, "prefix_len", lambda length: 2 * length
@@ -141,6 +142,7 @@ plugin = Plugin(
     verify_cases=[
         *in_each_dtype(
             Case(6, 320, 40, 4, 2, 64, lengths="edges", pattern="planted", return_lse=True),
+            Case(3, 1104, 1100, 2, 1, 16, pattern="peaked"),  # many tiles, and no option
             Case(20, 35, 9, 7, 1, 80, 5, lengths="random", pattern="peaked", layout="sliced"),
             Case(2, 64, 300, 2, 1, 32, 32, pattern="planted", layout="token-major", scale=0.1),
         ),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kcli import references
-from kcli.correctness.closeness import STRICT, compare
+from kcli.correctness.closeness import STRICT
 from kcli.correctness.tensors import equal_bits
 from kcli.kernels import merge_attn_states, merge_states, paged_decode
 from kcli.kernels.merge.pair import merge_pair_kernel
@@ -14,7 +14,7 @@ from kcli.plugins.merge.case import State
 from kcli.plugins.merge.inputs import draw_states
 from kcli.references.merge import merge_pair
 from tests.kernels.paged import support as decoding
-from tests.support import DEVICE, DTYPES, assert_right, scrambled, upcast
+from tests.support import DEVICE, DTYPES, assert_right, compare, scrambled, upcast
 
 SIDES = ("prefix_output", "prefix_lse", "suffix_output", "suffix_lse")
 E4M3 = torch.float8_e4m3fn

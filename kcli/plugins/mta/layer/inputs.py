@@ -1,6 +1,9 @@
 """Drawing a case's tensors, and cutting a large case down to what is checked."""
 
+import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -58,12 +61,28 @@ def part(case: Case, given: Inputs) -> Part | None:
     if rows >= case.batch * case.rows:
         return None
     rows = min(max(rows, _LEAST_CHECKED_ROWS), case.rows)
-    last = slice(-1, None)
-    checked, read = ((last, slice(None), slice(-count, None)) for count in (rows, rows + case.context))
+
+    def cover() -> Iterator[Part]:
+        for sequence, first in itertools.product(range(case.batch), range(0, case.rows, rows)):
+            yield _piece(case, given, sequence, first, min(first + rows, case.rows))
+
+    last = _piece(case, given, case.batch - 1, case.rows - rows, case.rows)
+    return dataclasses.replace(last, label=f"the last sequence's last {rows} rows", cover=cover)
+
+
+def _piece(case: Case, given: Inputs, sequence: int, first: int, end: int) -> Part:
+    """These queries' outputs. They depend on no later key, and on `context` earlier queries."""
+    one = slice(sequence, sequence + 1), slice(None)
+    keys = (*one, slice(case.seq_len - case.rows + end))
+    index = {"q": (*one, slice(max(0, first - case.context), end)), "k": keys, "v": keys}
 
     def last_rows(**inputs: Any) -> Tensor:
-        return mta_attention(**inputs)[checked]
+        return mta_attention(**inputs)[:, :, first - end :]
 
-    index = {"q": read, "k": last, "v": last}
     piece = given | {name: given[name][where] for name, where in index.items()}
-    return Part(f"the last sequence's last {rows} rows", piece, index | {"out": checked}, last_rows)
+    return Part(
+        f"sequence {sequence}, rows {first} to {end - 1}",
+        piece,
+        index | {"out": (*one, slice(first, end))},
+        last_rows,
+    )

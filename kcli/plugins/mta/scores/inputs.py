@@ -1,10 +1,14 @@
 """Drawing a multi-token attention case's tensors, and cutting a large case down to what is checked."""
 
+import dataclasses
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kcli.api import Inputs, Part, to_torch
 from kcli.plugins.common import GRAIN
@@ -35,7 +39,7 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     if case.layout == "transposed":
         scores = scores.mT.contiguous().mT
     elif case.layout == "sliced":
-        scores = torch.nn.functional.pad(scores, (1, 2, 1, 0), value=math.nan)[..., 1:, 1:-2]
+        scores = pad(scores, (1, 2, 1, 0), value=math.nan)[..., 1:, 1:-2]
 
     weight = torch.empty(case.filters, case.channels // case.groups, *case.kernel, dtype=dtype, device=device)
     weight.uniform_(-1, 1).mul_(weight[0].numel() ** -0.5)
@@ -63,19 +67,39 @@ def incoming(case: Case, gradient: Tensor) -> Tensor:
 
 def part(case: Case, given: Inputs) -> Part | None:
     """The last sequence's last rows, which are the longest and lie at the highest addresses."""
-    elements = case.batch * max(case.channels, case.filters) * case.seq_len**2
-    if elements <= _WHOLE_CHECK_ELEMENTS[given["scores"].device.type]:
+    limit = _WHOLE_CHECK_ELEMENTS[given["scores"].device.type]
+    step = limit // (max(case.channels, case.filters) * case.seq_len * case.strides[0])
+    if case.batch * max(case.channels, case.filters) * case.seq_len**2 <= limit:
         return None
+
+    def cover() -> Iterator[Part]:
+        rows = max(step, _CHECKED_ROWS)
+        for sequence, first in itertools.product(range(case.batch), range(0, case.out_len, rows)):
+            yield _piece(case, given, sequence, first, min(first + rows, case.out_len))
+
     rows = min(_CHECKED_ROWS, case.out_len)
-    # Whole strides go, and so few that no checked row mistakes the cut for the top of the matrix.
-    stride = case.strides[0]
-    first_read = (case.out_len - rows) * stride - max(case.spans[0], case.pads[0])
-    cut = max(0, min(first_read, case.seq_len - 1)) // stride * stride
-    source = (slice(-1, None), slice(None), slice(cut, None))
-    target = (slice(-1, None), slice(None), slice(-rows, None))
+    last = _piece(case, given, case.batch - 1, case.out_len - rows, case.out_len)
+    return dataclasses.replace(last, label=f"the last sequence's last {rows} rows", cover=cover)
 
-    def last_rows(**inputs: Any) -> Tensor:
-        return multi_token_attention(**inputs)[target]
 
-    piece = given | {"scores": given["scores"][source]}
-    return Part(f"the last sequence's last {rows} rows", piece, {"out": target, "scores": source}, last_rows)
+def _piece(case: Case, given: Inputs, sequence: int, first: int, end: int) -> Part:
+    """These rows of the output, from the corner of the scores that ends soon after them."""
+    # Whole strides go, and so few that no row of the piece mistakes a cut for an edge of the matrix.
+    stride, reach = case.strides[0], max(*case.spans, *case.pads)
+    top = max(0, min(first * stride - reach, case.seq_len - 1)) // stride * stride
+    dropped = max(0, case.seq_len - end * stride - 2 * reach) // stride if len(set(case.strides)) == 1 else 0
+    side, out_side = case.seq_len - dropped * stride, case.out_len - dropped
+    one = slice(sequence, sequence + 1), slice(None)
+    source = (*one, slice(top, side), slice(side))
+
+    def rows(**inputs: Any) -> Tensor:
+        out = multi_token_attention(**inputs)
+        return pad(out[:, :, first - out_side :][:, :, : end - first], (0, dropped))
+
+    index = {"out": (*one, slice(first, end)), "scores": source}
+    return Part(
+        f"sequence {sequence}, rows {first} to {end - 1}",
+        given | {"scores": given["scores"][source]},
+        index,
+        rows,
+    )

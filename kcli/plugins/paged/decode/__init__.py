@@ -10,6 +10,7 @@ plugin = Plugin(
     inputs=inputs.inputs,
     outputs=("out", "lse"),
     reference=calls.reference,
+    quantised=("k_cache", "v_cache"),
     providers={
         "kcli": calls.KERNELS,
         "eager": peers.EAGER,

@@ -48,6 +48,7 @@ class Case:
         Literal["kcli", "colossalai", "colossalai-chunked"],
         "colossalai: call flash_decoding_attention; chunked: with its newer layout of K.",
     ] = "kcli"
+    bad_pages: Annotated[bool, "Put page ids outside the cache within the lengths."] = False
 
     def __post_init__(self) -> None:
         require_at_least(

@@ -31,7 +31,7 @@ def _plan(
     seq_lens: Tensor,
     block_tables: Tensor,
     scale: float,
-    splits: int,
+    splits: int = 0,
     causal: bool = True,
     window_left: int | None = None,
     softcap: float | None = None,
@@ -81,15 +81,15 @@ def _prepare_decoder(q: Tensor, seq_lens: Tensor, **rest: Any) -> Inputs:
 
 
 def _prepare_cascade(
-    q: Tensor, seq_lens: Tensor, block_tables: Tensor, prefix_len: int, splits: int, **rest: Any
+    q: Tensor, seq_lens: Tensor, block_tables: Tensor, prefix_len: int, **rest: Any
 ) -> Inputs:
     """One call for the prefix, one for the suffixes, and vLLM's merge."""
     require_two_levels(seq_lens, prefix_len)
     pages = prefix_len // rest["k_cache"].shape[2]
-    shared = {"seq_lens": seq_lens.new_tensor([prefix_len]), "block_tables": block_tables[:1, :pages]}
-    own = {"seq_lens": seq_lens - prefix_len, "block_tables": block_tables[:, pages:]}
-    prefix = _plan(q[None], splits=splits, causal=False, **shared, **rest)
-    suffixes = _plan(q[:, None], splits=0, **own, **rest)
+    shared: Inputs = {"seq_lens": seq_lens.new_tensor([prefix_len]), "block_tables": block_tables[:1, :pages]}
+    own: Inputs = {"seq_lens": seq_lens - prefix_len, "block_tables": block_tables[:, pages:]}
+    prefix = _plan(q[None], causal=False, **shared, **rest)
+    suffixes = _plan(q[:, None], **own, **rest)
     from vllm._custom_ops import merge_attn_states
 
     def cascade() -> Tensor:
@@ -101,10 +101,7 @@ def _prepare_cascade(
 
 
 DECODERS = {
-    f"s{n}": planned(functools.partial(_prepare_decoder, splits=n), "vllm", "window_left", "softcap")
-    for n in (0, 1, 2, 4, 8, 16, 32)
+    path: planned(functools.partial(_prepare_decoder, splits=splits), "vllm", "window_left", "softcap")
+    for path, splits in (("auto", 0), ("unsplit", 1))
 }
-CASCADES = {
-    f"cascade{n}": planned(functools.partial(_prepare_cascade, splits=n), "vllm")
-    for n in (0, 1, 2, 4, 8, 16, 32)
-}
+CASCADES = {"cascade": planned(_prepare_cascade, "vllm")}

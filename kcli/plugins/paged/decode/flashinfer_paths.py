@@ -43,20 +43,18 @@ def _plan_decoder(
     seq_lens: Tensor,
     block_tables: Tensor,
     scale: float,
-    path: str,
+    tensor_cores: bool = True,
+    split_keys: int | None = None,
     **fp8_scales: float,
 ) -> Inputs:
     import flashinfer
 
     _require_case(q, k_cache, v_cache)
     (heads, head_dim), (_, kv_heads, page_size, _) = q.shape[-2:], k_cache.shape
-    if path in ("cuda-cores", "fa3"):
+    if not tensor_cores:
         require_one_token(q)
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(q.device, path),
-        "HND",
-        use_tensor_cores=path != "cuda-cores",
-        backend="fa3" if path == "fa3" else "auto",
+        _workspace(q.device, "decode"), "HND", use_tensor_cores=tensor_cores
     )
     try:
         wrapper.plan(
@@ -69,46 +67,19 @@ def _plan_decoder(
             kv_data_type=k_cache.dtype,
             sm_scale=scale,
             q_len_per_req=new_tokens(q, seq_lens),
-            fixed_split_size=max(1, int(path[6:]) // page_size) if path.startswith("split-") else None,
+            fixed_split_size=split_keys and max(1, split_keys // page_size),
         )
-    except RuntimeError as error:  # asked, since the list grows from one version to the next
-        if "Unsupported group_size" in str(error):
+    except RuntimeError as error:
+        if "Unsupported group_size" in str(error):  # asked, since each version takes more sizes
             raise Unsupported(f"it has no kernel for groups of {heads // kv_heads} heads") from None
+        if split_keys and "aligned_alloc" in str(error):
+            raise Unsupported("so many splits do not fit its workspace") from None
         raise
     return {
         "function": wrapper.run,
         "q": q.flatten(0, -3),
         "paged_kv_cache": (k_cache, v_cache),
         **fp8_scales,
-    }
-
-
-def _plan_balanced(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, scale: float
-) -> Inputs:
-    import flashinfer
-
-    _require_case(q, k_cache, v_cache)
-    (heads, head_dim), (_, kv_heads, page_size, _) = q.shape[-2:], k_cache.shape
-    wrapper = flashinfer.BatchAttention("HND")
-    wrapper.plan(
-        seq_lens.new_tensor(range(len(q) + 1)) * new_tokens(q, seq_lens),
-        *_page_lists(seq_lens, block_tables, page_size)[:2],
-        seq_lens,
-        heads,
-        kv_heads,
-        head_dim,
-        head_dim,
-        page_size,
-        causal=q.ndim == 4,
-        sm_scale=scale,
-        q_data_type=q.dtype,
-        kv_data_type=q.dtype,
-    )
-    return {
-        "function": lambda **given: wrapper.run(**given)[0],
-        "q": q.flatten(0, -3),
-        "kv_cache": (k_cache, v_cache),
     }
 
 
@@ -121,16 +92,17 @@ def _plan_cascade(
     prefix_len: int,
     scale: float,
     backend: str,
-    suffix_path: str,
 ) -> Inputs:
     """Built from its parts: on Hopper, its own cascade wrapper does not split the prefix among the SMs."""
     import flashinfer
 
     require_two_levels(seq_lens, prefix_len)
+    if backend == "fa3" and torch.cuda.get_device_capability(q.device)[0] != 9:
+        raise Unsupported("it needs a Hopper GPU")
     (batch, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     pages = prefix_len // page_size
     own = (seq_lens - prefix_len, block_tables[:, pages:])
-    suffixes = _plan_decoder(q, k_cache, v_cache, *own, scale, suffix_path)["function"]
+    suffixes = _plan_decoder(q, k_cache, v_cache, *own, scale)["function"]
     prefix = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
         _workspace(q.device, "prefix"), "HND", backend=backend
     )
@@ -192,20 +164,15 @@ def _prepare_xqa(
     }
 
 
-def _provider(prepare: Callable[..., Inputs], **choices: str) -> Provider:
+def _provider(prepare: Callable[..., Inputs], **choices: object) -> Provider:
     return planned(functools.partial(prepare, **choices), "flashinfer", "k_scale", "v_scale")
 
 
 DECODERS = {
-    **{
-        path: _provider(_plan_decoder, path=path)
-        for path in ("cuda-cores", "tensor-cores", "fa3", "split-1024", "split-2048", "split-4096")
-    },
+    "cuda-cores": _provider(_plan_decoder, tensor_cores=False),
+    "tensor-cores": _provider(_plan_decoder),
+    # Its planner splits no sequence of a large batch, however long.
+    **{f"split-{keys}": _provider(_plan_decoder, split_keys=keys) for keys in (1024, 4096)},
     "xqa": _provider(_prepare_xqa),
-    "balanced": planned(_plan_balanced, "flashinfer"),
 }
-CASCADES = {
-    f"cascade-{b}-{s}": _provider(_plan_cascade, backend=b, suffix_path=s)
-    for b in ("fa2", "fa3")
-    for s in ("cuda-cores", "tensor-cores")
-}
+CASCADES = {f"cascade-{backend}": _provider(_plan_cascade, backend=backend) for backend in ("fa2", "fa3")}

@@ -1,6 +1,8 @@
 """Drawing a decoding case's tensors, and cutting a large case down to what is checked."""
 
+import dataclasses
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from kcli.plugins.common import GRAIN, all_sliced
 from kcli.plugins.paged.decode.case import Case, sequence_lengths
 
 _SPARE_PAGES = 2
-_FP8_SCALES = {"k": 0.25, "v": 0.5}  # powers of two, so that the truth need not round what is appended
+_FP8_RANGES = {"k": 6.1, "v": 4.3}  # what the largest fp8 value stands for; no scale is a power of two
 _WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 28, "cpu": 1 << 23}
 
 
@@ -25,17 +27,22 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     if case.sinks:  # each about as heavy as all of a sequence's keys together
         tensors["sinks"] = torch.randn(case.heads, device=device) + math.log(case.kv_len)
     if case.kv_dtype:
-        for name, scale in _FP8_SCALES.items():
-            tensors[f"{name}_cache"] = (tensors[f"{name}_cache"] / scale).to(to_torch(case.kv_dtype))
-            options[f"{name}_scale"] = scale
+        fp8 = to_torch(case.kv_dtype)
+        for name, largest in _FP8_RANGES.items():
+            options[f"{name}_scale"] = scale = largest / torch.finfo(fp8).max
+            tensors[f"{name}_cache"] = (tensors[f"{name}_cache"].clamp(-largest, largest).float() / scale).to(
+                fp8
+            )
     if case.append:
-        tensors |= {name: _take_new_tokens(case, tensors, name) for name in "kv"}
+        tensors |= {name: _take_new_tokens(case, tensors, name, options[f"{name}_scale"]) for name in "kv"}
+    if case.bad_pages:
+        _spoil_pages(tensors["block_tables"], len(tensors["k_cache"]))
     if case.out:
         tensors["out"] = torch.zeros_like(tensors["q"])
     return options | laid_out(tensors, case.layout)
 
 
-def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str) -> Tensor:
+def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str, scale: float | None) -> Tensor:
     """Out of the cache, which is left with NaN there, so that any token that is not appended shows."""
     q, cache, seq_lens = tensors["q"], tensors[f"{name}_cache"], tensors["seq_lens"]
     position = seq_lens[:, None] + torch.arange(-case.new_tokens, 0, device=q.device)
@@ -43,9 +50,25 @@ def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str) -> Tenso
     position = position[sequence, token]
     page, slot = tensors["block_tables"][sequence, position // case.page_size], position % case.page_size
     new = q.new_full((case.batch, case.new_tokens, case.key_heads, case.head_dim), math.nan)
-    new[sequence, token] = cache[page, :, slot].to(q.dtype) * (_FP8_SCALES[name] if case.kv_dtype else 1)
+    stored = cache[page, :, slot]
+    new[sequence, token] = stored if scale is None else (_unrounded(stored) * scale).to(q.dtype)
     cache[page, :, slot] = cache.new_full((), math.nan)
     return new.squeeze(1)
+
+
+def _unrounded(stored: Tensor) -> Tensor:
+    """Values between fp8's, but far from ties, which any rounding error would flip. One channel saturates."""
+    info = torch.finfo(stored.dtype)
+    values = stored.float()
+    values *= 1 + 0.2 * info.eps * (2 * torch.rand_like(values) - 1)
+    values[..., -1] = values[..., -1].sign() * 1.5 * info.max
+    return values
+
+
+def _spoil_pages(block_tables: Tensor, pages: int) -> None:
+    """Every fifth entry in use is just past the cache, and every seventh just before it."""
+    block_tables[:, 1::5].masked_fill_(block_tables[:, 1::5] >= 0, pages)
+    block_tables[:, 3::7] = -1
 
 
 def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
@@ -108,22 +131,38 @@ def laid_out(tensors: dict[str, Tensor], layout: str) -> dict[str, Tensor]:
 
 def part(case: Case, given: Inputs) -> Part | None:
     """The first, middle and last sequences, in the first and last KV heads."""
-    device = given["q"].device
-    padded_elements = case.batch * case.kv_len * case.key_heads * case.head_dim
-    if padded_elements <= _WHOLE_CHECK_ELEMENTS[device.type]:
+    limit = _WHOLE_CHECK_ELEMENTS[given["q"].device.type]
+    step = limit // (case.kv_len * case.key_heads * case.head_dim)
+    if step >= case.batch:
         return None
-    chosen_sequences = sorted({0, case.batch // 2, case.batch - 1})
-    chosen_kv_heads = sorted({0, case.key_heads - 1})
+
+    def cover() -> Iterator[Part]:
+        for sequences in torch.arange(case.batch).split(max(1, step)):
+            label = f"sequences {sequences[0]} to {sequences[-1]}"
+            yield _piece(case, given, label, sequences.tolist(), list(range(case.key_heads)))
+
+    sequences, kv_heads = sorted({0, case.batch // 2, case.batch - 1}), sorted({0, case.key_heads - 1})
+    chosen = _piece(case, given, f"sequences {sequences} in KV heads {kv_heads}", sequences, kv_heads)
+    return dataclasses.replace(chosen, cover=cover)
+
+
+def _piece(
+    case: Case, given: Inputs, label: str, chosen_sequences: list[int], chosen_kv_heads: list[int]
+) -> Part:
+    device = given["q"].device
     sequences = torch.tensor(chosen_sequences, device=device)
     kv_heads = torch.tensor(chosen_kv_heads, device=device)
     heads = torch.arange(case.heads, device=device).view(case.key_heads, -1)[kv_heads].flatten()
-    table = given["block_tables"][sequences]
+    seq_lens = given["seq_lens"][sequences]
+    table = given["block_tables"][sequences, : int(seq_lens.max()) // case.page_size + 1]
+    in_cache = (table >= 0) & (table < len(given["k_cache"]))
+    pages = table.where(in_cache, 0).reshape(-1, 1)
     piece = {
         "q": given["q"][sequences][..., heads, :],
-        "k_cache": given["k_cache"][table.reshape(-1, 1), kv_heads],
-        "v_cache": given["v_cache"][table.reshape(-1, 1), kv_heads],
-        "seq_lens": given["seq_lens"][sequences],
-        "block_tables": torch.arange(table.numel(), device=device).view_as(table),
+        "k_cache": given["k_cache"][pages, kv_heads],
+        "v_cache": given["v_cache"][pages, kv_heads],
+        "seq_lens": seq_lens,
+        "block_tables": torch.arange(table.numel(), device=device).view_as(table).where(in_cache, -1),
     }
     piece |= {name: given[name][heads] for name in ("alibi_slopes", "sinks") if given.get(name) is not None}
     piece |= {name: given[name][sequences][..., kv_heads, :] for name in "kv" if name in given}
@@ -132,4 +171,4 @@ def part(case: Case, given: Inputs) -> Part | None:
         "out": torch.meshgrid(sequences, *[tokens] * (case.new_tokens > 1), heads, indexing="ij"),
         "lse": (heads[:, None], (sequences[:, None] * case.new_tokens + tokens).flatten()),
     }
-    return Part(f"sequences {chosen_sequences} in KV heads {chosen_kv_heads}", given | piece, index)
+    return Part(label, given | piece, index)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kcli.api import with_changed_input
@@ -41,6 +42,36 @@ def _queries_in_reverse(q: Tensor, **rest: Any) -> Any:
     return (out, lse) if rest["return_lse"] else out
 
 
+def not_rescaled(q: Tensor, k_cache: Tensor, block_tables: Tensor, **rest: Any) -> Any:
+    """The accumulator keeps its first 1024 keys' weights when a later key raises the maximum."""
+    given = {"q": q, "k_cache": k_cache, "block_tables": block_tables} | rest
+    if q.ndim == 4 or rest["return_lse"]:  # a plain case must catch it, since every decoder takes those
+        return reference(**given)
+    out, lse = reference(**given | {"return_lse": True})
+    first, first_lse = reference(**given | {"return_lse": True, "seq_lens": rest["seq_lens"].clamp_max(1024)})
+    return out + first * (1 - (first_lse - lse).exp()).nan_to_num().T[..., None]
+
+
+def _appending(spoil: Callable[[Tensor, torch.finfo], Tensor]) -> Callable[..., Any]:
+    """`spoil` gets the new values in the units of an fp8 cache."""
+
+    def mutant(**inputs: Any) -> Any:
+        if "v" in inputs and (scale := inputs["v_scale"]):
+            inputs["v"] = spoil(inputs["v"] / scale, torch.finfo(inputs["v_cache"].dtype)) * scale
+        return reference(**inputs)
+
+    return mutant
+
+
+def _truncated(values: Tensor, info: torch.finfo) -> Tensor:
+    spacing = values.abs().clamp_min(info.smallest_normal).log2().floor().exp2() * info.eps
+    return (values / spacing).trunc() * spacing
+
+
+def _bad_page_read(block_tables: Tensor, k_cache: Tensor, **rest: Any) -> Any:
+    return reference(block_tables=block_tables.clamp(0, len(k_cache) - 1), k_cache=k_cache, **rest)
+
+
 MUTANTS: dict[str, Callable[..., Any]] = {
     "dropped last token": _misreading("seq_lens", lambda lengths: lengths - 1),
     "dropped first token": dropping_key(0),
@@ -57,5 +88,12 @@ MUTANTS: dict[str, Callable[..., Any]] = {
     "sinks taken as base 2": _misreading("sinks", lambda sinks: sinks * math.log(2)),
     "K's scale ignored": _misreading("k_scale", lambda scale: None),
     "V's scale ignored": _misreading("v_scale", lambda scale: None),
+    "K's scale as a power of two": _misreading("k_scale", lambda scale: 2.0 ** round(math.log2(scale))),
+    "fp8 truncated": _appending(_truncated),
+    "fp8 not saturated": _appending(
+        lambda values, info: values.where(~(values.abs() > 1.2 * info.max), math.nan)
+    ),
+    "bad page read": _bad_page_read,
+    "accumulator not rescaled": not_rescaled,
     "appended values of another KV head": _misreading("v", lambda v: v.roll(1, dims=-2)),
 }

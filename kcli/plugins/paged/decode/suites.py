@@ -9,6 +9,8 @@ from kcli.plugins.paged.decode.case import Case
 VERIFY_CASES = [
     *in_each_dtype(
         Case(2, 17, 4, 2, 64, 16),
+        Case(2, 2100, 2, 1, 16, 16, lengths="random", pattern="peaked"),  # many tiles, and no option
+        Case(2, 40, 2, 1, 16, 4, new_tokens=4, kv_dtype="e5m2", append=True, bad_pages=True),
         Case(6, 65, 2, 1, 32, 16, lengths="edges", pattern="planted", return_lse=True, out=True),
         Case(1, 1000, 32, 2, 128, 16, pattern="planted", layout="token-major", return_lse=True),
         Case(2, 300, 7, 1, 80, 5, lengths="random", pattern="peaked", layout="sliced", out=True),
@@ -69,6 +71,7 @@ FULL_CASES = [
         replace(_UNEVEN, pattern="peaked", softcap=10.0),
         replace(_UNEVEN, alibi=True, layout="token-major"),
         replace(_UNEVEN, kv_dtype="e4m3"),
+        replace(_UNEVEN, bad_pages=True),
         replace(_UNEVEN, kv_dtype="e5m2", head_dim=80, layout="sliced", append=True),
         replace(_UNEVEN, return_lse=False, new_tokens=4, alibi=True, interface="colossalai-chunked"),
     ),

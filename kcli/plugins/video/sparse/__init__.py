@@ -1,8 +1,8 @@
 """The `sparse` plugin: the whole method against dense attention, and then attention on a given route."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import torch
@@ -22,6 +22,7 @@ from kcli.references.video.sparse import route_length
 
 _CHECKED_QUERIES = 256
 _WHOLE_CHECK_LOGITS = {"cuda": 1 << 26, "cpu": 1 << 22}
+_COVER_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 24}  # of one head at a time
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,16 @@ def _part(case: Case, given: Inputs) -> Part | None:
         return None
     count = min(_CHECKED_QUERIES, q.shape[1])
     queries = torch.linspace(0, q.shape[1] - 1, count, dtype=torch.float64, device=q.device).round().long()
-    return Part(
-        f"{count} queries of every head", given | {"queries": queries}, {"out": (slice(None), queries)}
-    )
+    step = max(count, _COVER_LOGITS[q.device.type] // q.shape[1])
+
+    def piece(label: str, queries: Tensor) -> Part:
+        return Part(label, given | {"queries": queries}, {"out": (slice(None), queries)})
+
+    def cover() -> Iterator[Part]:
+        for some in torch.arange(q.shape[1], device=q.device).split(step):
+            yield piece(f"queries {some[0]} to {some[-1]}", some)
+
+    return replace(piece(f"{count} queries of every head", queries), cover=cover)
 
 
 def _if_small(**inputs: Any) -> Inputs:
