@@ -157,6 +157,10 @@ class Model:
     positions: int
     head_dim: int = 128
     dtype: str = "bf16"
+    window_left: int | None = None
+    """A query sees only this many keys before its own."""
+    softcap: float | None = None
+    sinks: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from kcli.benchmark.clocks import clock_for, method_for
 from kcli.benchmark.race import Race, Report
 from kcli.benchmark.rows import Ceilings, make_rows
 from kcli.core import cases, machine
+from kcli.core.fingerprint import input_files
 from kcli.core.providers import DeviceLost, forget_compiled, load_providers
 from kcli.core.registry import LoadedPlugin
 from kcli.correctness.calls import modes_of
@@ -116,4 +117,6 @@ def race_rows(
             "defaults": defaults,
             **labels,
         }
+        if files := input_files(row.params):
+            row.extra["input_files"] = files
     return rows

@@ -1,6 +1,7 @@
 """`kcli bench`."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -84,11 +85,15 @@ def _run(
 ) -> list[str]:
     """Returns why cases were refused. One that is too large does not stop the others."""
     from kcli.benchmark.bench import bench_case, plan_races
+    from kcli.benchmark.turns import WAITING, own_turn
     from kcli.core.machine import TooLarge
 
     race_counts = [len(plan_races(plugin, case, settings)) for plugin, case, _ in work]
     refusals, done = [], 0
-    with progress(sum(race_counts)) as show:
+    with (
+        own_turn(settings.device, functools.cache(lambda: notice(WAITING))),
+        progress(sum(race_counts)) as show,
+    ):
 
         def report(activity: str) -> None:
             show(done, activity)

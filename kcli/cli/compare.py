@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kcli.cli import options
-from kcli.cli.output import emit
+from kcli.cli.output import emit, notice
 from kcli.core.errors import InputError
 from kcli.core.spelling import parse_float
 
@@ -19,6 +19,9 @@ def compare(
     threshold: Annotated[
         str, typer.Option(metavar="PERCENT", help="The smallest change that counts.")
     ] = "3%",
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Pass though some cases were not compared.")
+    ] = False,
     kernel: options.StoredKernels = None,
     provider: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Judge these, not the kernel under test.")
@@ -33,7 +36,7 @@ def compare(
 
     --format markdown prints it for a pull request.
     """
-    from kcli.report.comparison import comparison_sections
+    from kcli.report.comparison import comparison_sections, headline
     from kcli.results import compare as judging
     from kcli.results.selection import find_runs, narrow_all
 
@@ -47,9 +50,14 @@ def compare(
         records = found.pairs.rename({"case": "params"}).to_dicts()
         parsed = {text: json.loads(text) for text in found.pairs["case"].unique()}
         emit(output_format, [record | {"params": parsed[record["params"]]} for record in records], [])
+        notice(headline(found))
     else:
         emit(output_format, [], comparison_sections(f"{before} → {after}", found, percent))
-    return int(found.pairs.filter("judged")["verdict"].is_in(judging.REGRESSIONS).any())
+    if found.count(*judging.REGRESSIONS):
+        return 1
+    if found.is_partial and not (partial and found.count(*judging.COMPARED)):
+        raise InputError("a regression may hide in what was not compared: measure that, or pass --partial")
+    return 0
 
 
 def _percent(text: str) -> float:

@@ -94,7 +94,7 @@ def export(
     results: options.Results = "results",
     debug: options.Debug = False,
 ) -> None:
-    """Write stored rows to one file. `import` takes parquet and liger back."""
+    """Write stored rows to one file. `import` takes each format back."""
     from kcli.results import liger, selection
     from kcli.results.schema import to_rows
 
@@ -140,9 +140,7 @@ def export(
 
 @app.command("import")
 def import_file(
-    file: Annotated[
-        str, typer.Argument(help="Liger's benchmark CSV, or kcli's Parquet.", show_default=False)
-    ],
+    file: Annotated[str, typer.Argument(help="An export, or Liger's benchmark CSV.", show_default=False)],
     tag: options.NewTag = None,
     results: options.Results = "results",
     debug: options.Debug = False,

@@ -1,14 +1,18 @@
-"""A hash of the source behind a kernel's results: some modules, and all that they import but libraries."""
+"""A hash of some modules, all that they import but libraries, and their data."""
 
 import ast
 import functools
 import hashlib
+import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+_MADE_FOLDERS = ("__pycache__", "build", "results")
+_NOT_DATA = (".py", ".pyc", ".o", ".log", ".out", ".tmp")
 
 
 class _Location(NamedTuple):
@@ -28,6 +32,7 @@ def fingerprint(roots: Collection[str], libraries: Collection[str]) -> str:
         return package in packages or not _is_installed(package)
 
     sources: dict[str, bytes] = {}
+    named: set[Path] = set()
     waiting = set(roots)
     while waiting:
         name = waiting.pop()
@@ -38,7 +43,51 @@ def fingerprint(roots: Collection[str], libraries: Collection[str]) -> str:
             package = name if path.stem == "__init__" else name.rpartition(".")[0]
             with suppress(SyntaxError, ImportError):  # it is for Python to report, if it is ever imported
                 waiting |= set(_imports(sources[name], package))
-    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
+                named |= set(_named_files(sources[name], path.parent))
+    folders = [
+        folder for name in {name.partition(".")[0] for name in sources} for folder in _locate(name).folders
+    ]
+    data = sorted(map(_digest, named.union(*map(_data_files, folders))))
+    return hashlib.sha256(repr((sorted(sources.items()), data)).encode()).hexdigest()[:16]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"{path.name} {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+
+
+def _data_files(folder: Path) -> Iterator[Path]:
+    """All of a package but its Python, and what building or running it leaves there."""
+    for path in folder.iterdir():
+        if path.name.startswith(".") or path.name in _MADE_FOLDERS:
+            continue
+        if _is_data(path):
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _data_files(path)
+
+
+def _named_files(source: bytes, folder: Path) -> Iterator[Path]:
+    """Those that a string in the source leads to, such as "../csrc/kernel.cu"."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and _is_data(folder / node.value):
+            yield (folder / node.value).resolve()
+
+
+def _is_data(path: Path) -> bool:
+    """`path` may be made of any text. /proc's files, which change by themselves, have no size."""
+    is_readable = "\0" not in str(path) and os.access(path, os.R_OK) and path.is_file()
+    return is_readable and path.suffix not in _NOT_DATA and path.stat().st_size > 0
+
+
+def input_files(params: Mapping[str, Any]) -> dict[str, str]:
+    """By field, the size and age of each file that a case names. Such files can be too large to hash."""
+    stamps = {}
+    for name, value in params.items():
+        # Unlike `Path.expanduser`, this takes any text that begins with ~.
+        if isinstance(value, str) and _is_data(path := Path(os.path.expanduser(value))):  # noqa: PTH111
+            stamps[name] = f"{path.stat().st_size} {path.stat().st_mtime_ns}"
+    return stamps
 
 
 def _is_installed(package: str) -> bool:

@@ -1,15 +1,16 @@
 """The models that `--model` takes: Liger's seven by name, and any other by its Hugging Face config.json."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from kcli.api import Model
+from kcli.api import Model, option_name
 from kcli.core.cases import case_fields
 from kcli.core.errors import InputError, match_name
+from kcli.core.model_config import Unmapped, model_from_config
 from kcli.core.registry import LoadedPlugin
-from kcli.core.spelling import format_value, short_dtype, split_list
+from kcli.core.spelling import format_value, split_list
 
 MODELS = {
     model.name: model
@@ -25,7 +26,6 @@ MODELS = {
 }
 DEFAULT_MODEL = MODELS["llama_3_8b"]
 
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _LARGEST_CONFIG = 16 << 20  # the weights lie in the same folder, one tab key away
 
 
@@ -38,12 +38,33 @@ def apply_model(
     if not plugin.spec.for_model:
         raise InputError(f"{plugin.name} takes no model: its plugin has no for_model")
     fields = {field.name: field for field in case_fields(plugin.spec.case)}
-    mapped = {name: value for name, value in plugin.spec.for_model(model).items() if name not in typed}
+    mapped = {
+        name: value for name, value in _fields_for(plugin.spec.for_model, model).items() if name not in typed
+    }
+    for name, value in mapped.items():
+        if isinstance(value, Unmapped):
+            raise InputError(
+                f"{model.name} sets no {option_name(name)}, since {value.reason}; give that option yourself"
+            )
+        if name not in fields:
+            raise InputError(f"{model.name} needs {option_name(name)}, which {plugin.name} does not have")
     try:
         settings = {name: fields[name].parse(format_value(value)) for name, value in mapped.items()}
     except InputError as error:
         raise InputError(f"with {model.name}, {error}; give that option yourself") from None
     return settings, {"model": model.name, "model_fields": list(settings)}
+
+
+def _fields_for(for_model: Callable[[Model], Mapping[str, Any]], model: Model) -> Mapping[str, Any]:
+    try:
+        return for_model(model)
+    except TypeError as error:  # it may have computed with a size that is unknown
+        reasons = dict.fromkeys(value.reason for value in vars(model).values() if isinstance(value, Unmapped))
+        if Unmapped.__name__ in str(error):
+            raise InputError(
+                f"{model.name} lacks a size that the plugin needs: {'; '.join(reasons)}"
+            ) from None
+        raise
 
 
 def find_models(texts: Collection[str]) -> list[Model]:
@@ -68,7 +89,7 @@ def find_model(text: str) -> Model:
     try:
         if path.stat().st_size > _LARGEST_CONFIG:
             raise ValueError("it is too large to be a config.json")
-        return _from_config(_name_of(path), json.loads(path.read_bytes()))
+        return model_from_config(_name_of(path), json.loads(path.read_bytes()), DEFAULT_MODEL)
     except OSError as error:
         raise InputError(f"--model: cannot read {str(path)!r}: {error.strerror}") from error
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -83,43 +104,3 @@ def _name_of(path: Path) -> str:
     folder = path.parent.resolve()
     # In the hub's cache, the folder is models--OWNER--NAME/snapshots/COMMIT.
     return folder.parents[1].name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
-
-
-def _from_config(name: str, config: Any) -> Model:
-    if not isinstance(config, dict):
-        raise ValueError("it must hold one JSON object")
-    if isinstance(config.get("text_config"), dict):  # the language part of a multimodal model
-        config = config | {key: value for key, value in config["text_config"].items() if value is not None}
-    heads, hidden = _size(config, *_HEADS), _size(config, "hidden_size", "n_embd", "d_model", "dim")
-    if heads is None or hidden is None:
-        raise ValueError(f"it has no {'num_attention_heads' if heads is None else 'hidden_size'}")
-    head_dim = _size(config, "head_dim", "v_head_dim", "d_kv")
-    if head_dim is None and hidden % heads:
-        raise ValueError(f"it has no head_dim, and its {heads} heads do not divide hidden_size {hidden}")
-    kv_heads = _size(config, "num_key_value_heads", "num_kv_heads", "n_kv_heads") or heads
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
-        kv_heads = 1
-    if heads % kv_heads:
-        raise ValueError(f"num_key_value_heads is {kv_heads}, which does not divide its {heads} heads")
-    return Model(
-        name,
-        hidden,
-        _size(config, "intermediate_size", "n_inner", "ffn_dim", "d_ff") or 4 * hidden,
-        _size(config, "vocab_size") or DEFAULT_MODEL.vocabulary,
-        heads,
-        kv_heads,
-        _size(config, "max_position_embeddings", "n_positions", "max_seq_len") or DEFAULT_MODEL.positions,
-        head_dim or hidden // heads,
-        short_dtype(str(config.get("dtype") or config.get("torch_dtype") or DEFAULT_MODEL.dtype)),
-    )
-
-
-def _size(config: Mapping[str, Any], *keys: str) -> int | None:
-    """Under the first of these keys that is set. Model families name one size differently."""
-    key = next((key for key in keys if config.get(key) is not None), None)
-    if key is None:
-        return None
-    value = config[key]
-    if type(value) not in (int, float) or not value >= 1 or value % 1:
-        raise ValueError(f"{key} is {json.dumps(value)}, but must be a positive whole number")
-    return int(value)

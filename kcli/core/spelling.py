@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 """A spreadsheet runs a cell that starts so."""
 _SUFFIXES = {"": 1, "k": 1024, "m": 1024**2}
 _TORCH_DTYPES = {
@@ -63,6 +63,15 @@ def describe(params: Mapping[str, Any]) -> str:
 
 def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def escape_cell(text: str) -> str:
+    """With one more apostrophe before what a spreadsheet would run, so that `unescape_cell` is exact."""
+    return "'" + text if text.lstrip("'").startswith(_FORMULA_STARTS) else text
+
+
+def unescape_cell(text: str) -> str:
+    return text.removeprefix("'") if text.lstrip("'").startswith(_FORMULA_STARTS) else text
 
 
 def sort_key(value: Any) -> tuple[float, str]:

@@ -15,6 +15,13 @@ def attention_sizes(model: Model) -> dict[str, Any]:
     return {name: getattr(model, name) for name in ("heads", "kv_heads", "head_dim", "dtype")}
 
 
+def decoding_fields(model: Model) -> dict[str, Any]:
+    """With the options that the model's attention uses. A case without such a field refuses the model."""
+    options = {name: getattr(model, name) for name in ("window_left", "softcap", "sinks")}
+    used = {name: value for name, value in options.items() if value is not None and value is not False}
+    return attention_sizes(model) | used
+
+
 def all_sliced(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Each with strides of its own, and NaN around its rows."""
     return {name: slice_of_wider(t, margin) for margin, (name, t) in enumerate(tensors.items(), start=1)}

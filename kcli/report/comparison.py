@@ -5,14 +5,15 @@ from typing import Any
 
 import polars as pl
 
-from kcli.core.spelling import describe
+from kcli.core.spelling import describe, some_of
 from kcli.report.cells import grouped, number, tally, words
 from kcli.report.table import Section
 from kcli.report.timings import split_fields, with_model
-from kcli.results.compare import REGRESSIONS, VERDICTS, Comparison
+from kcli.results.compare import COMPARED, NOT_COMPARED, REGRESSIONS, VERDICTS, Comparison
 
 _MOST_LINES = 400  # about what a pull request's comment holds
-_SUMMARY = ("kernel", "provider", "regressions", "faster", "same", "unclear", "mean\nchange")
+_SUMMARY = ("kernel", "provider", "regressions", "faster", "same", "unclear", "not\ncompared", "mean\nchange")
+_GAPS = {"absent": "only before", "throttled": "slower but throttled", "new": "only after"}
 
 
 def comparison_sections(title: str, found: Comparison, percent: float) -> list[Section]:
@@ -36,10 +37,6 @@ def comparison_sections(title: str, found: Comparison, percent: float) -> list[S
         notes.append(
             f"{moved:,} case(s) ran on another card of the same model, which can differ by a few percent."
         )
-    if found.only_before or found.only_after:
-        notes.append(
-            f"Not compared: {found.only_before:,} row(s) only before, and {found.only_after:,} only after."
-        )
     if len(judged) > _MOST_LINES:
         notes.append(f"Only the {_MOST_LINES} worst are listed; --format csv has all.")
 
@@ -47,12 +44,22 @@ def comparison_sections(title: str, found: Comparison, percent: float) -> list[S
     groups = grouped(
         listed, lambda pair: (pair["kernel"], pair["stage"], pair["device"], pair["timing_method"])
     )
-    summary = Section(f"{title}: {tally(judged['verdict'])}", _SUMMARY, _summary(judged), 2, notes=notes)
+    summary = Section(f"{title}: {headline(found)}", _SUMMARY, _summary(judged), 2, notes=notes)
     return [summary, *map(_kernel_section, groups)]
 
 
+def headline(found: Comparison) -> str:
+    gaps = [f"{count:,} {text}" for verdict, text in _GAPS.items() if (count := found.count(verdict))]
+    parts = [
+        f"kernel not run ({some_of(found.not_run)}), so only its peers are compared" if found.not_run else "",
+        ", ".join(f"{count:,} {verdict}" for verdict in COMPARED if (count := found.count(verdict))),
+        f"not compared: {', '.join(gaps)}" if gaps else "",
+    ]
+    return "; ".join(filter(None, parts))
+
+
 def _summary(judged: pl.DataFrame) -> list[Any]:
-    kinds = (REGRESSIONS, ("faster", "fixed"), ("same",), ("unclear",))
+    kinds = (REGRESSIONS, ("faster", "fixed"), ("same",), ("unclear",), NOT_COMPARED)
     counts = [pl.col("verdict").is_in(kind).sum().alias(kind[0]) for kind in kinds]
     totals = judged.group_by("kernel", "provider").agg(*counts, pl.col("ratio").log().mean().exp())
     return [
@@ -94,7 +101,7 @@ def _kernel_section(pairs: list[dict[str, Any]]) -> Section:
             or "-"
         )
         times = [
-            number(pair[f"{side}_us"]) if pair[f"{side}_status"] == "ok" else pair[f"{side}_status"]
+            number(pair[f"{side}_us"]) if pair[f"{side}_status"] == "ok" else pair[f"{side}_status"] or "-"
             for side in ("before", "after")
         ]
         interval = f"{pair['ratio_low'] - 1:+.1%}…{pair['ratio_high'] - 1:+.1%}" if pair["ratio_low"] else "-"

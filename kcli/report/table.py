@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kcli.core.spelling import FORMULA_STARTS, printable, strict_json
+from kcli.core.spelling import escape_cell, printable, strict_json
 
 FORMATS = ("table", "markdown", "json", "csv")
 WIDTH = 80
@@ -56,9 +56,7 @@ def _csv_cell(value: Any) -> Any:
         return json.dumps(value)
     if isinstance(value, datetime):
         return value.isoformat()
-    if isinstance(value, str) and value.startswith(FORMULA_STARTS):
-        return "'" + value  # or a spreadsheet runs it as a formula
-    return value
+    return escape_cell(value) if isinstance(value, str) else value
 
 
 def _widths(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[int]:

@@ -8,49 +8,65 @@ import polars as pl
 
 from kcli.core.errors import InputError
 from kcli.core.spelling import some_of
-from kcli.core.statuses import FAULTS
+from kcli.core.statuses import FAULTS, OWN_ROLES
 from kcli.results.selection import CASE, SOURCE, distinct, newest, with_labels
 
-VERDICTS = ("broken", "slower", "unclear", "fixed", "faster", "same")
+VERDICTS = ("broken", "slower", "absent", "throttled", "unclear", "new", "fixed", "faster", "same")
 """Worst first."""
 REGRESSIONS = VERDICTS[:2]
+NOT_COMPARED = ("absent", "throttled", "new")
+COMPARED = tuple(verdict for verdict in VERDICTS if verdict not in NOT_COMPARED)
 
 _Z_95 = 1.96
 # What one run's samples cannot show. On the H100 the gap between two launches differs by up to 0.3 µs from
 # one process to the next, so this covers eight launches; and two cards differed by up to 4.1%.
 _LAUNCH_DRIFT_US, _MOST_LAUNCH_DRIFT = 2.5, 0.12
 _CARD_DRIFT = 0.05
+_MOST_THROTTLING = 2  # a lowered clock explains no greater ratio
 _KEY = (*CASE, "mode", "provider", *SOURCE)
 
 
 class Comparison(NamedTuple):
     pairs: pl.DataFrame
-    """A row for each case and provider on both sides. Those that are `judged` can be regressions."""
-    only_before: int
-    only_after: int
+    """A row for each case and provider that either side ran. Those that are `judged` decide."""
+    not_run: list[str]
+    """The kernels whose own code neither side ran, as on a CPU. Their peers are judged instead."""
+
+    def count(self, *verdicts: str) -> int:
+        return len(self.pairs.filter("judged", pl.col("verdict").is_in(verdicts)))
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a regression may hide in what was not compared. A few new cases are to be expected."""
+        return bool(self.count("absent", "throttled")) or 2 * self.count("new") > self.count(*VERDICTS)
 
 
 def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_all: bool) -> Comparison:
     """`threshold` is the smallest change that counts, as a share."""
     sides = pl.concat([before.with_columns(side=0), after.with_columns(side=1)])
     # Labelled together, so that the fields of the newer side complete the older one.
-    sides = with_labels(sides.sort("timestamp", maintain_order=True))
-    tried = newest(sides, apart=["side"]).filter((pl.col("median_us") > 0) | _failed("status"))
-    old, new = (_estimates(tried.filter(side=side)) for side in (0, 1))
-    joined = old.join(new, on=_KEY, nulls_equal=True, suffix="_after", maintain_order="right")
-    pairs = joined.filter(~(_failed("status") & _failed("status_after")))
-    if pairs.is_empty():
-        raise InputError(f"no case was timed on both sides: {_difference(before, after)}")
-
-    pairs = pairs.with_columns(
+    sides = newest(with_labels(sides.sort("timestamp", maintain_order=True)), apart=["side"])
+    old, new = (_estimates(sides.filter(side=side)) for side in (0, 1))
+    joined = old.join(
+        new,
+        on=_KEY,
+        how="full",
+        nulls_equal=True,
+        suffix="_after",
+        coalesce=True,
+        maintain_order="right_left",
+    )
+    too_large = pl.col("status").eq_missing("oom") & pl.col("status_after").eq_missing("oom")
+    pairs = joined.filter(pl.col("ran") | pl.col("ran_after"), ~too_large).with_columns(
         ratio=pl.col("median_after") / pl.col("median"),
         ratio_low=pl.col("low_after") / pl.col("high"),
         ratio_high=pl.col("high_after") / pl.col("low"),
         same_card=pl.col("card") == pl.col("card_after"),
+        is_own=pl.coalesce("role_after", "role").is_in(OWN_ROLES),
     )
-    # A slower peer is no regression. But where the kernel was not run, as on a CPU, they are all there is.
-    is_kernel = pl.col("role_after") == "kernel"
-    judged = pl.lit(judge_all) | is_kernel | ~is_kernel.any().over("kernel", *SOURCE)
+    # A slower peer is no regression. But where neither side ran the kernel, they are all there is.
+    stands_in = ~pl.col("is_own").any().over("kernel", *SOURCE)
+    not_run = [] if judge_all else distinct(pairs.filter(stands_in), "kernel")
     pairs = pairs.select(
         *_KEY,
         "ratio",
@@ -63,13 +79,15 @@ def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_a
         before_status="status",
         after_status="status_after",
         reason=pl.coalesce("reason_after", "reason"),
-        judged=judged,
+        judged=pl.lit(judge_all) | pl.col("is_own") | stands_in,
     )
-    return Comparison(pairs, len(old) - len(joined), len(new) - len(joined))
+    if pairs["verdict"].is_in(("absent", "new")).all():
+        raise InputError(f"no case was timed on both sides: {_difference(before, after)}")
+    return Comparison(pairs, not_run)
 
 
 def _failed(column: str) -> pl.Expr:
-    return pl.col(column).is_in(FAULTS)
+    return pl.col(column).is_in(FAULTS).fill_null(False)
 
 
 def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
@@ -88,9 +106,9 @@ def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
         found[alike] = np.column_stack([samples[:, rank], median, samples[:, -1 - rank]])
     figures = pl.DataFrame(found, ["low", "median", "high"], orient="row").fill_nan(None)
     throttled = pl.col("flags").list.contains("throttled").fill_null(False)
-    return rows.select(*_KEY, "row_id", "role", "status", "reason", "card", throttled=throttled).hstack(
-        figures
-    )
+    ran = (pl.col("median_us") > 0).fill_null(False) | _failed("status")
+    kept = ("row_id", "role", "status", "reason", "card")
+    return rows.select(*_KEY, *kept, throttled=throttled, ran=ran).hstack(figures)
 
 
 def _drift() -> pl.Expr:
@@ -104,12 +122,16 @@ def _verdict(limit: float) -> pl.Expr:
     low, high = pl.col("ratio_low"), pl.col("ratio_high")
     was_throttled, is_throttled = pl.col("throttled"), pl.col("throttled_after")
     beyond = pl.max_horizontal(pl.lit(limit), 1 + _drift())
+    has_run, had_run = pl.col("ran_after").fill_null(False), pl.col("ran").fill_null(False)
     rules = {
-        "broken": _failed("status_after"),
+        "broken": _failed("status_after") | (~has_run & (pl.col("status_after") != "ok")),
+        "absent": ~has_run,
+        "new": ~had_run,
         "fixed": _failed("status"),
         "same": ((low >= 1 / limit) & (high <= limit)) | (pl.col("row_id") == pl.col("row_id_after")),
-        "slower": (low > beyond) & (was_throttled | ~is_throttled),
-        "faster": (high < 1 / beyond) & (is_throttled | ~was_throttled),
+        "throttled": low.is_between(beyond, _MOST_THROTTLING) & is_throttled & ~was_throttled,
+        "slower": low > beyond,
+        "faster": (high < 1 / beyond) & (is_throttled | ~was_throttled | (high < 1 / _MOST_THROTTLING)),
     }
     return pl.coalesce(*(pl.when(rule).then(pl.lit(name)) for name, rule in rules.items()), pl.lit("unclear"))
 

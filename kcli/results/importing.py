@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kcli.core.errors import InputError
-from kcli.results import liger
+from kcli.results import exports, liger
+from kcli.results.csv_table import find_header
 from kcli.results.schema import Row, new_run_id, to_rows
-from kcli.results.store import RunWriter, read_file, read_results
+from kcli.results.store import RunWriter, read_file, read_results, without_broken_json
 
 _PARQUET_MAGIC = b"PAR1"
 
@@ -42,9 +43,11 @@ def _read(path: Path) -> list[Row]:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{str(path)!r} is not UTF-8 text: save it as CSV UTF-8") from error
-    if "schema_version" in text[:100]:
-        raise InputError(f"{str(path)!r} is kcli's own CSV or JSON; to move results, export them as parquet")
     try:
+        if text.lstrip().startswith(("[", "{")):
+            return to_rows(without_broken_json(exports.read_json(text), path))
+        if find_header(text, "schema_version"):
+            return to_rows(without_broken_json(exports.read_csv(text), path))
         return liger.read_csv(text, new_run_id())
     except InputError as error:
         raise InputError(f"{str(path)!r}: {error}") from error

@@ -1,18 +1,16 @@
 """Liger-Kernel's benchmark CSV, in both directions. It has a line for each metric, where a row has both."""
 
 import collections
-import csv
 import hashlib
-import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from kcli.core.errors import InputError
-from kcli.core.spelling import FORMULA_STARTS, format_value
+from kcli.core.spelling import format_value, unescape_cell
+from kcli.results.csv_table import read_table
 from kcli.results.schema import Row
 
 COLUMNS = (
@@ -51,7 +49,7 @@ class _Line(NamedTuple):
 def read_csv(text: str, run_id: str) -> list[Row]:
     """A row's id follows from what it says, so that the same measurement is never stored twice."""
     by_subject: dict[tuple[Any, ...], dict[str, list[_Line]]] = {}
-    for line in dict.fromkeys(_lines(text)):
+    for line in dict.fromkeys(read_table(text, COLUMNS, _parse)):
         by_subject.setdefault(line.subject, collections.defaultdict(list))[line.metric].append(line)
     own = "kcli" if any(provider == "kcli" for _, provider, *_ in by_subject) else "liger"
     rows = []
@@ -66,33 +64,8 @@ def _by_age(lines: list[_Line]) -> list[_Line]:
     return sorted(lines, key=lambda line: line.timestamp)
 
 
-def _lines(text: str) -> Iterator[_Line]:
-    # The header shows where the table begins, and which separator the spreadsheet's locale has.
-    if not (header := re.search(r"(?im)^.*\bkernel_name\b.*$", text)):
-        raise InputError(f"it is not Liger's CSV: no line has the columns {', '.join(COLUMNS[:3])}, …")
-    separator = max(",;\t|", key=header[0].count)
-    reader = csv.reader(io.StringIO(text[header.start() :], newline=""), delimiter=separator, strict=True)
-    skipped = text.count("\n", 0, header.start())
-    try:
-        names = [name.strip().lower() for name in next(reader)]
-        if faulty := [name for name in COLUMNS if names.count(name) != 1]:
-            raise ValueError(f"the header must have the column {faulty[0]} once")
-        for cells in reader:
-            cells = [_unescaped(cell.strip()) for cell in cells]
-            if not any(cells) or [cell.lower() for cell in cells] == names:
-                continue
-            if any(cells[len(names) :]) or any(name in COLUMNS for name in names[len(cells) :]):
-                raise ValueError(f"it has {len(cells)} cells, but the header has {len(names)}")
-            yield _parse(dict(zip(names, cells, strict=False)), separator)
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"line {skipped + reader.line_num}: {error}") from error
-
-
-def _unescaped(cell: str) -> str:
-    return cell[1:] if cell[:1] == "'" and cell[1:].startswith(FORMULA_STARTS) else cell
-
-
 def _parse(cells: Mapping[str, str], separator: str) -> _Line:
+    cells = {name: unescape_cell(cell.strip()) for name, cell in cells.items()}
     if empty := [name for name in COLUMNS if not cells[name] and name not in _OPTIONAL]:
         raise ValueError(f"{empty[0]} is empty")
     metric, unit = cells["metric_name"].lower(), cells["metric_unit"]

@@ -1,5 +1,6 @@
 """A folder of immutable Parquet files, which any number of processes may write and read at once."""
 
+import json
 import logging
 import os
 import tempfile
@@ -9,7 +10,9 @@ from pathlib import Path
 import polars as pl
 
 from kcli.core.errors import InputError, one_line
-from kcli.results.schema import SCHEMA, SCHEMA_VERSION, Row, new_run_id, to_frame
+from kcli.core.files import replacing
+from kcli.core.spelling import some_of
+from kcli.results.schema import JSON_COLUMNS, SCHEMA, SCHEMA_VERSION, Row, new_run_id, to_frame
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +49,11 @@ class RunWriter:
         return path
 
     def _write(self, stem: str, rows: Sequence[Row]) -> Path:
-        temporary = self.folder / f"{stem}.tmp"
+        path = self.folder / f"{stem}.parquet"
         try:
-            with temporary.open("wb") as file:
+            with replacing(path) as file:
                 to_frame(rows).write_parquet(file)
-                file.flush()
-                os.fsync(file.fileno())
-            return temporary.replace(self.folder / f"{stem}.parquet")
+            return path
         except (OSError, pl.exceptions.PolarsError) as error:
             raise self._unwritable(error) from error
 
@@ -83,9 +84,32 @@ def read_file(path: Path) -> pl.DataFrame:
             raise InputError(
                 f"{path} was written by a newer kcli, in a schema beyond {SCHEMA_VERSION}: upgrade"
             )
-        return frame.select(SCHEMA.names()).cast(SCHEMA)
+        return without_broken_json(frame.select(SCHEMA.names()).cast(SCHEMA), path)
     except (OSError, pl.exceptions.PolarsError) as error:
         raise Unreadable(f"{path} is not a readable results file: {one_line(error)}") from error
+
+
+def without_broken_json(rows: pl.DataFrame, path: Path) -> pl.DataFrame:
+    """Each row that is dropped is logged, with the file that it came from."""
+    for column in JSON_COLUMNS:
+        texts = rows[column].drop_nulls().unique()
+        # polars is quick, but refuses the NaN that Python writes.
+        doubtful = texts.filter(texts.str.json_path_match("$").is_null() | ~texts.str.starts_with("{"))
+        if broken := [text for text in doubtful if not _is_object(text)]:
+            is_broken = pl.col(column).is_in(broken).fill_null(False)
+            row_ids = some_of(rows.filter(is_broken)["row_id"].fill_null("without an id").to_list())
+            log.warning(
+                "skipped in %s, since their %s is not a JSON object: row(s) %s", path, column, row_ids
+            )
+            rows = rows.filter(~is_broken)
+    return rows
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
 
 
 def _read_or_skip(path: Path) -> pl.DataFrame | None:

@@ -11,6 +11,8 @@ from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 from kcli.core.errors import InputError
 
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's shell has such a number
+
 
 class Rank(NamedTuple):
     number: int = 0
@@ -21,7 +23,7 @@ class Rank(NamedTuple):
 def this_rank() -> Rank:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-    elif "SLURM_PROCID" in os.environ and not _is_batch_script():
+    elif "SLURM_PROCID" in os.environ and not _is_slurm_shell():
         size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
         names = ("SLURM_PROCID", size, "SLURM_LOCALID")
     else:
@@ -33,9 +35,12 @@ def this_rank() -> Rank:
     return Rank(*map(int, texts))
 
 
-def _is_batch_script() -> bool:
-    """It is one process, though Slurm calls it task 0 of all that were asked for."""
-    return "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
+def _is_slurm_shell() -> bool:
+    """A batch script or a terminal is one process, though Slurm calls it task 0 of many."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_batch_script = "SLURM_JOB_ID" in os.environ and not step
+    is_special = step.isdecimal() and int(step) >= _FIRST_SPECIAL_STEP
+    return is_batch_script or is_special or any(name.startswith("SLURM_PTY_") for name in os.environ)
 
 
 def own_device(name: str, rank: Rank) -> str:

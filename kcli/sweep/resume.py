@@ -10,6 +10,7 @@ import polars as pl
 
 from kcli.benchmark.bench import Settings
 from kcli.benchmark.environment import library_versions
+from kcli.core.fingerprint import input_files
 from kcli.core.providers import Failure, LoadedProvider
 from kcli.core.statuses import OWN_ROLES
 from kcli.results.schema import Row, to_rows
@@ -49,6 +50,8 @@ class Finished:
     def _is_valid(self, row: Row, provider: LoadedProvider) -> bool:
         """A crash, a hang or the kernel's own lack of memory may have been the machine's fault."""
         if row.status in ("crashed", "timeout") or (row.status == "oom" and row.role in OWN_ROLES):
+            return False
+        if row.extra.get("input_files", {}) != input_files(row.params):
             return False
         if row.status == "missing":
             try:

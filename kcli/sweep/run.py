@@ -56,6 +56,7 @@ class Sweep:
             work = [(p, races) for p in own if (races := self._unfinished(plugin, p, settings, finished))]
 
             share = f", rank {self.rank.number} of {self.rank.size}" if self.rank.size > 1 else ""
+            share += f", which takes {len(own):,} of {len(points):,} case(s)" if share else ""
             known = len(own) - len(work)
             skipped = f"; {known:,} already stored (--overwrite measures them again)" if known else ""
             self.notice(f"{plugin.name} on {ready.device}{share}: {len(work):,} case(s) to measure{skipped}")

@@ -1,6 +1,7 @@
 """Starting a worker, watching it, and replacing it when it hangs or dies."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
@@ -12,6 +13,8 @@ from typing import Any
 
 from kcli.benchmark.bench import Settings
 from kcli.sweep.messages import Activity, Fault, GivingUp, Measure, Probe, ProviderKey, Ready, Start, Turn
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 300
@@ -49,7 +52,9 @@ class Worker:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"},
                 start_new_session=True,  # Ctrl-C is for the sweep, and a kill for the worker's compilers too
             )
-        ready: Ready = self._exchange(self._start, max(self._timeout, _START_SECONDS), lambda text: None)
+        ready: Ready = self._exchange(
+            self._start, max(self._timeout, _START_SECONDS), functools.cache(log.warning)
+        )
         return ready
 
     def ask(self, request: Probe | Measure, report: Callable[[str], None]) -> Any:

@@ -10,6 +10,7 @@ from kcli.benchmark import environment
 from kcli.benchmark.bench import measure_ceilings, race_rows, run_race
 from kcli.benchmark.clocks import method_for
 from kcli.benchmark.race import Race
+from kcli.benchmark.turns import WAITING, own_turn
 from kcli.core import machine, registry
 from kcli.core.compat import load_dynamo
 from kcli.core.errors import InputError, one_line
@@ -24,7 +25,10 @@ log = logging.getLogger(__name__)
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     try:
-        _Server(connection).answer_forever()
+        start: Start = connection.recv()
+        device = machine.select_device(str(start.settings.device))
+        with own_turn(device, lambda: connection.send(Activity(WAITING))):
+            _Server(connection, start).answer_forever()
     except Exception as error:
         log.debug("the worker gave up", exc_info=True)
         connection.send(
@@ -33,12 +37,11 @@ def serve(descriptor: int) -> None:
 
 
 class _Server:
-    def __init__(self, connection: Connection) -> None:
-        start: Start = connection.recv()
+    def __init__(self, connection: Connection, start: Start) -> None:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("kcli").setLevel(start.log_level)
         self.connection, self.settings = connection, start.settings
-        self.device = machine.select_device(str(start.settings.device))
+        self.device = start.settings.device
         self.plugin = registry.load(start.kernel)
         ready = Ready(environment.device_name(self.device), method_for(self.device), self.plugin.code)
         self.last_case = None

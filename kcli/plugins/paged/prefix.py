@@ -18,7 +18,7 @@ from kcli.api import (
     with_changed_input,
 )
 from kcli.kernels import paged_decode, shared_prefix_decode
-from kcli.plugins.common import attention_sizes
+from kcli.plugins.common import decoding_fields
 from kcli.plugins.paged.decode import case as decode
 from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths, inputs, mutants
 
@@ -160,7 +160,7 @@ plugin = Plugin(
     cpu_bench_cases=[Case(4, 256, 32)],
     length_axis="prefix_len",
     batch_axis="batch",
-    for_model=attention_sizes,
+    for_model=decoding_fields,
     sweep={"prefix_len": [64, 512, 2048, 8192, 32768]},
     cpu_sweep={"batch": [4], "prefix_len": [64, 256, 1024], "suffix_len": [32]},
 )

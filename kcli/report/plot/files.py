@@ -1,5 +1,6 @@
 """All the figures of one kernel, as files."""
 
+import io
 import itertools
 import re
 import warnings
@@ -11,7 +12,7 @@ import matplotlib
 import polars as pl
 from matplotlib.figure import Figure
 
-from kcli.core.errors import InputError
+from kcli.core.files import write_file
 from kcli.core.statuses import MODES
 from kcli.report.plot import style
 from kcli.report.plot.figure import draw
@@ -83,13 +84,11 @@ def _file_name(*words: str) -> str:
 
 
 def _save(figure: Figure, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings():
-            if path.suffix == ".svg":
-                warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts set its text
-                figure.savefig(path, metadata={"Date": None})
-            else:
-                figure.savefig(path, pil_kwargs={"compress_level": 3})
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        if path.suffix == ".svg":
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts set its text
+            figure.savefig(picture, format="svg", metadata={"Date": None})
+        else:
+            figure.savefig(picture, format="png", pil_kwargs={"compress_level": 3})
+    write_file(path, picture.getvalue())

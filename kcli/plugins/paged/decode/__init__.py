@@ -1,7 +1,7 @@
 """The `decode` plugin."""
 
 from kcli.api import Doubling, Plugin
-from kcli.plugins.common import attention_sizes
+from kcli.plugins.common import decoding_fields
 from kcli.plugins.paged.decode import calls, case, fa3_paths, flashinfer_paths, inputs, mutants, peers, suites
 
 plugin = Plugin(
@@ -29,7 +29,7 @@ plugin = Plugin(
     cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="kv_len",
     batch_axis="batch",
-    for_model=attention_sizes,
+    for_model=decoding_fields,
     sweep={"kv_len": Doubling(256, 8192)},
     cpu_sweep={"batch": [4], "kv_len": Doubling(256, 2048)},
 )

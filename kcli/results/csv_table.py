@@ -1,0 +1,42 @@
+"""A table in a CSV file, as programs write it and spreadsheets save it."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from kcli.core.errors import InputError
+
+Line = TypeVar("Line")
+
+
+def find_header(text: str, column: str) -> re.Match[str] | None:
+    return re.search(rf"(?im)^.*\b{column}\b.*$", text)
+
+
+def read_table(
+    text: str, columns: Sequence[str], parse: Callable[[Mapping[str, str], str], Line]
+) -> Iterator[Line]:
+    """`parse` gets a line's cells and the separator. Its ValueError is given the line's number."""
+    # The header shows where the table begins, and which separator the spreadsheet's locale has.
+    if not (header := find_header(text, columns[0])):
+        raise InputError(
+            f"it is not Liger's CSV or kcli's: no line has the columns {', '.join(columns[:3])}, …"
+        )
+    separator = max(",;\t|", key=header[0].count)
+    reader = csv.reader(io.StringIO(text[header.start() :], newline=""), delimiter=separator, strict=True)
+    skipped = text.count("\n", 0, header.start())
+    try:
+        names = [name.strip().lower() for name in next(reader)]
+        if faulty := [name for name in columns if names.count(name) != 1]:
+            raise ValueError(f"the header must have the column {faulty[0]} once")
+        for cells in reader:
+            bare = [cell.strip().lower() for cell in cells]
+            if not any(bare) or bare == names:
+                continue
+            if any(bare[len(names) :]) or any(name in columns for name in names[len(cells) :]):
+                raise ValueError(f"it has {len(cells)} cells, but the header has {len(names)}")
+            yield parse(dict(zip(names, cells, strict=False)), separator)
+    except (ValueError, csv.Error) as error:
+        raise InputError(f"line {skipped + reader.line_num}: {error}") from error
