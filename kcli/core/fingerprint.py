@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -13,6 +14,10 @@ from typing import Any, NamedTuple
 
 _MADE_FOLDERS = ("__pycache__", "build", "results")
 _NOT_DATA = (".py", ".pyc", ".o", ".log", ".out", ".tmp")
+# Outside a package only these count, since a program also names the files that it writes.
+_SOURCE_OR_DATA = re.compile(
+    r"[^\0]+\.(c|cc|cpp|cuh?|h|hpp|ptx|cubin|so|json|ya?ml|toml|csv|pth?|np[yz]|safetensors)"
+)
 
 
 class _Location(NamedTuple):
@@ -61,7 +66,7 @@ def _data_files(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.name.startswith(".") or path.name in _MADE_FOLDERS:
             continue
-        if _is_data(path):
+        if path.suffix not in _NOT_DATA and _is_readable(path):
             yield path
         elif path.is_dir() and not path.is_symlink():
             yield from _data_files(path)
@@ -69,15 +74,14 @@ def _data_files(folder: Path) -> Iterator[Path]:
 
 def _named_files(source: bytes, folder: Path) -> Iterator[Path]:
     """Those that a string in the source leads to, such as "../csrc/kernel.cu"."""
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and _is_data(folder / node.value):
-            yield (folder / node.value).resolve()
+    texts = (node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant))
+    paths = (folder / text for text in texts if isinstance(text, str) and _SOURCE_OR_DATA.fullmatch(text))
+    return (path.resolve() for path in paths if _is_readable(path))
 
 
-def _is_data(path: Path) -> bool:
-    """`path` may be made of any text. /proc's files, which change by themselves, have no size."""
-    is_readable = "\0" not in str(path) and os.access(path, os.R_OK) and path.is_file()
-    return is_readable and path.suffix not in _NOT_DATA and path.stat().st_size > 0
+def _is_readable(path: Path) -> bool:
+    """`os.access` comes first, since it takes text that is too long for a name."""
+    return os.access(path, os.R_OK) and path.is_file()
 
 
 def input_files(params: Mapping[str, Any]) -> dict[str, str]:
@@ -85,7 +89,7 @@ def input_files(params: Mapping[str, Any]) -> dict[str, str]:
     stamps = {}
     for name, value in params.items():
         # Unlike `Path.expanduser`, this takes any text that begins with ~.
-        if isinstance(value, str) and _is_data(path := Path(os.path.expanduser(value))):  # noqa: PTH111
+        if isinstance(value, str) and _is_readable(path := Path(os.path.expanduser(value))):  # noqa: PTH111
             stamps[name] = f"{path.stat().st_size} {path.stat().st_mtime_ns}"
     return stamps
 

@@ -1,12 +1,13 @@
 """What the reference gives for one draw of a case's inputs."""
 
 import collections
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kcli.api import Inputs, Part, Stage
+from kcli.api import Part, Stage
 from kcli.core.compat import full_precision
 from kcli.core.errors import InputError
 from kcli.core.machine import is_out_of_memory
@@ -47,8 +48,8 @@ class Answers:
         if not self.stage.reference:
             return {}, {}
         part = self.part or Part("", self.inputs, {})
-        yardstick = self._solve(part, part.inputs | chosen)
-        truth = self._solve(part, tensors.upcast(part.inputs | chosen, self.stage.quantised))
+        yardstick = self._solve(part, chosen)
+        truth = self._solve(replace(part, inputs=tensors.upcast(part.inputs, self.stage.quantised)), chosen)
         if blank := [name for name, value in truth.items() if value.numel() and value.isnan().all()]:
             raise InputError(f"the reference's {blank[0]} is all NaN, so it would check nothing")
         return yardstick, truth
@@ -83,7 +84,7 @@ class Answers:
         for part in self.part.cover() if self.part.cover else [Part("all of it", self.inputs, {})]:
             index = collections.defaultdict(lambda: ..., part.index)
             incoming = {name: gradient[index[name]] for name, gradient in self._whole_incoming.items()}
-            results = self._solve(part, part.inputs | chosen, incoming)
+            results = self._solve(part, chosen, incoming)
             for name, total in sums.items():
                 total[index[name]] += results.pop(calls.gradient_name(name))
             pieces += [Piece(name, part.label, index[name], value) for name, value in results.items()]
@@ -96,10 +97,10 @@ class Answers:
         alter = self.stage.incoming
         return {name: alter(self._case, gradient) if alter else gradient for name, gradient in drawn.items()}
 
-    def _solve(self, part: Part, inputs: Inputs, incoming: Results | None = None) -> Results:
+    def _solve(self, part: Part, chosen: Results, incoming: Results | None = None) -> Results:
         reference = part.reference or self.stage.reference
         assert reference
-        inputs = calls.without_buffers(self.stage, inputs)
+        inputs = calls.without_buffers(self.stage, part.inputs) | chosen
         leaves = calls.make_leaves(self.stage, inputs) if self.backward else {}
         with full_precision():
             outputs = calls.name_answers(self.stage, reference(**inputs | leaves))

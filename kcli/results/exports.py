@@ -74,7 +74,8 @@ def _value(column: str, text: str) -> Any:
         if dtype.is_numeric():
             return float(text) if dtype.is_float() else int(np.int64(text))
         if isinstance(dtype, pl.List):
-            return [dtype.inner.to_python()(item) for item in list.copy(json.loads(text))]
+            convert = float if dtype.inner == pl.Float64 else str
+            return list(map(convert, list.copy(json.loads(text))))
         if dtype.is_temporal():
             time = datetime.fromisoformat(text.strip())
             return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)

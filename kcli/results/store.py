@@ -107,7 +107,7 @@ def without_broken_json(rows: pl.DataFrame, path: Path) -> pl.DataFrame:
 
 def _is_object(text: str) -> bool:
     try:
-        return isinstance(json.loads(text), dict)
+        return isinstance(json.loads(text), dict | None)
     except ValueError:
         return False
 

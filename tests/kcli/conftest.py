@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -6,6 +7,7 @@ import pytest
 from kcli.benchmark import sampling
 from kcli.cli.app import main
 from kcli.core import registry
+from kcli.correctness.compiling import Compiler
 
 
 @pytest.fixture
@@ -48,3 +50,21 @@ def bench(install, kcli):
         return result.code, {row["provider"]: row for row in result.records}
 
     return run
+
+
+@pytest.fixture
+def verify(install, kcli):
+    """The outcome of the first case, which is the only one that is run."""
+
+    def run(plugin, options=""):
+        install(toy=dataclasses.replace(plugin, verify_cases=plugin.verify_cases[:1]))
+        result = kcli(f"verify toy --format json {options}")
+        return result.records[0] if result.records else {"status": result.code, "reason": result.err}
+
+    return run
+
+
+@pytest.fixture
+def without_compiling(monkeypatch):
+    """For kernels that test_compile.py compiles."""
+    monkeypatch.setattr(Compiler, "submit", lambda *launch: None)

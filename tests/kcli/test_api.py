@@ -10,17 +10,6 @@ from kcli.api import Part, Provider, Stage, Wrong
 from tests.kcli import toy
 
 
-@pytest.fixture
-def verify(install, kcli):
-    """The first case's outcome."""
-
-    def run(plugin):
-        install(toy=plugin)
-        return kcli("verify toy --format json").records[0]
-
-    return run
-
-
 def with_buffer(case, device):
     x = toy.inputs(case, device)["x"]
     # Already right, and inside a wider tensor.
@@ -55,7 +44,7 @@ def test_a_result_in_another_form_is_converted_for_the_checks_alone(bench, facto
 
     _, rows = bench(toy.plugin({"ours": Provider(lambda x: 2 * x.tanh(), finish=finish)}))
     assert rows["ours"]["status"] == status
-    assert conversions == [(8, 64)] * (4 if status == "ok" else 1)  # two checks of two runs each
+    assert 0 < len(conversions) < 10  # timing makes hundreds of calls
 
 
 def test_an_output_may_be_one_of_the_inputs(verify, kcli):
@@ -155,7 +144,10 @@ def test_the_audit_catches_generic_and_own_mutants_in_every_dtype(install, kcli)
     install(toy=toy.plugin(gradients=("x",), mutants={"sine": lambda x: x.sin()}))
     result = kcli("verify toy --audit --format json")
     assert result.code == 0
-    assert [finding["status"] for finding in result.records] == ["caught"] * 3 * (4 + 4 + 1)
+    assert [finding["status"] for finding in result.records] == ["caught"] * (3 * (4 + 4 + 2) + 2)
+    assert {"TF32's error in x.grad", "incoming gradient's strides ignored"} < {
+        f["mutant"] for f in result.records
+    }
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The harness against providers that are wrong, slow, cached, mutating or raising."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 
 from kcli.api import Provider, Unsupported
-from kcli.benchmark import clocks
+from kcli.benchmark import clocks, environment, turns
 from kcli.results import read_results
 from tests.kcli import toy
 from tests.support import DEVICE, run_python
@@ -213,7 +214,7 @@ def undeclared_triton(x):
 
 
 @pytest.mark.no_gpu
-def test_the_interpreter_is_never_timed_nor_trusted_with_bf16(bench, kcli):
+def test_the_interpreter_is_never_timed_nor_trusted_with_bf16(bench, kcli, without_compiling):
     code, rows = bench(toy.plugin({"ours": undeclared_triton, "torch": toy.reference}))
     assert (code, rows["ours"]["status"], rows["torch"]["status"]) == (0, "skipped", "ok")
     assert "interpreter" in rows["ours"]["reason"]
@@ -307,3 +308,35 @@ sys.exit(main(["bench", "toy"]))
     assert process.returncode == 1
     stored = read_results(os.environ["KCLI_RESULTS"])
     assert dict(stored.select("provider", "status").rows()) == {"ours": "skipped", "wild": "crashed"}
+
+
+def test_a_variant_is_held_to_the_kernels_bound_and_counts_in_no_speedup(bench, kcli):
+    providers = {
+        "ours": slow,
+        "quick": Provider(toy.reference, variant=True),
+        "rough": Provider(lambda x: x.tanh() * 1.0001, variant=True),
+        "peer": slow,
+    }
+    _, rows = bench(toy.plugin(providers))
+    assert (rows["quick"]["role"], rows["quick"]["speedup"], rows["rough"]["status"]) == (
+        "variant",
+        None,
+        "wrong",
+    )
+    assert rows["ours"]["speedup"] == rows["peer"]["median_us"] / rows["ours"]["median_us"]
+    assert "× the speed of quick" in kcli("results show").out
+
+
+def test_two_runs_on_one_card_take_turns(bench, monkeypatch):
+    monkeypatch.setattr(environment, "card_id", lambda device: f"of {os.getpid()}")
+    other = contextlib.ExitStack()
+    other.enter_context(turns.own_turn(DEVICE, pytest.fail))
+    events = []
+
+    def wait(seconds):
+        events.append("waited")
+        other.close()
+
+    monkeypatch.setattr(turns, "time", SimpleNamespace(sleep=wait))
+    assert bench(toy.plugin({"ours": lambda x: events.append("ran") or x.tanh()}))[0] == 0
+    assert events[:2] == ["waited", "ran"]

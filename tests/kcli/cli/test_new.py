@@ -1,5 +1,7 @@
 """`kcli new`, providers from other packages, and the page that teaches both."""
 
+import dataclasses
+import importlib.util
 import json
 import os
 import re
@@ -15,6 +17,7 @@ from kcli.api import Provider, Stage
 from kcli.cli import new
 from kcli.core import registry
 from kcli.core.errors import InputError
+from kcli.plugins.paged import decode
 from tests.kcli import toy
 from tests.support import DEVICE, ROOT, run_python
 
@@ -53,6 +56,45 @@ def test_the_page_starts_a_kernel(tmp_path, monkeypatch):
     assert "no-weight" in user.printed["kcli verify my-norm --audit"]
     assert "3 passed" in user.printed["pytest my-norm"]
     assert list(tmp_path.glob("results/**/my-norm*.png"))
+
+
+def imported(path, source):
+    path.write_text(source)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [(" + eps", ""), ("tl.sum(x * x)", "tl.sum((x * x).to(tl.float16))")]
+)
+def test_the_starters_cases_catch_a_careless_edit(
+    right, wrong, tmp_path, monkeypatch, kcli, install, without_compiling
+):
+    monkeypatch.chdir(tmp_path)
+    kcli("new edited")
+    monkeypatch.syspath_prepend(tmp_path / "edited/src")
+    kernel = tmp_path / "edited/src/edited/kernel.py"
+    kernel.write_text(kernel.read_text().replace(right, wrong))
+    install(edited=importlib.import_module("edited.plugin").plugin)
+    for name in [name for name in sys.modules if name.split(".")[0] == "edited"]:
+        del sys.modules[name]
+    checks = kcli("verify edited --format json").records
+    assert {check["params"]["dtype"] for check in checks if check["status"] == "wrong"} >= {"fp16", "fp32"}
+
+
+@pytest.mark.parametrize("tile", ["256", "1024"])
+def test_the_pages_decoder_fails_without_rescaling(tile, tmp_path, install, kcli, without_compiling):
+    (source,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    module = imported(tmp_path / "unscaled.py", source.replace("128", tile).replace("acc * decay", "acc"))
+    install(decode=dataclasses.replace(decode.plugin, providers={"mine": module.provider}))
+    assert "wrong" in {check["status"] for check in kcli("verify decode --dtype fp16 --format json").records}
+
+
+def test_the_docs_install_editable():
+    """Or else a benchmark after an edit times the old code."""
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    assert re.findall(r'pip install "?\.', pages) == []
 
 
 def test_the_page_adds_a_decoder(tmp_path, monkeypatch):

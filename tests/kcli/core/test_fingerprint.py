@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from kcli.core import registry
-from kcli.core.fingerprint import fingerprint
+from kcli.core.fingerprint import fingerprint, input_files
 
 SOURCES = {
     "pack/__init__.py": "from pack.used import run\nfrom pack.unused import other\n",
@@ -13,7 +13,13 @@ SOURCES = {
     "    from heavy.inner import thing\n    import library\n",
     "pack/used.py": "from .tiles import BLOCK\nimport helper\ndef run(): ...\n",
     "pack/tiles.py": "BLOCK = 64\n",
-    "pack/lazy.py": "",
+    "pack/lazy.py": "SOURCE = '../csrc/beside.cpp'\n",
+    "pack/csrc/kernel.cu": "//",
+    "pack/tiles.json": "{}",
+    "pack/build/kernel.so": "made",
+    "pack/results/rows.parquet": "made",
+    "csrc/beside.cpp": "//",
+    "notes.txt": "unnamed",
     "pack/unused.py": "def other(): ...\n",
     "helper.py": "",
     "peer.py": "",
@@ -22,13 +28,20 @@ SOURCES = {
     "target/library.py": "",
     "target/library-1.dist-info/RECORD": "",
 }
-IGNORED = ("pack/unused.py", "peer.py", "target/library.py")
+IGNORED = (
+    "pack/unused.py",
+    "peer.py",
+    "target/library.py",
+    "pack/build/kernel.so",
+    "pack/results/rows.parquet",
+    "notes.txt",
+)
 
 
-@pytest.mark.parametrize("edited", [name for name in SOURCES if name.endswith(".py") and "__" not in name])
+@pytest.mark.parametrize("edited", [name for name in SOURCES if "__" not in name and "RECORD" not in name])
 def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, monkeypatch, edited):
     for name, source in SOURCES.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(tmp_path / "target")
@@ -60,3 +73,12 @@ def test_an_edit_renews_the_built_in_kernels_that_it_touches(monkeypatch, edited
     before, read = codes(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"kernels/{edited}"))
     assert {name for name, code in codes().items() if code != before[name]} == changed
+
+
+def test_a_file_that_a_case_names_has_a_stamp(tmp_path):
+    params = {"qkv": str(tmp_path / "layer.pt"), "text": "~nobody" * 99, "rows": 3}
+    (tmp_path / "layer.pt").write_text("one")
+    before = input_files(params)
+    (tmp_path / "layer.pt").write_text("other")
+    assert list(before) == ["qkv"]
+    assert input_files(params) != before

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import sys
 
 import pytest
 
@@ -8,6 +9,7 @@ from kcli.core.models import MODELS, find_model, find_models
 from tests.kcli import toy
 
 LLAMA = {
+    "model_type": "llama",
     "hidden_size": 4096,
     "intermediate_size": 14336,
     "vocab_size": 128256,
@@ -30,19 +32,67 @@ def test_a_config_as_windows_saves_it_is_the_same_model(config, encoding):
     assert find_models([f"{config}, {config.parent}", "Llama-3-8B"]) == [MODELS["llama_3_8b"]]
 
 
+GEMMA_3_12B = {
+    "hidden_size": 3840,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "sliding_window": 1024,
+}
+DBRX = {"model_type": "dbrx", "d_model": 6144, "n_heads": 48, "attn_config": {"kv_n_heads": 8}}
+DEEPSEEK = {"model_type": "deepseek_v3", "head_dim": 64, "v_head_dim": 128, "kv_lora_rank": 512}
+
+
 @pytest.mark.parametrize(
-    ("content", "sizes"),
+    ("content", "expected"),
     [
-        ({"n_embd": 768, "n_head": 12, "n_positions": 1024}, (12, 12, 64, 1024, "bf16")),
-        ({"text_config": LLAMA | {"head_dim": 256}, "dtype": "float16"}, (32, 8, 256, 8192, "fp16")),
-        (LLAMA | {"hidden_size": 7168, "v_head_dim": 128, "head_dim": None}, (32, 8, 128, 8192, "bf16")),
-        (LLAMA | {"num_key_value_heads": None, "multi_query": True}, (32, 1, 128, 8192, "bf16")),
+        ({"model_type": "gpt2"}, {"heads": 12, "kv_heads": 12, "head_dim": 64, "dtype": "bf16"}),
+        (
+            {"model_type": "gemma3", "text_config": GEMMA_3_12B, "dtype": "float16"},
+            {"heads": 16, "kv_heads": 8, "head_dim": 256, "dtype": "fp16", "window_left": 1023},
+        ),
+        (DBRX, {"heads": 48, "kv_heads": 8, "head_dim": 128, "window_left": None, "sinks": False}),
+        ({"model_type": "gemma2"}, {"softcap": 50.0, "window_left": 4095}),
+        ({"model_type": "gpt_oss"}, {"head_dim": 64, "sinks": True, "window_left": 127}),
+        ({"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": False}, {"window_left": None}),
+        ({"model_type": "gpt_bigcode"}, {"kv_heads": 1}),
     ],
 )
-def test_other_families_name_their_sizes_otherwise(config, content, sizes):
+def test_decoding_takes_each_familys_own_attention(kcli, config, swept, content, expected):
     config.write_text(json.dumps(content))
-    model = find_model(str(config))
-    assert (model.heads, model.kv_heads, model.head_dim, model.positions, model.dtype) == sizes
+    assert kcli(f"sweep decode --model {config} --kv-len 8").code == 0
+    ((_, case),) = swept
+    assert {name: getattr(case, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "kernel", "message"),
+    [
+        (DEEPSEEK, "decode", "sets no --kv-heads, since kcli cannot map an attention with kv_lora_rank"),
+        ({"model_type": "bloom"}, "decode", "with alibi"),
+        ({"model_type": "mamba"}, "decode", "no num_attention_heads"),
+        ({"model_type": "gemma2"}, "shared-prefix", "needs --window-left, which shared-prefix does not have"),
+    ],
+)
+def test_what_cannot_be_mapped_is_refused_by_name(kcli, config, content, kernel, message):
+    config.write_text(json.dumps(content))
+    result = kcli(f"bench {kernel} --model {config}")
+    assert (result.code, message in result.err) == (2, True), result.err
+
+
+def test_only_a_size_that_the_kernel_needs_is_refused(install, kcli, config, swept):
+    config.write_text(json.dumps(DEEPSEEK))
+    assert kcli(f"sweep merge --model {config} --tokens 8").code == 0
+    assert kcli(f"sweep decode --model {config} --kv-len 8 --kv-heads 1").code == 0
+    assert [case.head_dim for _, case in swept] == [128, 128]
+    install(toy=toy.plugin(for_model=lambda model: {"width": 2 * model.kv_heads}))
+    assert "kv_lora_rank" in kcli(f"bench toy --model {config}").err
+
+
+def test_a_config_needs_the_extra(config, monkeypatch):
+    config.write_text(json.dumps(LLAMA))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match="extra `models`"):
+        find_model(str(config))
 
 
 @pytest.mark.parametrize(
@@ -52,9 +102,10 @@ def test_other_families_name_their_sizes_otherwise(config, content, sizes):
         ("", "not valid JSON"),
         ('{"hidden_size": 64,\n}', "line"),
         ("[]", "one JSON object"),
-        ('{"hidden_size": 64}', "no num_attention_heads"),
-        (json.dumps(LLAMA | {"num_attention_heads": "32"}), 'num_attention_heads is "32"'),
-        (json.dumps(LLAMA | {"num_attention_heads": 0}), "num_attention_heads is 0"),
+        ('{"hidden_size": 64}', "no model_type"),
+        ('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}', "own code is never run"),
+        (json.dumps(LLAMA | {"num_attention_heads": "32"}), "transformers refuses it"),
+        (json.dumps(LLAMA | {"vocab_size": 0}), "vocab_size is 0"),
         (json.dumps(LLAMA | {"num_key_value_heads": 5}), "does not divide"),
     ],
 )

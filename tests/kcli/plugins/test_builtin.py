@@ -1,10 +1,15 @@
+import dataclasses
 import importlib.util
 import json
+import math
 from dataclasses import astuple
 
 import pytest
 import torch
+import triton
 
+from kcli.api import Unsupported
+from kcli.core import registry
 from kcli.core.providers import load_providers
 from kcli.correctness.trial import Trial
 from kcli.plugins import merge
@@ -22,8 +27,14 @@ def test_verify_needs_no_setting_up():
     assert ("interpreter" in process.stderr) == (DEVICE.type == "cpu")
 
 
+def test_a_kernel_whose_constants_are_a_tuple_is_compiled_too(install, kcli):
+    install(mta=dataclasses.replace(scores.plugin, verify_cases=[scores.case.Case(1, 4, 1, dtype="fp16")]))
+    (check,) = kcli("verify mta --mode forward --format json").records
+    assert (check["status"], check["reason"]) == ("ok", None)
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_verify_passes(kcli, kernel):
+def test_verify_passes(kcli, without_compiling, kernel):
     result = kcli(f"verify {kernel} --format json")
     assert result.code == 0, result.out + result.err
     checks = result.records
@@ -58,6 +69,7 @@ def test_the_audit_passes(kcli, kernel):
         "mta --seq-len 16 --padding 4 --provider eager",
         "mta --seq-len 16 --no-causal-conv --provider eager",
         "mta --seq-len 16 --stride 2 --dilation 2 --sparse --provider eager",
+        "mta-attention --batch 1 --seq-len 32 --heads 1 --head-dim 16 --seed 1 --provider eager",
         "mta-attention --batch 1 --seq-len 32 --kv-heads 4 --provider kcli,eager,sdpa",
         "mta-attention --batch 1 --seq-len 32 --queries 6 --no-pre-conv --provider eager,sdpa",
         "mta-attention --batch 1 --seq-len 32 --pattern offset --mode forward --provider eager",
@@ -83,13 +95,50 @@ def test_bench(kcli, line):
         ("flashinfer", "merge-states --tokens 100 --provider flashinfer"),
         ("flashinfer", "shared-prefix --batch 5 --prefix-len 64 --lengths random --provider flashinfer"),
         ("vllm", "merge --tokens 100 --fp8 --prefix-tokens 60 --provider vllm-cuda,vllm-triton"),
+        ("flashinfer", "decode --batch 2 --heads 48 --kv-heads 8 --page-size 16 --provider flashinfer"),
+        (
+            "vllm",
+            "decode --lengths random --new-tokens 3 --window-left 99 --softcap 9 --provider fa3",
+        ),
+        ("vllm", "shared-prefix --batch 5 --prefix-len 64 --lengths random --provider fa3"),
         ("liger_kernel", "mta --seq-len 100 --provider liger"),
     ],
 )
 def test_installed_peers_are_called_rightly(kcli, module, line):
     if not importlib.util.find_spec(module):
         pytest.skip(f"{module} is not installed")
-    assert {row["status"] for row in kcli(f"bench {line} --format json").records} == {"ok"}
+    rows = kcli(f"bench {line} --format json").records
+    removed = module == "colossalai" and triton.__version__.startswith("3.9")
+    assert {row["status"] for row in rows} == {"unsupported" if removed else "ok"}
+    paths = [time for row in rows for time in row["extra"].get("paths", {}).values()]
+    assert not [time for time in paths if str(time).startswith(("wrong", "crashed"))]
+
+
+def test_colossalai_is_unsupported_without_block_pointers(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.9.0")
+    with pytest.raises(Unsupported, match="block pointers"):
+        decode.peers.COLOSSALAI.prepare(**decode.plugin.inputs(decode.case.Case(1, 32), DEVICE))
+
+
+def test_our_own_variants_are_no_peers():
+    plugins = registry.load_all()[0]
+    peers = {p.name for plugin in plugins for p in plugin.providers() if p.role == "peer" and p.spec.triton}
+    assert peers == set()
+
+
+def test_a_decoder_that_spoils_unchecked_sequences_gets_no_time(bench, monkeypatch):
+    def spoiling(factor):
+        def provider(**inputs):
+            out = decode.plugin.reference(**inputs)
+            out[1:8] *= factor
+            return out
+
+        return provider
+
+    monkeypatch.setitem(decode.inputs._WHOLE_CHECK_ELEMENTS, DEVICE.type, 1 << 18)
+    providers = {str(factor): spoiling(factor) for factor in (1, math.nan, 0, 1.01)}
+    _, rows = bench(dataclasses.replace(decode.plugin, providers=providers), "--kv-len 32 --dtype fp32")
+    assert [row["status"] for row in rows.values()] == ["ok", "wrong", "wrong", "wrong"]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +153,9 @@ def test_installed_peers_are_called_rightly(kcli, module, line):
                 alibi=True, sinks=True, kv_dtype="e4m3", append=True,
             ),
         ),
+        (decode, decode.case.Case(4, 70, 2, 1, 16, 4, "fp32", "random", bad_pages=True)),
         (scores, scores.case.Case(2, 150, dtype="fp32")),
+        (scores, scores.case.Case(1, 400, 1, kernel_size=(3, 11), padding=(0, 4), dtype="fp32")),
         (scores, scores.case.Case(2, 150, kernel_size=4, padding=0, dtype="fp32", causal_conv=False)),
         (scores, scores.case.Case(2, 150, padding=7, dtype="fp32")),
         (scores, scores.case.Case(2, 150, padding=7, dtype="fp32", causal_conv=False)),

@@ -28,7 +28,9 @@ def compared(kcli):
         ({"median": 103}, 0, "unclear"),
         ({"median": 105, "noise": 0.2}, 0, "unclear"),
         ({"median": 200, "noise": 0.2}, 1, "slower"),
-        ({"median": 110, "flags": ["throttled"]}, 0, "unclear"),
+        ({"median": 110, "flags": ["throttled"]}, 2, "throttled"),
+        ({"median": 1000, "flags": ["throttled"]}, 1, "slower"),
+        *(({"status": status}, 1, "broken") for status in ("unsupported", "missing", "skipped", "oom")),
         ({"median": 110, "samples_us": []}, 1, "slower"),
         ({"samples_us": [], "p20_us": 120.0, "p80_us": 80.0}, 0, "unclear"),
         ({"status": "wrong"}, 1, "broken"),
@@ -82,6 +84,54 @@ def test_a_slower_peer_counts_only_if_asked_for_or_all_there_is(compared, kernel
     assert compared(before, after, options)[0] == code
 
 
+def cases(count, **changes):
+    return [row(length=length, noise=0, **changes) for length in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code", "partial_code", "headline"),
+    [
+        (cases(17), cases(1), 2, 0, "1 same; not compared: 16 only before"),
+        (cases(1), cases(17), 2, 0, "1 same; not compared: 16 only after"),
+        (cases(16), cases(17), 0, 0, "16 same; not compared: 1 only after"),
+        (
+            cases(2) + cases(2, provider="peer"),
+            cases(2, provider="peer"),
+            2,
+            2,
+            "not compared: 2 only before",
+        ),
+        (
+            cases(1, status="skipped") + cases(1, provider="peer"),
+            cases(1) + cases(1, provider="peer"),
+            2,
+            2,
+            "not compared: 1 only after",
+        ),
+        (cases(1), [*cases(1), row(status="wrong")], 1, 1, "1 broken, 1 same"),
+        ([*cases(1), row(status="wrong")], [*cases(1), row(status="wrong")], 1, 1, "1 broken, 1 same"),
+        ([*cases(1), row(status="oom")], [*cases(1), row(status="oom")], 0, 0, "1 same"),
+        (cases(1) + cases(5, provider="peer"), cases(1), 0, 0, "1 same"),
+        (
+            cases(1, status="skipped") + cases(1, provider="peer"),
+            cases(1, status="skipped") + cases(1, provider="peer"),
+            0,
+            0,
+            "kernel not run (uninstalled), so only its peers are compared; 1 same",
+        ),
+    ],
+)
+def test_what_was_not_compared_is_in_the_headline_and_the_exit_code(
+    kcli, before, after, code, partial_code, headline
+):
+    store(before, "old")
+    store(after, "new")
+    result = kcli("compare old new --format markdown")
+    assert (result.code, result.out.splitlines()[0]) == (code, f"### old → new: {headline}")
+    result = kcli("compare old new --partial --format csv")
+    assert (result.code, headline in result.err) == (partial_code, True)
+
+
 def test_the_threshold_is_a_percentage(compared, kcli):
     assert compared([row()], [row(105)], "--threshold 10%") == (0, ["same"])
     assert kcli("compare old new --threshold 2").code == 1
@@ -112,7 +162,7 @@ def test_an_older_row_without_a_field_has_its_default(compared):
         row(median, fields={"window": window}, extra={"defaults": {"window": 0}})
         for median, window in ((100, 0), (500, 64))
     ]
-    assert compared([row()], newer) == (0, ["same"])
+    assert compared([row()], newer) == (0, ["same", "new"])
 
 
 def test_a_side_is_a_tag_a_run_or_a_path(kcli, tmp_path):
@@ -136,7 +186,6 @@ def test_markdown_says_where_and_keeps_text_as_text(kcli):
     store([row(length=n, noise=0) for n in (1, 2)], "a|b")
     store([row(100 * n, length=n, noise=0) for n in (1, 2, 3)], "*c*")
     out = kcli("compare a|b *c* --format markdown").out
-    assert out.startswith("### a\\|b → \\*c\\*: 1 slower, 1 same\n")
+    assert out.startswith("### a\\|b → \\*c\\*: 1 slower, 1 same; not compared: 1 only after\n")
     assert "| length=2 | slower | 100.0 | 200.0 | +100.0% | +100.0%…+100.0% |" in out
-    assert "1 only after" in out
     assert max(map(len, kcli("compare a|b *c*").out.splitlines())) <= 80

@@ -1,15 +1,19 @@
 import concurrent.futures
 import dataclasses
 import json
+import math
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import polars as pl
 import pytest
 
 from kcli.core.errors import InputError
+from kcli.core.files import write_file
 from kcli.results import read_results
-from kcli.results.schema import SCHEMA, Row
+from kcli.results.schema import JSON_COLUMNS, SCHEMA, Row, to_frame
 from kcli.results.store import RunWriter
 
 RELEASED = Path(__file__).with_name("schema_1.parquet")
@@ -53,7 +57,7 @@ def test_a_kill_while_finishing_repeats_no_row(tmp_path, monkeypatch):
     assert (len(list(tmp_path.iterdir())), len(read_results(tmp_path))) == (2, 2)
 
 
-def test_a_failed_write_leaves_no_parquet_file_and_loses_no_earlier_row(tmp_path, monkeypatch):
+def test_a_failed_write_leaves_no_file_and_loses_no_earlier_row(tmp_path, monkeypatch):
     def disk_full(self, file):
         file.write(b"PAR1")
         raise OSError(28, "No space left on device")
@@ -64,7 +68,29 @@ def test_a_failed_write_leaves_no_parquet_file_and_loses_no_earlier_row(tmp_path
     for step in (lambda: writer.add([row()]), writer.finish):
         with pytest.raises(InputError, match="No space left"):
             step()
-    assert len(pl.read_parquet(f"{tmp_path}/**/*.parquet")) == 1
+    assert len(pl.read_parquet(f"{tmp_path}/**/*.parquet")) == len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_no_write_leaves_a_temporary_file(tmp_path, monkeypatch, error):
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=error))
+    for write in (
+        lambda: RunWriter(tmp_path).add([row()]),
+        lambda: write_file(tmp_path / "page.md", b"text"),
+    ):
+        with pytest.raises((KeyboardInterrupt, InputError)):
+            write()
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("column", JSON_COLUMNS)
+@pytest.mark.parametrize("text", ['{"a": 1', "", "[1]", '{"a": 1} and more'])
+def test_a_row_with_broken_json_is_named_with_its_file_and_skipped(tmp_path, caplog, column, text):
+    rows = to_frame([row(row_id="sound", extra={"figure": math.nan}), row(row_id="spoilt")])
+    rows[1, column] = text
+    rows.write_parquet(tmp_path / "edited.parquet")
+    assert read_results(tmp_path)["row_id"].to_list() == ["sound"]
+    assert all(word in caplog.text for word in ("edited.parquet", column, "spoilt"))
 
 
 def test_writers_share_a_folder(tmp_path):

@@ -140,12 +140,12 @@ def test_the_probe_extrapolates_from_small_cases_to_the_free_memory(monkeypatch,
         drawn.append(case.rows)
         return {"x": torch.randn(case.rows, case.rows if quadratic else case.width, device=device)}
 
-    # Three copies of an input and an output take 192 MiB or 96 MiB at `last`, and over 300 beyond it.
+    # Four copies of an input and an output take 256 MiB or 128 MiB at `last`, and over 300 beyond it.
     monkeypatch.setattr(machine, "free_memory", lambda device: 300 << 20)
     plugin = toy.plugin(inputs=inputs, length_axis="rows", quadratic=quadratic, part=lambda case, given: None)
     cases = [toy.Case(rows) for rows in Doubling(4)]
     bound = probe.find_bound(LoadedPlugin("toy", plugin), cases, Settings("run", DEVICE))
-    assert (cases[bound.fitting - 1].rows, bound.needed) == (last, 384 << 20)
+    assert (cases[bound.fitting - 1].rows, bound.needed) == (last, 512 << 20)
     assert max(drawn) <= last // 4
 
 
@@ -166,6 +166,8 @@ def test_the_probe_counts_a_truth_that_is_computed_whole(monkeypatch):
         ("SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=9 SLURM_STEP_ID=0", 4, (5, 8), "cuda:1"),
         ("SLURM_PROCID=1 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=1", 1, (1, 2), "cuda:0"),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0 SLURM_JOB_ID=9", 8, (0, 1), "cuda:0"),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_ID=0 SLURM_PTY_PORT=41023", 8, (0, 1), "cuda:0"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=9 SLURM_STEP_ID=4294967290", 8, (0, 1), "cuda:0"),
         ("SLURM_PROCID=1 SLURM_NTASKS=2 RANK=7 WORLD_SIZE=8 LOCAL_RANK=3", 4, (7, 8), "cuda:3"),
         ("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", 0, (1, 2), "auto"),
         ("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", 1, None, "a GPU of its own"),
@@ -192,6 +194,7 @@ def test_a_rank_finds_its_share_and_its_device(monkeypatch, variables, gpus, ran
         ({"status": "crashed"}, {}, False),
         ({"status": "timeout"}, {}, False),
         ({"status": "missing"}, {}, False),
+        ({"extra": {"input_files": {"qkv": "another size"}}}, {}, False),
         ({"versions": {"triton": "1.0"}}, {}, False),
         ({"extra": {"code": "an edit, since undone"}}, {}, False),
         ({"extra": {"code": "an edit"}, "device": "another"}, {}, True),
@@ -203,6 +206,7 @@ def test_a_race_is_skipped_only_if_its_newest_rows_stand(bench, newer, settings,
     folder = Path(os.environ["KCLI_RESULTS"])
     row = to_rows(read_results(folder))[0]
     later = row.timestamp.replace(year=row.timestamp.year + 1)
+    newer = newer | {"extra": row.extra | newer.get("extra", {})}
     RunWriter(folder).add([dataclasses.replace(row, row_id="newer", timestamp=later, **newer)])
     ready = Ready(row.device, row.timing_method, row.extra["code"])
     finished = Finished(folder, "toy", Settings("run", DEVICE, **settings), ready)

@@ -94,7 +94,8 @@ _SHORT_Q = replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queri
 VERIFY_CASES = [
     *(replace(case, dtype=dtype) for case in (_TINY, _SHORT_Q) for dtype in _INTERPRETED_DTYPES),
     replace(_TINY, seq_len=9, pattern="offset", dtype="fp16"),
-    # In bf16 a mix's gradient needs more entries, or the reference's own rounding moves its scale by 1%.
+    # Many tiles of keys. The interpreter takes a minute for a few hundred queries.
+    Case(1, 1100, 1, None, 16, 4, conv_size=(2, 3), dtype="fp16", pattern="peaked"),
     replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5)),
     replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5), pattern="offset"),
     replace(_SHORT_Q, heads=16),

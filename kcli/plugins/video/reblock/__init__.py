@@ -78,6 +78,7 @@ plugin = Plugin(
             Video((3, 9, 10), 1, context=5, layout_reuse="k_from_q", moment="unit", strides="transposed"),
         ),
         Video((1, 5, 13), 2, batch=2, dtype="fp16", m2_side="none"),
+        Video((5, 14, 16), 1, 64, dtype="fp16"),  # many tiles, and no option
         Video(_SMALL_GRID, 4),
     ],
     full_cases=[
