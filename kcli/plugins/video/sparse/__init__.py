@@ -173,6 +173,7 @@ plugin = Plugin(
         ),
         Case((1, 8, 8), 1, batch=2, dtype="fp16", pattern="noise"),
         Case((5, 14, 16), 1, 64, dtype="fp16", density=0.6),  # many tiles, and no option
+        Case((5, 14, 16), 1, 64),  # enough summaries that a fault in them shows in bf16
         Case((8, 24, 40), 4),
     ],
     full_cases=[
