@@ -36,8 +36,11 @@ class Compiler:
         self._known: dict[tuple[bytes, bytes], Future[Refusal | None]] = {}
         self._pickled_kernel = functools.cache(_pickled)
         self._pending: list[Future[Refusal | None]] = []
+        self._is_listening = False
 
     def submit(self, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if not self._is_listening:
+            return
         try:
             launch = self._pickled_kernel(kernel), _pickled((args, kwargs))
         except (TypeError, OSError, pickle.PicklingError) as error:
@@ -50,11 +53,15 @@ class Compiler:
         self._pending.append(self._known[launch])
 
     def refusals(self) -> list[Refusal]:
-        """Of the launches since `forget`."""
+        """Of the launches since `listen`."""
         return [refusal for future in self._pending if (refusal := future.result())]
 
-    def forget(self) -> None:
-        self._pending = []
+    def listen(self) -> None:
+        self._pending, self._is_listening = [], True
+
+    def stop_listening(self) -> None:
+        """Reruns launch the same kernels, at most with other strides."""
+        self._is_listening = False
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,21 +48,26 @@ class Trial:
         self._draw = lambda draw: Answers(stage, case, device, seed + draw * _DRAW_SEED_STEP, backward)
         self.answers = self._draw(0)
 
-    def check(self, provider: LoadedProvider, reuse: Inputs | None = None) -> Verdict:
+    def check(
+        self,
+        provider: LoadedProvider,
+        reuse: Inputs | None = None,
+        after_first_run: Callable[[], None] = lambda: None,
+    ) -> Verdict:
         """Run the provider several times, in the tensors of `reuse` if given. Any fault raises `Wrong`."""
         answers = self.answers
         inputs = tensors.overwrite(reuse, answers.inputs) if reuse else tensors.duplicate(answers.inputs)
+        checks_streams = self._device.type == "cuda" and not reuse
         first = runs.run(answers, provider, inputs, Conditions())
+        after_first_run()
         rerun = functools.partial(self._rerun, provider, inputs, first)
-        if (
-            self._device.type == "cuda" and not reuse
-        ):  # first, since a race makes any other complaint a riddle
+        if checks_streams:  # first, since a race makes any other complaint a riddle
             self._check_streams(provider, inputs)
         verdict = self._judge(provider, first, Conditions())
         repeated = [rerun(conditions) for conditions in _STRIDED if answers.backward]
         if not any(repeated):
             rerun(_RERUN)
-        if self._device.type == "cuda" and not reuse:
+        if checks_streams:
             when = "on a rerun whose inputs are still being written on the current stream"
             rerun(Conditions(when, around=functools.partial(tensors.arriving_late, inputs)))
         del first, rerun

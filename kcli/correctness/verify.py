@@ -73,10 +73,10 @@ def _check_each_config(
     """The tightest verdict, and why a launch was not compiled, if one was not."""
     verdicts, unsent = [], None
     for turn in map(Turn, itertools.count()):
-        compiler.forget()
+        compiler.listen()
         try:
             with as_failure(device), turn.pinned(), interpreter_limits(provider, trial, compiler):
-                verdicts.append(trial.check(provider))
+                verdicts.append(trial.check(provider, after_first_run=compiler.stop_listening))
             for refusal in compiler.refusals():
                 if refusal.kind == "unsent":
                     unsent = f"not compiled: {refusal.reason}"

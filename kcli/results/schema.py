@@ -107,6 +107,10 @@ def to_frame(rows: Sequence[Row]) -> pl.DataFrame:
 
 def to_rows(frame: pl.DataFrame) -> list[Row]:
     return [
-        Row(**record | {name: json.loads(record[name] or "{}") or {} for name in JSON_COLUMNS})
+        Row(**record | {name: _parsed(record[name]) for name in JSON_COLUMNS})
         for record in frame.select(SCHEMA.names()).to_dicts()
     ]
+
+
+def _parsed(text: str | None) -> Any:
+    return json.loads(text or "null") or {}

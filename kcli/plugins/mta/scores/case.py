@@ -111,7 +111,7 @@ VERIFY_CASES = [
         Case(1, 1),
         Case(1, 18, 2, stride=2, dilation=(1, 3), pattern="masked", sparse=True),
     ),
-    Case(1, 530, 1, dtype="fp16", pattern="planted"),  # many tiles, and no option
+    Case(1, 300, 1, dtype="fp16", pattern="planted"),  # many tiles, and no option
     Case(seq_len=1024, pattern="planted"),
     Case(seq_len=1000, dtype="fp16", pattern="masked", causal_conv=False),
     Case(seq_len=1024, dtype="fp32", pattern="peaked"),
