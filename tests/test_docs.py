@@ -22,12 +22,18 @@ from tests.support import ROOT
 README = ROOT / "README.md"
 PUBLISHED = ROOT / "docs/results"
 
-PEERS = {"flashinfer": "FlashInfer", "vllm-cuda": "vLLM", "liger": "Liger", "cudnn": "dense cuDNN"}
+PEERS = {
+    "flashinfer": "FlashInfer",
+    "fa3": "FlashAttention-3",
+    "vllm-cuda": "vLLM",
+    "liger": "Liger",
+    "cudnn": "dense cuDNN",
+}
 RAGGED = "--batch 64 --heads 32 --kv-heads 8 --kv-len 65536 --lengths ragged --page-size 16"
 HEADLINES = [
-    ("decode", "forward", RAGGED, "flashinfer"),
+    ("decode", "forward", RAGGED, "fa3"),
     ("decode", "forward", "--batch 64 --heads 32 --kv-dtype e4m3 --kv-heads 8 --page-size 16", "flashinfer"),
-    ("shared-prefix", "forward", "(none)", "flashinfer"),
+    ("shared-prefix", "forward", "(none)", "fa3"),
     ("merge", "forward", "(none)", "flashinfer"),
     ("merge", "forward", "(none)", "vllm-cuda"),
     ("mta", "full", "--seq-len 4096", "torch.compile"),
@@ -89,8 +95,12 @@ def test_the_readmes_table_is_what_the_published_rows_give(races):
     def speedup(race, peer):
         return race[peer].median_us / race["kcli"].median_us
 
-    decoding = [speedup(race, "flashinfer") for key, race in races.items() if key[0] == "decode"]
-    wanted = [f"| FlashInfer's best path for each | {number(geometric_mean(decoding))}× |"]
+    decoding = [race for key, race in races.items() if key[0] == "decode"]
+    leads = [
+        min(speedup(race, peer) for peer in ("flashinfer", "fa3") if race[peer].median_us)
+        for race in decoding
+    ]
+    wanted = [f"| the better of FlashInfer and FlashAttention-3 | {number(geometric_mean(leads))}× |"]
     for *key, peer in HEADLINES:
         race, name = races[tuple(key)], PEERS.get(peer, peer)
         wanted.append(f"{time(race['kcli'])} | {name}, {time(race[peer])} | {number(speedup(race, peer))}× |")
