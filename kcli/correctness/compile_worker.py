@@ -38,9 +38,8 @@ def decorated(
 
 
 def pointer(dtype: str, address: int) -> SimpleNamespace:
-    import torch
-
-    return SimpleNamespace(dtype=getattr(torch, dtype.removeprefix("torch.")), data_ptr=lambda: address)
+    """Triton goes by a dtype's name, which saves importing torch."""
+    return SimpleNamespace(dtype=dtype, data_ptr=lambda: address)
 
 
 def serve() -> None:
@@ -54,14 +53,14 @@ def serve() -> None:
         get_current_target=lambda: target, get_current_device=int, get_current_stream=int
     )
     triton.runtime.driver.set_active(driver)
-    _leave_out_machine_code()
+    leave_out_machine_code()
     with suppress(EOFError, BrokenPipeError):
         while True:
             pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), answers)
             answers.flush()
 
 
-def _leave_out_machine_code() -> None:
+def leave_out_machine_code() -> None:
     import triton
     from triton._C.libtriton import ir, nvidia, passes
     from triton.backends.nvidia.compiler import CUDABackend, get_ptx_version_from_options
@@ -71,7 +70,7 @@ def _leave_out_machine_code() -> None:
         passes.convert.add_scf_to_cf(manager)
         nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, version)
         manager.run(module, "allocate")
-        metadata.update(name="", shared=module.get_int_attr("ttg.shared"))
+        metadata.update(name=module.get_entry_func_name(), shared=module.get_int_attr("ttg.shared"))
         return ""
 
     CUDABackend.make_llir = allocate

@@ -13,6 +13,7 @@ from kcli.core.spelling import unescape_cell
 from kcli.results.csv_table import read_table
 from kcli.results.schema import SCHEMA, SCHEMA_VERSION
 
+_FREE_TEXT = ("tag", "reason", "note")
 _REQUIRED = (
     "schema_version",
     "row_id",
@@ -53,7 +54,9 @@ def _as_cell(value: Any) -> str | None:
 
 
 def _from_cells(cells: Mapping[str, str], separator: str) -> dict[str, Any]:
-    texts = {name: unescape_cell(cells[name]) for name in SCHEMA}
+    texts = {
+        name: unescape_cell(cells[name] if name in _FREE_TEXT else cells[name].strip()) for name in SCHEMA
+    }
     if separator != ",":  # where commas do not separate cells, they may be decimal points
         texts |= {name: texts[name].replace(",", ".") for name, dtype in SCHEMA.items() if dtype.is_float()}
     return _parse({name: text or None for name, text in texts.items()})
@@ -72,7 +75,7 @@ def _value(column: str, text: str) -> Any:
     dtype = SCHEMA[column]
     try:
         if dtype.is_numeric():
-            return float(text) if dtype.is_float() else int(np.int64(text))
+            return float(text) if dtype.is_float() else int(np.int64(text.removesuffix(".0")))
         if isinstance(dtype, pl.List):
             convert = float if dtype.inner == pl.Float64 else str
             return list(map(convert, list.copy(json.loads(text))))

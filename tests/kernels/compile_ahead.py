@@ -1,8 +1,9 @@
 """Compile, without a GPU, the kernels that real calls launch.
 
-Usage: compile_ahead.py KERNEL CAPABILITY [--hot]
+Usage: compile_ahead.py KERNEL CAPABILITY [--hot | --quick-corners]
 
-Prints Triton's version and a summary of each compiled kernel, as JSON.
+Prints Triton's version and a summary of each compiled kernel, as JSON. --hot leaves out the corners, and
+--quick-corners their machine code.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from kcli import kernels
 from kcli.benchmark import ceiling
+from kcli.correctness.compile_worker import leave_out_machine_code
 from kcli.kernels.runtime import device
 
 
@@ -121,7 +123,7 @@ CALLS = {
 }
 
 
-def compile_calls(calls, capability):
+def compile_calls(calls, capability, quick_corners=False):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
@@ -141,6 +143,9 @@ def compile_calls(calls, capability):
 
     triton.JITFunction.run = compile_only
     for label, call in calls:
+        if quick_corners and not label:  # which follow the hot paths
+            leave_out_machine_code()
+            quick_corners = False
         call()
         for kernel in compiled.values():
             yield summarise(kernel, with_costs=bool(label) and capability == 90) | {"call": label}
@@ -149,5 +154,5 @@ def compile_calls(calls, capability):
 
 if __name__ == "__main__":
     chosen = [(label, call) for label, call in CALLS[sys.argv[1]] if label or "--hot" not in sys.argv]
-    summaries = list(compile_calls(chosen, int(sys.argv[2])))
+    summaries = list(compile_calls(chosen, int(sys.argv[2]), "--quick-corners" in sys.argv))
     print(json.dumps({"triton": triton.__version__, "kernels": summaries}))

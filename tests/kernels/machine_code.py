@@ -14,7 +14,11 @@ _SASS = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]
 def summarise(kernel, *, with_costs):
     """Disassembling takes a second, so it is done only where needed."""
     ptx = kernel.asm["ptx"]
-    summary = {"name": kernel.name, "shared": kernel.metadata.shared, "mma": "mma" in ptx}
+    summary = {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "mma": "mma" in (ptx or kernel.asm["ttgir"]),
+    }
     sass = _run(knobs.nvidia.nvdisasm, "-c", kernel) if with_costs or _register_operands(ptx) else ""
     summary["wgmma_hazards"] = constant_wgmma_operands(ptx) + unset_wgmma_operands(sass)
     if with_costs:

@@ -159,7 +159,9 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel):
-    compiled = compile_ahead(kernel, OLDEST, 80)
+    # These have many large corners, and no instruction of sm_80's own in them.
+    is_large = kernel in ("mta", "mta-attention", "video")
+    compiled = compile_ahead(kernel, OLDEST, 80, *(["--quick-corners"] if is_large else []))
     assert {variant["name"] for variant in compiled} >= defined_in(*FOLDERS[kernel])
     assert [variant for variant in compiled if variant["shared"] > LEAST_SHARED_MEMORY] == []
 

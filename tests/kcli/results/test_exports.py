@@ -37,6 +37,7 @@ def edit_csv(path, change, separator=",", encoding="utf-8"):
 def with_decimal_commas(lines):
     for line in lines[1:]:
         line[lines[0].index("median_us")] = line[lines[0].index("median_us")].replace(".", ",")
+        line[lines[0].index("row_id")] += " "
 
 
 @pytest.mark.parametrize("form", ["csv", "json", "spreadsheet"])
