@@ -39,8 +39,7 @@ class Answers:
         }
         self.incoming: Results = {}
         """For the part, if there is one."""
-        self._whole_incoming: Results = {}
-        self._pieces: list[Piece] | None = None
+        self._kept_pieces: list[Piece] | None = None
         self.yardstick, self.truth = self.given({})
 
     def given(self, chosen: Results) -> tuple[Results, Results]:
@@ -55,25 +54,24 @@ class Answers:
         return yardstick, truth
 
     def whole_incoming(self, outputs: Results) -> Results:
-        """For a case with a part. `outputs` lend their shapes."""
-        if not self._whole_incoming:
-            like = {name: outputs[name].detach().requires_grad_() for name in self.incoming}
-            self._whole_incoming = self._draw_incoming(like)
-        return self._whole_incoming
+        """For a case with a part. `outputs` lend their shapes. Every call draws the same values."""
+        return self._draw_incoming({name: outputs[name].detach().requires_grad_() for name in self.incoming})
 
     def whole_yardstick(self, outputs: Results, chosen: Results) -> list[Piece]:
         """For a case with a part. It is empty if it does not fit in memory."""
-        if self._pieces is None or chosen:
-            self.whole_incoming(outputs)
-            try:
-                self._pieces = self._solve_whole(chosen)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._pieces = []
-        return self._pieces
+        if self._kept_pieces is not None:
+            return self._kept_pieces
+        try:
+            pieces = self._solve_whole(chosen, self.whole_incoming(outputs))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            pieces = []
+        if not chosen and not self.backward:  # gradients in fp32 would crowd the next provider out
+            self._kept_pieces = pieces
+        return pieces
 
-    def _solve_whole(self, chosen: Results) -> list[Piece]:
+    def _solve_whole(self, chosen: Results, whole_incoming: Results) -> list[Piece]:
         assert self.part
         pieces: list[Piece] = []
         leaves = calls.make_leaves(self.stage, self.inputs) if self.backward else {}
@@ -83,7 +81,7 @@ class Answers:
         }
         for part in self.part.cover() if self.part.cover else [Part("all of it", self.inputs, {})]:
             index = collections.defaultdict(lambda: ..., part.index)
-            incoming = {name: gradient[index[name]] for name, gradient in self._whole_incoming.items()}
+            incoming = {name: gradient[index[name]] for name, gradient in whole_incoming.items()}
             results = self._solve(part, chosen, incoming)
             for name, total in sums.items():
                 total[index[name]] += results.pop(calls.gradient_name(name))

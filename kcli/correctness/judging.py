@@ -42,7 +42,7 @@ def judge(answers: Answers, results: Results, provider: LoadedProvider, whole: b
     compared = [name for name in pieces if truths[name].is_floating_point() or not stage.invariants]
     # The truth's gradients are those of the part's incoming one, and the whole yardstick's of the whole one.
     exactly = [] if whole else compared
-    roughly = [name for name in compared if answers.part and (name in stage.outputs) != whole]
+    roughly = compared if answers.part and whole == answers.backward else []
 
     errors = {name: measure(name, pieces[name], truths[name], yardsticks[name], bound) for name in exactly}
     for name in exactly:

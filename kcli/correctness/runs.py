@@ -65,10 +65,9 @@ def _backward(answers: Answers, outputs: Results, leaves: Results, conditions: C
     incoming = {}
     for name, gradient in drawn.items():
         checked_piece(answers, name, outputs)
-        incoming[name] = outputs[name].new_zeros(outputs[name].shape)
+        zeros = outputs[name].new_zeros(()).expand(outputs[name].shape)
+        incoming[name] = (conditions.lay_out or Tensor.contiguous)(zeros)
         incoming[name][index.get(name, ...)] = gradient
-        if conditions.lay_out:
-            incoming[name] = conditions.lay_out(incoming[name])
     with conditions.around():
         gradients = calls.take_gradients(outputs, leaves, incoming)
     for name, gradient in drawn.items():

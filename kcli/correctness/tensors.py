@@ -144,7 +144,7 @@ class PoisonedAllocations(TorchDispatchMode):
 def with_rows_apart(tensor: Tensor) -> Tensor:
     """Equal values, as after a slice and a transposition: only the last axis keeps its stride."""
     if tensor.ndim < 2:
-        return tensor
+        return tensor.contiguous()
     order = (*reversed(range(tensor.ndim - 1)), -1)
     return slice_of_wider(tensor.permute(order), _ALIGNED_MARGIN).permute(order)
 

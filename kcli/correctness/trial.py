@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -70,9 +70,10 @@ class Trial:
         if checks_streams:
             when = "on a rerun whose inputs are still being written on the current stream"
             rerun(Conditions(when, around=functools.partial(tensors.arriving_late, inputs)))
-        del first, rerun
+        del first, rerun  # to make room for the whole yardstick
         if answers.backward and answers.part:
-            self._judge(provider, runs.run(answers, provider, inputs, _WHOLE), _WHOLE)
+            whole = self._judge(provider, runs.run(answers, provider, inputs, _WHOLE), _WHOLE)
+            return replace(verdict, margin=min(verdict.margin or 0, whole.margin or 0), part=whole.part)
         return verdict
 
     def _rerun(

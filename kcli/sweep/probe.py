@@ -90,8 +90,8 @@ def _race_footprint(race: Race) -> int:
         with _PeakBytes() as truth:
             if not stage.part:  # with one, the truth does not grow
                 Answers(stage, race.case, race.device, 0, race.backward)
-        # With a part, the whole yardstick is one more copy.
-        return (machine.COPIES_IN_A_CHECK + bool(stage.part)) * one_pass.peak + truth.peak
+        keeps_whole_yardstick = bool(stage.part) and not race.backward
+        return (machine.COPIES_IN_A_CHECK + keeps_whole_yardstick) * one_pass.peak + truth.peak
     return 0
 
 
