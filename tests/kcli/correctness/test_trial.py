@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import math
+import sys
+import weakref
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 from kcli.api import Part, Provider, Wrong
 from kcli.core.compat import full_precision
 from kcli.core.providers import load_providers
+from kcli.correctness import trial
 from kcli.correctness.trial import Trial
 from tests.kcli import toy
 from tests.support import DEVICE
@@ -277,3 +280,17 @@ def test_work_on_another_stream_is_timed_or_wrong(bench):
     assert "still being written" in found["early"]["reason"]
     on_a_copy = found["early, on a copy"]
     assert on_a_copy["status"] == "wrong" or on_a_copy["median_us"] > 20
+
+
+def test_garbage_from_a_first_call_does_not_keep_a_large_runs_tensors(verify, monkeypatch):
+    earlier, alive = [], []
+
+    def provider(x):
+        alive.extend(result() is not None for result in earlier)
+        frames = [sys._getframe()]  # a cycle, as an import leaves
+        earlier.append(weakref.ref(out := x.tanh()))
+        return out if frames else None
+
+    monkeypatch.setattr(trial, "_LARGE_BYTES", 1)
+    assert verify(toy.plugin({"ours": provider}))["status"] == "ok"
+    assert set(alive) == {False}
