@@ -47,13 +47,23 @@ def fingerprint(roots: Collection[str], libraries: Collection[str]) -> str:
         if path.suffix == ".py":
             package = name if path.stem == "__init__" else name.rpartition(".")[0]
             with suppress(SyntaxError, ImportError):  # it is for Python to report, if it is ever imported
-                waiting |= set(_imports(sources[name], package))
-                named |= set(_named_files(sources[name], path.parent))
+                nodes = _nodes(sources[name])
+                named |= set(_named_files(nodes, path.parent))
+                waiting |= set(_imports(nodes, package))
     folders = [
         folder for name in {name.partition(".")[0] for name in sources} for folder in _locate(name).folders
     ]
     data = sorted(map(_digest, named.union(*map(_data_files, folders))))
     return hashlib.sha256(repr((sorted(sources.items()), data)).encode()).hexdigest()[:16]
+
+
+@functools.cache  # kernels share most of their modules
+def _nodes(source: bytes) -> list[ast.AST]:
+    return [
+        node
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.Constant)
+    ]
 
 
 def _digest(path: Path) -> str:
@@ -72,9 +82,9 @@ def _data_files(folder: Path) -> Iterator[Path]:
             yield from _data_files(path)
 
 
-def _named_files(source: bytes, folder: Path) -> Iterator[Path]:
+def _named_files(nodes: list[ast.AST], folder: Path) -> Iterator[Path]:
     """Those that a string in the source leads to, such as "../csrc/kernel.cu"."""
-    texts = (node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant))
+    texts = (node.value for node in nodes if isinstance(node, ast.Constant))
     paths = (folder / text for text in texts if isinstance(text, str) and _SOURCE_OR_DATA.fullmatch(text))
     return (path.resolve() for path in paths if _is_readable(path))
 
@@ -114,9 +124,9 @@ def _locate(module: str) -> _Location:
     return _Location(file if file.is_file() else None, list(map(Path, spec.submodule_search_locations or ())))
 
 
-def _imports(source: bytes, package: str) -> Iterator[str]:
+def _imports(nodes: list[ast.AST], package: str) -> Iterator[str]:
     """Read from the text, so that imports inside functions, and of constants, count too."""
-    for node in ast.walk(ast.parse(source)):
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kcli.benchmark import sampling
+from kcli.benchmark import clocks, sampling
 from kcli.cli.app import main
 from kcli.core import registry
 from kcli.correctness.compiling import Compiler
@@ -28,6 +28,7 @@ def install(monkeypatch):
 def kcli(capsys, monkeypatch):
     """Runs the command in this process."""
     monkeypatch.setattr(sampling, "SECONDS_PER_PROVIDER", 0.05)
+    monkeypatch.setattr(clocks.CpuClock, "cache_bytes", 1 << 20)  # flushing takes longer than most tests
 
     def run(line, *more):
         code = main([*line.split(), *more])
