@@ -110,6 +110,7 @@ def race_rows(
     rows = make_rows(race, blank, measure_ceilings(device), repeat)
     # With the defaults, a reader without the plugin can complete older rows that lack a field.
     defaults = dataclasses.asdict(type(case)())
+    files = input_files(dataclasses.asdict(case))
     for row in rows:
         row.extra |= {
             "code": plugin.code,
@@ -117,6 +118,6 @@ def race_rows(
             "defaults": defaults,
             **labels,
         }
-        if files := input_files(row.params):
+        if files:
             row.extra["input_files"] = files
     return rows

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -40,6 +41,12 @@ def parse_bool(text: str) -> bool:
     if text.lower() not in BOOLEANS:
         raise ValueError(text)
     return BOOLEANS[text.lower()]
+
+
+def parse_timestamp(text: str) -> datetime:
+    """In UTC, which a time without a zone is taken to be."""
+    time = datetime.fromisoformat(text.strip())
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 def short_dtype(text: str) -> str:

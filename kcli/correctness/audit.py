@@ -13,7 +13,7 @@ from kcli.core.providers import Failure, LoadedProvider, as_failure
 from kcli.core.registry import LoadedPlugin
 from kcli.correctness import mutants, runs, tensors
 from kcli.correctness.answers import Answers
-from kcli.correctness.autotuning import Turn
+from kcli.correctness.autotuning import ConfigChoice
 from kcli.correctness.trial import Trial
 from kcli.correctness.verify import interpreter_limits, is_small
 
@@ -85,7 +85,7 @@ def _mutants(
 def _guarded(trial: Trial, provider: LoadedProvider, device: torch.device) -> Iterator[None]:
     """Without a reference, the kernel under test is what runs."""
     limits = interpreter_limits(provider, trial) if trial.stage.reference is None else nullcontext()
-    with as_failure(device), Turn(0).pinned(), limits:
+    with as_failure(device), ConfigChoice(0).pinned(), limits:
         yield
 
 

@@ -10,7 +10,7 @@ from kcli.core.errors import root_cause
 from kcli.core.spelling import describe
 
 
-class Turn:
+class ConfigChoice:
     """Inside `pinned`, every autotuned kernel takes its config of this number, and nothing is timed."""
 
     def __init__(self, number: int) -> None:

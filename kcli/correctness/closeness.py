@@ -32,7 +32,7 @@ PEER = Bound(yardsticks=4, epsilons=4, fp32_epsilon=2**-10)  # TF32 is PyTorch's
 
 
 class Deviation(Protocol):
-    """How far one result is off. A sum pools draws, and keeps the first one's complaint."""
+    """How far one result is off. A sum pools draws."""
 
     @property
     def entries(self) -> int: ...

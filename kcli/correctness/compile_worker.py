@@ -43,21 +43,25 @@ def pointer(dtype: str, address: int) -> SimpleNamespace:
 
 
 def serve() -> None:
-    import triton
-    from triton.backends.compiler import GPUTarget
-
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the compiler prints is no answer
-    target = GPUTarget("cuda", _CAPABILITY, 32)
-    driver = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=int, get_current_stream=int
-    )
-    triton.runtime.driver.set_active(driver)
+    compile_for(_CAPABILITY)
     leave_out_machine_code()
     with suppress(EOFError, BrokenPipeError):
         while True:
             pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), answers)
             answers.flush()
+
+
+def compile_for(capability: int) -> None:
+    """Stand in for the driver of such a GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
 
 
 def leave_out_machine_code() -> None:

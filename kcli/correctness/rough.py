@@ -30,7 +30,7 @@ class Distances:
 
     @property
     def largest(self) -> float:
-        return float((self.errors / (self.sizes + self.sizes.mean())).nan_to_num(0, math.inf).max())
+        return float(_relative(self.errors, self.sizes).max())
 
     @property
     def excess(self) -> float:
@@ -70,14 +70,16 @@ def distances(name: str, piece: str, result: Tensor, yardstick: Tensor, allowed:
     step = _BLOCK_ROWS * max(1, _CHUNK_ENTRIES // (_BLOCK_ROWS * shape[-1]))
     chunks = (tensor.reshape(-1, shape[-1]).split(step) for tensor in (result, yardstick))
     errors, sizes = torch.cat([_norms(*pair) for pair in zip(*chunks, strict=True)], dim=1).cpu()
-    worst = (
-        (errors / (sizes + sizes.mean())).nan_to_num(0, math.inf).where(errors.isfinite(), math.inf).argmax()
-    )
+    worst = _relative(errors, sizes).where(errors.isfinite(), math.inf).argmax()
     row = [int(index) for index in torch.unravel_index(worst * _BLOCK_ROWS, shape[:-1])]
     place = f"{name} in {piece}, from row {row},"
     if not errors.isfinite().all():
         raise Wrong(f"{place} has non-finite values out of place")
     return Distances(result.numel(), errors, sizes, allowed, place)
+
+
+def _relative(errors: Tensor, sizes: Tensor) -> Tensor:
+    return (errors / (sizes + sizes.mean())).nan_to_num(0, math.inf)
 
 
 def _norms(result: Tensor, yardstick: Tensor) -> Tensor:
@@ -95,7 +97,7 @@ def scan(name: str, result: Tensor, truth: Tensor) -> None:
     """Without a whole yardstick. −inf passes, since it is the log-sum-exp of nothing."""
     if not result.is_floating_point():
         return
+    chunks = result.flatten().split(_CHUNK_ENTRIES)
     for kind, find in (("NaN", torch.isnan), ("+inf", torch.isposinf)):
-        chunks = result.flatten().split(_CHUNK_ENTRIES)
         if not find(truth).any() and any(find(chunk.float()).any() for chunk in chunks):
             raise Wrong(f"{name} has {kind} outside the part that has a truth")

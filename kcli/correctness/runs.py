@@ -1,5 +1,6 @@
 """Calling a provider once, under conditions that show what it leaves unwritten, overwrites or assumes."""
 
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from kcli.core.statuses import OWN_ROLES
 from kcli.correctness import calls, tensors
 from kcli.correctness.answers import Answers
 from kcli.correctness.calls import Results
+
+_LARGE_BYTES = 1 << 28
 
 
 class Conditions(NamedTuple):
@@ -55,6 +58,9 @@ def run(answers: Answers, provider: LoadedProvider, inputs: Inputs, conditions: 
     for name, tensor in given.items():
         if not tensors.is_unchanged(tensor, originals[name]):
             raise Wrong(f"wrote around {name}" if name in buffers else f"changed its input {name}")
+    # An import or a compile inside the call leaves cycles that hold its frames, and so all their tensors.
+    if sum(result.nbytes for result in copies.values()) >= _LARGE_BYTES:
+        gc.collect()
     return copies
 
 

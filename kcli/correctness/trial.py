@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import itertools
 import time
 from collections.abc import Callable
@@ -23,7 +22,6 @@ from kcli.correctness.judging import Judgement, judge
 from kcli.correctness.runs import Conditions
 
 _DRAW_SEED_STEP = 1 << 21
-_LARGE_BYTES = 1 << 28
 _STREAM_TRIES = 3  # another process on the GPU can stretch any one measurement
 _RERUN = Conditions("on a rerun")
 _STRIDED = [
@@ -60,7 +58,7 @@ class Trial:
         answers = self.answers
         inputs = tensors.overwrite(reuse, answers.inputs) if reuse else tensors.duplicate(answers.inputs)
         checks_streams = self._device.type == "cuda" and not reuse
-        first = _run(answers, provider, inputs, Conditions())
+        first = runs.run(answers, provider, inputs, Conditions())
         after_first_run()
         rerun = functools.partial(self._rerun, provider, inputs, first)
         if checks_streams:  # first, since a race makes any other complaint a riddle
@@ -74,7 +72,7 @@ class Trial:
             rerun(Conditions(when, around=functools.partial(tensors.arriving_late, inputs)))
         del first, rerun  # to make room for the whole yardstick
         if answers.backward and answers.part:
-            whole = self._judge(provider, _run(answers, provider, inputs, _WHOLE), _WHOLE)
+            whole = self._judge(provider, runs.run(answers, provider, inputs, _WHOLE), _WHOLE)
             return replace(verdict, margin=min(verdict.margin or 0, whole.margin or 0), part=whole.part)
         return verdict
 
@@ -82,7 +80,7 @@ class Trial:
         self, provider: LoadedProvider, inputs: Inputs, first: Results, conditions: Conditions
     ) -> bool:
         """Returns whether it gave the first run's bits."""
-        results = _run(self.answers, provider, inputs, conditions)
+        results = runs.run(self.answers, provider, inputs, conditions)
         differing = [n for n in first if n not in results or not tensors.equal_bits(first[n], results[n])]
         # Other strides may change the order of a gradient's sums.
         unexplained = [name for name in differing if name in self.stage.outputs or not conditions.lay_out]
@@ -94,12 +92,12 @@ class Trial:
 
     def _check_streams(self, provider: LoadedProvider, inputs: Inputs) -> None:
         start = time.perf_counter()
-        _run(self.answers, provider, inputs, _RERUN)
+        runs.run(self.answers, provider, inputs, _RERUN)
         host_us = (time.perf_counter() - start) * 1e6
         for _ in range(_STREAM_TRIES):
             strays: list[float] = []
             watch = functools.partial(streams.stray_work, host_us, strays)
-            _run(self.answers, provider, inputs, _RERUN._replace(around=watch))
+            runs.run(self.answers, provider, inputs, _RERUN._replace(around=watch))
             if not strays:
                 return
         raise Wrong(
@@ -127,14 +125,6 @@ class Trial:
             answers = self._draw(draws)
             inputs = tensors.duplicate(answers.inputs)
             plain = conditions._replace(around=contextlib.nullcontext)
-            further = judge(answers, _run(answers, provider, inputs, plain), provider, conditions.whole)
+            further = judge(answers, runs.run(answers, provider, inputs, plain), provider, conditions.whole)
             pooled |= {key: pooled[key] + further.deviations[key] for key in failing}
         return [deviation.excess for deviation in pooled.values()]
-
-
-def _run(answers: Answers, provider: LoadedProvider, inputs: Inputs, conditions: Conditions) -> Results:
-    results = runs.run(answers, provider, inputs, conditions)
-    # An import or a compile inside the call leaves cycles that hold its frames, and so all their tensors.
-    if sum(result.nbytes for result in results.values()) >= _LARGE_BYTES:
-        gc.collect()
-    return results

@@ -21,7 +21,7 @@ from kcli.core.providers import (
     without_interpreter,
 )
 from kcli.core.registry import LoadedPlugin
-from kcli.correctness.autotuning import Turn
+from kcli.correctness.autotuning import ConfigChoice
 from kcli.correctness.compiling import Compiler
 from kcli.correctness.tensors import tensors_in
 from kcli.correctness.trial import Trial, Verdict
@@ -72,20 +72,20 @@ def _check_each_config(
 ) -> tuple[Verdict, str | None]:
     """The tightest verdict, and why a launch was not compiled, if one was not."""
     verdicts, unsent = [], None
-    for turn in map(Turn, itertools.count()):
+    for choice in map(ConfigChoice, itertools.count()):
         compiler.listen()
         try:
-            with as_failure(device), turn.pinned(), interpreter_limits(provider, trial, compiler):
+            with as_failure(device), choice.pinned(), interpreter_limits(provider, trial, compiler):
                 verdicts.append(trial.check(provider, after_first_run=compiler.stop_listening))
             for refusal in compiler.refusals():
                 if refusal.kind == "unsent":
                     unsent = f"not compiled: {refusal.reason}"
-                elif refusal.kind == "refused" or not turn.configs:
+                elif refusal.kind == "refused" or not choice.configs:
                     raise Failure("crashed", refusal.reason)
         except Failure as failure:
-            configs = "".join(f"; {kernel} had {config}" for kernel, config in turn.configs.items())
+            configs = "".join(f"; {kernel} had {config}" for kernel, config in choice.configs.items())
             raise Failure(failure.status, failure.reason + configs) from None
-        if turn.is_last:
+        if choice.is_last:
             break
     return min(verdicts, key=lambda verdict: verdict.margin or 0), unsent
 

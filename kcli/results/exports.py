@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from kcli.core.errors import InputError
-from kcli.core.spelling import unescape_cell
+from kcli.core.spelling import parse_timestamp, unescape_cell
 from kcli.results.csv_table import read_table
 from kcli.results.schema import SCHEMA, SCHEMA_VERSION
 
@@ -65,8 +64,8 @@ def _from_cells(cells: Mapping[str, str], separator: str) -> dict[str, Any]:
 def _parse(cells: Mapping[str, str | None]) -> dict[str, Any]:
     if empty := [name for name in _REQUIRED if cells[name] is None]:
         raise ValueError(f"{empty[0]} is empty")
-    row = {name: None if text is None else _value(name, text) for name, text in cells.items()}
-    if (row["schema_version"] or 0) > SCHEMA_VERSION:
+    row: dict[str, Any] = {name: None if text is None else _value(name, text) for name, text in cells.items()}
+    if row["schema_version"] > SCHEMA_VERSION:
         raise ValueError(f"it was written by a newer kcli, in a schema beyond {SCHEMA_VERSION}: upgrade")
     return row
 
@@ -80,8 +79,7 @@ def _value(column: str, text: str) -> Any:
             convert = float if dtype.inner == pl.Float64 else str
             return list(map(convert, list.copy(json.loads(text))))
         if dtype.is_temporal():
-            time = datetime.fromisoformat(text.strip())
-            return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+            return parse_timestamp(text)
     except (ValueError, TypeError, OverflowError):
         raise ValueError(f"{column} is {text[:40]!r}, which is not as it was exported") from None
     return text

@@ -6,10 +6,10 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, NamedTuple
 
-from kcli.core.spelling import format_value, unescape_cell
+from kcli.core.spelling import format_value, parse_timestamp, unescape_cell
 from kcli.results.csv_table import read_table
 from kcli.results.schema import Row
 
@@ -72,7 +72,7 @@ def _parse(cells: Mapping[str, str], separator: str) -> _Line:
     if unit.lower() not in _UNITS.get(metric, ()):
         raise ValueError(f"the metric is {metric!r} in {unit!r}, but must be speed in ms or memory in MB")
     try:
-        timestamp = datetime.fromisoformat(cells["timestamp"])
+        timestamp = parse_timestamp(cells["timestamp"])
     except ValueError:
         raise ValueError(
             f"timestamp is {cells['timestamp']!r}; save that column in the form 2024-09-03 15:31:39"
@@ -99,7 +99,7 @@ def _parse(cells: Mapping[str, str], separator: str) -> _Line:
         metric=metric,
         values=values,
         x_label=cells["x_label"],
-        timestamp=timestamp.astimezone(UTC) if timestamp.tzinfo else timestamp.replace(tzinfo=UTC),
+        timestamp=timestamp,
         version=cells["liger_version"],
     )
 

@@ -11,15 +11,13 @@ import json
 import runpy
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from kcli import kernels
 from kcli.benchmark import ceiling
-from kcli.correctness.compile_worker import leave_out_machine_code
+from kcli.correctness.compile_worker import compile_for, leave_out_machine_code
 from kcli.kernels.runtime import device
 
 
@@ -124,10 +122,7 @@ CALLS = {
 
 
 def compile_calls(calls, capability, quick_corners=False):
-    target = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
-    )
+    compile_for(capability)
     device._capability = lambda _: divmod(capability, 10)
     for name, module in list(sys.modules.items()):
         if name.startswith("kcli.kernels."):

@@ -12,7 +12,7 @@ import torch
 from kcli.api import Part, Provider, Wrong
 from kcli.core.compat import full_precision
 from kcli.core.providers import load_providers
-from kcli.correctness import trial
+from kcli.correctness import runs
 from kcli.correctness.trial import Trial
 from tests.kcli import toy
 from tests.support import DEVICE
@@ -291,6 +291,6 @@ def test_garbage_from_a_first_call_does_not_keep_a_large_runs_tensors(verify, mo
         earlier.append(weakref.ref(out := x.tanh()))
         return out if frames else None
 
-    monkeypatch.setattr(trial, "_LARGE_BYTES", 1)
+    monkeypatch.setattr(runs, "_LARGE_BYTES", 1)
     assert verify(toy.plugin({"ours": provider}))["status"] == "ok"
     assert set(alive) == {False}

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Unsupported, require_one_of
-from kcli.plugins.paged.decode.peers import new_tokens, planned, require_two_levels
+from kcli.plugins.paged.decode.peers import new_tokens, planned, require_hopper, require_two_levels
 
 _ALIGNMENT = 8  # elements
 
 
 def _require_case(*tensors: Tensor) -> None:
     q = tensors[0]
-    if torch.cuda.get_device_capability(q.device)[0] != 9:
-        raise Unsupported("it needs a Hopper GPU")
+    require_hopper(q)
     require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
     if any(
         size % _ALIGNMENT for t in tensors for size in (t.shape[-1], t.storage_offset(), *t.stride()[:-1])

@@ -10,6 +10,7 @@ from kcli.api import Inputs, Provider, Unsupported, require_one_of
 from kcli.plugins.paged.decode.peers import (
     new_tokens,
     planned,
+    require_hopper,
     require_one_token,
     require_two_levels,
 )
@@ -97,8 +98,8 @@ def _plan_cascade(
     import flashinfer
 
     require_two_levels(seq_lens, prefix_len)
-    if backend == "fa3" and torch.cuda.get_device_capability(q.device)[0] != 9:
-        raise Unsupported("it needs a Hopper GPU")
+    if backend == "fa3":
+        require_hopper(q)
     (batch, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     pages = prefix_len // page_size
     own = (seq_lens - prefix_len, block_tables[:, pages:])

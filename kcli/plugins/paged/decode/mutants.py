@@ -42,13 +42,15 @@ def _queries_in_reverse(q: Tensor, **rest: Any) -> Any:
     return (out, lse) if rest["return_lse"] else out
 
 
-def not_rescaled(q: Tensor, k_cache: Tensor, block_tables: Tensor, **rest: Any) -> Any:
+def not_rescaled(**given: Any) -> Any:
     """The accumulator keeps its first 1024 keys' weights when a later key raises the maximum."""
-    given = {"q": q, "k_cache": k_cache, "block_tables": block_tables} | rest
-    if q.ndim == 4 or rest["return_lse"]:  # a plain case must catch it, since every decoder takes those
+    # A plain case must catch it, since every decoder takes those.
+    if given["q"].ndim == 4 or given["return_lse"]:
         return reference(**given)
     out, lse = reference(**given | {"return_lse": True})
-    first, first_lse = reference(**given | {"return_lse": True, "seq_lens": rest["seq_lens"].clamp_max(1024)})
+    first, first_lse = reference(
+        **given | {"return_lse": True, "seq_lens": given["seq_lens"].clamp_max(1024)}
+    )
     return out + first * (1 - (first_lse - lse).exp()).nan_to_num().T[..., None]
 
 

@@ -73,6 +73,11 @@ def require_one_token(q: Tensor) -> None:
         raise Unsupported("it is not compared with several new tokens")
 
 
+def require_hopper(q: Tensor) -> None:
+    if torch.cuda.get_device_capability(q.device)[0] != 9:
+        raise Unsupported("it needs a Hopper GPU")
+
+
 def new_tokens(q: Tensor, seq_lens: Tensor) -> int:
     if q.ndim == 4 and seq_lens.min() < q.shape[1]:
         raise Unsupported("a sequence is shorter than its new tokens")
