@@ -10,6 +10,7 @@ from kcli.kernels.paged.append import append_kv
 from kcli.kernels.paged.decode.colossal import flash_decoding_attention
 from kcli.kernels.paged.decode.context_parallel import context_parallel_decode
 from kcli.kernels.paged.decode.function import paged_decode
+from kcli.kernels.paged.prefill.function import paged_attention
 from kcli.kernels.paged.prefix.function import shared_prefix_decode
 from kcli.kernels.video.layout import BlockLayout
 from kcli.kernels.video.reblock.factors import landmark_direction_factors, landmark_single_direction_factor
@@ -32,6 +33,7 @@ __all__ = [
     "merge_states",
     "mta_attention",
     "multi_token_attention",
+    "paged_attention",
     "paged_decode",
     "reblock",
     "route_blocks",

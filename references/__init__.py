@@ -3,7 +3,8 @@
 from kcli.references.merge import merge_attn_states, merge_states
 from kcli.references.mta.layer import gated_norm, mta_attention
 from kcli.references.mta.scores import multi_token_attention
-from kcli.references.paged.decode import append_kv, paged_decode
+from kcli.references.paged.decode import append_kv, paged_decode, write_kv
+from kcli.references.paged.prefill import paged_attention
 from kcli.references.paged.prefix import shared_prefix_decode
 from kcli.references.video.reblock import (
     BlockLayout,
@@ -25,10 +26,12 @@ __all__ = [
     "merge_states",
     "mta_attention",
     "multi_token_attention",
+    "paged_attention",
     "paged_decode",
     "reblock",
     "recall",
     "route_blocks",
     "shared_prefix_decode",
     "sparse_attention",
+    "write_kv",
 ]

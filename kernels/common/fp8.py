@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from kcli.kernels.common.numerics import power_of_2_below
 from kcli.kernels.runtime.arguments import LARGEST_NUMBER, SMALLEST_DIVISOR
 
 FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
@@ -57,3 +58,15 @@ def from_fp8(code: tl.tensor, FORMAT: tl.constexpr, HAS_FP8_CAST: tl.constexpr) 
         wide = code.to(tl.uint16)
         bits = tl.where(wide & 0x7F == 0x7F, 0x7E00, (wide & 0x80) << 8 | (wide & 0x7F) << 7)
         return bits.to(tl.float16, bitcast=True) * 256.0  # the difference of the exponents' biases
+
+
+@triton.jit
+def as_fp16(q: tl.tensor) -> tl.tuple:
+    """Scale each bf16 row into fp16's range by a power of two. Returns the rows, and those powers.
+
+    One instruction converts fp8 to fp16, and none to bf16, so fp8 keys meet their queries in fp16.
+    """
+    unit = power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1)) * 2.0**-14
+    return (q / unit[:, None]).to(tl.float16), unit[:, None]
+
+

@@ -12,7 +12,8 @@ from kcli.kernels.paged.cache import (
     CacheStrides,
     Scale,
     TokenStrides,
-    check_cache,
+    check_caches,
+    check_tables,
     check_new_tokens,
     check_scale,
     split_scale,
@@ -181,7 +182,8 @@ def _prepare(tensors: _Tensors, factors: tuple[float | None, float | None]) -> L
     k_factor, v_factor = factors
     check_new_tokens("k", k)
     check_tensor("v", v, k.shape, (k.dtype,), k.device)
-    check_cache(k, k_cache, v_cache, seq_lens, block_tables)
+    check_caches(k, k_cache, v_cache)
+    check_tables(len(k), seq_lens, block_tables, k.device)
     pages, kv_heads, page_size, head_dim = k_cache.shape
     if k.shape[-2] != kv_heads:
         raise ValueError(f"k has {k.shape[-2]} heads, but k_cache has {kv_heads}")

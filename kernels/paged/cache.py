@@ -1,15 +1,17 @@
 """The paged cache on the host: checks on it, its scales and the new tokens, and their strides."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kcli.kernels.common.fp8 import FP8_FORMATS
+from kcli.kernels.paged.scheduler import MAX_LENGTH
 from kcli.kernels.runtime.arguments import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
+    check_count,
     check_divisor,
     check_number,
     check_tensor,
@@ -23,6 +25,12 @@ CHUNK_BYTES = 16  # of channels, in ColossalAI's chunked K cache
 
 class TokenStrides(NamedTuple):
     batch: int
+    token: int
+    head: int
+    dim: int
+
+
+class PackedStrides(NamedTuple):
     token: int
     head: int
     dim: int
@@ -51,17 +59,15 @@ def token_strides(tensor: Tensor) -> TokenStrides:
     return TokenStrides(*strides) if tensor.ndim == 4 else TokenStrides(strides[0], 0, *strides[1:])
 
 
-def check_cache(
+def check_caches(
     new: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    seq_lens: Tensor,
-    block_tables: Tensor,
     fp8_dtypes: Sequence[torch.dtype] = tuple(FP8_FORMATS),
     chunked_keys: bool = False,
 ) -> None:
     """`new` is the new tokens' queries or keys, already checked."""
-    batch, head_dim, device, dtypes = new.shape[0], new.shape[-1], new.device, (new.dtype, *fp8_dtypes)
+    head_dim, device, dtypes = new.shape[-1], new.device, (new.dtype, *fp8_dtypes)
     shape = ("pages", "kv_heads", "page_size", head_dim)
     if chunked_keys:
         check_tensor("v_cache", v_cache, shape, dtypes, device)
@@ -75,10 +81,13 @@ def check_cache(
     else:
         check_tensor("k_cache", k_cache, shape, dtypes, device)
         check_tensor("v_cache", v_cache, k_cache.shape, (k_cache.dtype,), device)
-    check_tensor("seq_lens", seq_lens, (batch,), INDEX_DTYPES, device)
-    check_tensor("block_tables", block_tables, (batch, "width"), INDEX_DTYPES, device)
     if v_cache.shape[2] == 0:
         raise ValueError("k_cache has pages of 0 tokens, but they must hold at least 1")
+
+
+def check_tables(batch: int, seq_lens: Tensor, block_tables: Tensor, device: torch.device) -> None:
+    check_tensor("seq_lens", seq_lens, (batch,), INDEX_DTYPES, device)
+    check_tensor("block_tables", block_tables, (batch, "width"), INDEX_DTYPES, device)
 
 
 def check_heads(q: Tensor, v_cache: Tensor) -> None:
@@ -94,7 +103,8 @@ def check_plain_call(
 ) -> None:
     """One new token a sequence, and caches in q's dtype."""
     check_tensor("q", q, ("batch", "heads", "head_dim"), FLOAT_DTYPES)
-    check_cache(q, k_cache, v_cache, seq_lens, block_tables, fp8_dtypes=())
+    check_caches(q, k_cache, v_cache, fp8_dtypes=())
+    check_tables(len(q), seq_lens, block_tables, q.device)
     check_heads(q, v_cache)
 
 
@@ -112,3 +122,22 @@ def check_scale(name: str, number: float | None, tensor: Tensor | None, cache: T
         check_divisor(name, number)
     if tensor is not None:
         check_tensor(name, tensor, (1,) * tensor.ndim, FLOAT_DTYPES, cache.device)
+
+
+def check_window(window_left: int) -> int:
+    if window_left == -1:  # FlashAttention's spelling of no window
+        raise ValueError("window_left is -1, but must be at least 0, or None for no window")
+    return min(check_count("window_left", window_left), MAX_LENGTH.value - 1)
+
+
+
+def check_options(tensors: Any, options: Any) -> None:
+    """Those that decoding and prefill share, from either's named tuples."""
+    q, v_cache = tensors.q, tensors.v_cache
+    check_scale("k_scale", options.k_factor, tensors.k_scale, v_cache)
+    check_scale("v_scale", options.v_factor, tensors.v_scale, v_cache)
+    for name, given in (("alibi_slopes", tensors.alibi_slopes), ("sinks", tensors.sinks)):
+        if given is not None:
+            check_tensor(name, given, (q.shape[-2],), FLOAT_DTYPES, q.device)
+    if options.softcap is not None:
+        check_divisor("softcap", options.softcap, ", or None for no cap")

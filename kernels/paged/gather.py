@@ -39,7 +39,7 @@ def in_cache(page: tl.tensor, pages: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_page_ids(
+def load_page_ids(
     table: BlockTable, keys: tl.tensor, end_key: tl.tensor, PAGE_SIZE: tl.constexpr
 ) -> tl.tensor:
     # Unsigned division is cheaper.
@@ -64,12 +64,12 @@ def locate_tile(
     offsets = tl.arange(0, BLOCK_N)
     keys = tile * BLOCK_N + offsets
     if PAGE_RUN:  # one scalar load a run; a vector of page ids needs a pipeline stage of its own
-        page = tl.zeros_like(offsets) + _load_page_ids(table, tile * BLOCK_N, end_key, PAGE_SIZE)
+        page = tl.zeros_like(offsets) + load_page_ids(table, tile * BLOCK_N, end_key, PAGE_SIZE)
         for start in tl.static_range(PAGE_RUN, BLOCK_N, PAGE_RUN):
-            later_page = _load_page_ids(table, tile * BLOCK_N + start, end_key, PAGE_SIZE)
+            later_page = load_page_ids(table, tile * BLOCK_N + start, end_key, PAGE_SIZE)
             page = tl.where(offsets >= start, later_page, page)
     else:
-        page = _load_page_ids(table, keys, end_key, PAGE_SIZE)
+        page = load_page_ids(table, keys, end_key, PAGE_SIZE)
     if end_key is None:
         is_valid = tl.full([BLOCK_N], True, tl.int1)
     else:
@@ -94,3 +94,19 @@ def upcast(
     if FP8 is not None:
         stored = from_fp8(stored.to(tl.uint8), FP8, HAS_FP8_CAST).to(dtype)
     return stored
+
+
+@triton.jit
+def first_invalid_key(
+    table: BlockTable, begin: tl.tensor, end: tl.tensor, PAGE_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Where the first page outside the cache begins, or else `end`."""
+    BLOCK_PAGES: tl.constexpr = 256
+    invalid = tl.full([BLOCK_PAGES], end, tl.int32)
+    for first in tl.range(begin // PAGE_SIZE, tl.cdiv(end, PAGE_SIZE), BLOCK_PAGES, num_stages=1):
+        columns = first + tl.arange(0, BLOCK_PAGES)
+        page = tl.load(table.row_ptr + columns.to(tl.int64) * table.stride, columns * PAGE_SIZE < end, -1)
+        invalid = tl.where(in_cache(page, table.pages), invalid, tl.minimum(invalid, columns * PAGE_SIZE))
+    return tl.min(invalid)
+
+

@@ -15,6 +15,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils._pytree import tree_leaves
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 Constants = TypeVar("Constants", bound=tuple[Any, ...])
 
@@ -23,6 +25,12 @@ INTERPRETING: bool = _knobs.interpret
 
 # Triton 3.9 warns unless this is stated, since its default is about to change.
 FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}
+
+# Gluon renamed these after Triton 3.6.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 def why_interpreter_fails() -> str | None:
@@ -67,8 +75,8 @@ def has_launch_hooks(kernel: triton.JITFunction) -> bool:
 
 def direct_launcher(
     compiled: Any, grid: tuple[int, ...], other_arguments: Sequence[Any]
-) -> Callable[[Sequence[int | None]], None]:
-    """Launches a compiled kernel from its tensors' addresses, without Triton's dispatch or hooks."""
+) -> Callable[[Sequence[Any]], None]:
+    """Launches a compiled kernel from its first arguments, with tensors as addresses, without Triton's dispatch or hooks."""
     driver = triton.runtime.driver.active
     current_stream = functools.partial(driver.get_current_stream, driver.get_current_device())
     no_hooks = None, None, None  # the launch's metadata, the enter hook and the exit hook
@@ -77,8 +85,8 @@ def direct_launcher(
     others = tuple(tuple(value) if isinstance(value, tuple) else value for value in other_arguments)
     x, y, z = grid
 
-    def launch(addresses: Sequence[int | None]) -> None:
-        run(x, y, z, current_stream(), *fixed, *addresses, *others)
+    def launch(first: Sequence[Any]) -> None:
+        run(x, y, z, current_stream(), *fixed, *first, *others)
 
     return launch
 

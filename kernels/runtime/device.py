@@ -87,3 +87,8 @@ def rounds_to_fp8(device: torch.device) -> bool:
 
 def is_hopper_or_later(device: torch.device) -> bool:
     return _capability(device) >= (9, 0)
+
+
+def is_hopper(device: torch.device) -> bool:
+    """Later GPUs lack its warpgroup MMA."""
+    return _capability(device) == (9, 0)

@@ -1,7 +1,7 @@
 """Launches that are prepared once for a shape, so that a repeated call costs the host little."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -47,17 +47,18 @@ def cache_by_sizes(prepare: Callable[P, Prepared]) -> Callable[P, Prepared]:
 
 
 def cache_by_layout(
-    prepare: Callable[[Tensors, Options], Prepared],
+    prepare: Callable[[Tensors, Options], Prepared], free_axes: Mapping[str, int] = {}
 ) -> Callable[[Tensors, Options], Prepared]:
     """Cache a function that checks tensors and prepares launches, by their layouts and the options.
 
-    A layout is a shape, strides, a dtype and a device. The result must not depend on values or addresses.
+    A layout is a shape, strides, a dtype and a device. The result must not depend on values or addresses,
+    or on the sizes of `free_axes`, which the caller checks at each call.
     """
     known: dict[object, Prepared] = {}
 
     def cached(tensors: Tensors, options: Options) -> Prepared:
         try:
-            layouts = [  # contiguous tensors' strides differ only on axes of size 1, and a flag is quicker
+            layouts = _free_layouts(tensors, free_axes) if free_axes else [  # contiguous tensors' strides differ only on axes of size 1, and a flag is quicker
                 None if t is None else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device)
                 for t in tensors
             ]
@@ -73,6 +74,13 @@ def cache_by_layout(
     return cached
 
 
+def _free_layouts(tensors: Any, free_axes: Mapping[str, int]) -> list[Any]:
+    return [
+        None if t is None else ((t.shape, t.is_contiguous() or t.stride()) if name not in free_axes else (t.shape[1:], t.stride()) if free_axes[name] == 0 else None, t.dtype, t.device)
+        for name, t in zip(tensors._fields, tensors)
+    ]
+
+
 class Launch:
     """A kernel with its grid and every argument but the tensors, which come first in its signature.
 
@@ -81,12 +89,13 @@ class Launch:
     A launch belongs to one device. The kernel sees fp8 tensors as bytes. An empty grid launches nothing.
     """
 
-    def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], **arguments: Any) -> None:
+    def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], packed: Any = None, /, **arguments: Any) -> None:
+        self._packed = packed
         self._kernel, self._grid, self._arguments = kernel, (*grid, 1, 1)[:3], arguments
         self._values = [arguments[name] for name in kernel.arg_names if name in arguments]
-        self._variants: dict[tuple[object, ...], Callable[[Sequence[int | None]], None]] = {}
+        self._variants: dict[tuple[object, ...], Callable[[Sequence[Any]], None]] = {}
 
-    def __call__(self, *tensors: Tensor | None) -> None:
+    def __call__(self, *tensors: Tensor | None, others: tuple[Any, ...] = ()) -> None:
         addresses: list[int | None] = []
         # What a variant is specialised on: each tensor's dtype, and whether it is 16-byte aligned.
         dtypes: list[torch.dtype | None] = []
@@ -102,10 +111,11 @@ class Launch:
                     unaligned |= 1 << len(addresses)
         key, hooked = (unaligned, *dtypes), has_launch_hooks(self._kernel)
         if not hooked and (variant := self._variants.get(key)):
-            variant(addresses)
+            variant((tuple(addresses), *others) if self._packed else addresses)
         elif all(self._grid):
             tensors = tuple(t if t is None or t.itemsize > 1 else t.view(torch.uint8) for t in tensors)
-            compiled = self._kernel[self._grid](*tensors, **self._arguments)
+            first = (self._packed(*tensors), *others) if self._packed else tensors
+            compiled = self._kernel[self._grid](*first, **self._arguments)
             # The interpreter returns None, and a profiler may get an instrumented variant.
             if compiled and not hooked:
                 self._variants[key] = direct_launcher(compiled, self._grid, self._values)

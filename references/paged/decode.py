@@ -24,14 +24,49 @@ def paged_decode(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """q [B, H, D] or [B, T, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, B·T]."""
     queries = q if q.ndim == 4 else q[:, None]
-    batch, tokens, heads, head_dim = queries.shape
+    out, lse = attend(
+        queries,
+        k_cache,
+        v_cache,
+        _positions(seq_lens, queries.shape[1]),
+        block_tables,
+        scale=scale,
+        window_left=window_left,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        return_lse=return_lse,
+    )
+    return out.reshape(q.shape) if lse is None else (out.reshape(q.shape), lse)
+
+
+def attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    positions: Tensor,
+    block_tables: Tensor,
+    *,
+    scale: float | None,
+    window_left: int | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: float | Tensor | None,
+    v_scale: float | Tensor | None,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Each of the queries [B, T, H, D] sees the keys up to its position [B, T]."""
+    batch, tokens, heads, head_dim = q.shape
     pages, kv_heads, page_size, _ = k_cache.shape
     group, precise = heads // kv_heads, torch.promote_types(q.dtype, torch.float32)
     if scale is None:
         scale = head_dim**-0.5
 
     key = torch.arange(block_tables.shape[1] * page_size, device=q.device)
-    distance = _positions(seq_lens, tokens)[:, None, None, :, None] - key  # [B, 1, 1, T, N]
+    distance = positions[:, None, None, :, None] - key  # [B, 1, 1, T, N]
     in_cache = (block_tables >= 0) & (block_tables < pages)
     visible = in_cache[:, None, None, None, key // page_size] & (distance >= 0)
     if window_left is not None:
@@ -39,7 +74,7 @@ def paged_decode(
     k = _dequantise(unpage(k_cache, block_tables), k_scale, q.dtype)
     v = _dequantise(unpage(v_cache, block_tables), v_scale, q.dtype)
 
-    rows = queries.transpose(1, 2).reshape(batch, kv_heads, group * tokens, head_dim)
+    rows = q.transpose(1, 2).reshape(batch, kv_heads, group * tokens, head_dim)
     scores = (scale * rows @ k.mT).unflatten(2, (group, tokens))  # [B, Hkv, group, T, N]
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
@@ -49,9 +84,9 @@ def paged_decode(
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(kv_heads, group, 1, 1).expand(batch, -1, -1, tokens, 1)], -1)
     probs = scores.softmax(-1)[..., : len(key)].masked_fill(~visible, 0)  # an empty row's softmax is NaN
-    out = _sum_visible(probs.to(q.dtype), visible, v).flatten(1, 2).transpose(1, 2).reshape(q.shape)
+    out = _sum_visible(probs.to(q.dtype), visible, v).flatten(1, 2).transpose(1, 2)
     if not return_lse:
-        return out
+        return out, None
     return out, scores.to(precise).logsumexp(-1).permute(1, 2, 0, 3).reshape(heads, batch * tokens)
 
 
@@ -72,10 +107,26 @@ def append_kv(
     position = _positions(seq_lens, k.shape[1])
     sequence, token = ((position >= 0) & (position < block_tables.shape[1] * page_size)).nonzero().T
     page = block_tables[sequence, position[sequence, token] // page_size]
-    sequence, token, page = (index[(page >= 0) & (page < pages)] for index in (sequence, token, page))
+    slots = page.long().clamp(-1, pages) * page_size + position[sequence, token] % page_size
+    write_kv(k[sequence, token], v[sequence, token], k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
+
+
+def write_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+) -> None:
+    """Write token t of k and v, [tokens, Hkv, D], at `slots[t]` = page · S + slot, if that is in the cache."""
+    pages, _, page_size, _ = k_cache.shape
+    is_kept = (slots >= 0) & (slots.long() < pages * page_size)
+    page, slot = slots[is_kept] // page_size, slots[is_kept] % page_size
     for new, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
-        stored = _quantise(new[sequence, token], scale, cache.dtype)
-        cache[page, :, position[sequence, token] % page_size] = stored
+        cache[page, :, slot] = _quantise(new[is_kept], scale, cache.dtype)
 
 
 def _sum_visible(probs: Tensor, visible: Tensor, v: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kcli.kernels.paged.cache import check_cache, check_heads
+from kcli.kernels.paged.cache import check_caches, check_heads, check_tables
 from kcli.kernels.paged.decode.function import decode_into
 from kcli.kernels.runtime.arguments import (
     FLOAT_DTYPES,
@@ -42,7 +42,8 @@ def flash_decoding_attention(
     if q_len == 0 or queries % q_len:
         raise ValueError(f"q_len is {q_len}, which does not divide q's {queries} rows")
     by_sequence = q.view(queries // q_len, q_len, heads, head_dim)
-    check_cache(by_sequence, k_cache, v_cache, kv_seq_len, block_tables, chunked_keys=chunked_keys)
+    check_caches(by_sequence, k_cache, v_cache, chunked_keys=chunked_keys)
+    check_tables(len(by_sequence), kv_seq_len, block_tables, q.device)
     check_heads(q, v_cache)
     _, kv_heads, page_size, _ = v_cache.shape
     if block_size != page_size:

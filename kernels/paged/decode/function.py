@@ -8,6 +8,7 @@ from torch import Tensor
 from kcli.kernels.paged.cache import (
     Scale,
     check_new_tokens,
+    check_window,
     split_scale,
     token_count,
 )
@@ -99,7 +100,7 @@ def paged_decode(
         k_scale,
         v_scale,
         scale=None if scale is None else float(scale),
-        window_left=None if window_left is None else _check_window(window_left),
+        window_left=None if window_left is None else check_window(window_left),
         softcap=None if softcap is None else check_number("softcap", softcap),
         k_factor=k_factor,
         v_factor=v_factor,
@@ -107,10 +108,6 @@ def paged_decode(
     return out if lse is None else (out, lse)
 
 
-def _check_window(window_left: int) -> int:
-    if window_left == -1:  # FlashAttention's spelling of no window
-        raise ValueError("window_left is -1, but must be at least 0, or None for no window")
-    return min(check_count("window_left", window_left), MAX_LENGTH.value - 1)
 
 
 @operation("paged_decode", "out", "lse")

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.dependent_launch import pdl_wait
-from kcli.kernels.common.fp8 import load_scale
+from kcli.kernels.common.fp8 import as_fp16, load_scale
 from kcli.kernels.common.numerics import all_finite, dot, power_of_2_below, tanh
 from kcli.kernels.common.softmax import LOG2_E, SoftmaxState, softmax_step
 from kcli.kernels.paged.cache import TokenStrides
@@ -40,11 +40,6 @@ class TileStrides(NamedTuple):
     chunk: int = 0  # between chunks of K_CHUNK channels
 
 
-@triton.jit
-def _as_fp16(q: tl.tensor) -> tl.tuple:
-    """Scale each bf16 row into fp16's range by a power of two. Returns the rows, and those powers."""
-    unit = power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1)) * 2.0**-14
-    return (q / unit[:, None]).to(tl.float16), unit[:, None]
 
 
 @triton.jit
@@ -154,8 +149,8 @@ def decode_kernel(
         table = BlockTable(table_ptr + sequence * stride_table_batch, stride_table_page, pages)
         q = tl.load(q_ptr + sequence * q_strides.batch, mask=is_query[:, None] & has_dim, other=0.0)
         row_scale = scale
-        if FP8 is not None and q.dtype == tl.bfloat16:  # one instruction converts fp8 to fp16, none to bf16
-            q, unit = _as_fp16(q)
+        if FP8 is not None and q.dtype == tl.bfloat16:
+            q, unit = as_fp16(q)
             row_scale = scale * unit
 
         row_max = tl.full([SIZES.block_m], float("-inf"), tl.float32)

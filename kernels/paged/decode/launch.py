@@ -11,7 +11,9 @@ from torch import Tensor
 from kcli.kernels.common.fp8 import FP8_FORMATS
 from kcli.kernels.paged.cache import (
     CacheStrides,
-    check_cache,
+    check_caches,
+    check_tables,
+    check_options,
     check_heads,
     check_new_tokens,
     check_scale,
@@ -141,16 +143,9 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
 def _check(tensors: Tensors, options: Options) -> None:
     q, v_cache = tensors.q, tensors.v_cache
     check_new_tokens("q", q)
-    check_cache(
-        q, tensors.k_cache, v_cache, tensors.seq_lens, tensors.block_tables, chunked_keys=options.chunked_keys
-    )
+    check_caches(q, tensors.k_cache, v_cache, chunked_keys=options.chunked_keys)
+    check_tables(len(q), tensors.seq_lens, tensors.block_tables, q.device)
     check_heads(q, v_cache)
     check_tensor("out", tensors.out, q.shape, (torch.float32 if options.fp32_out else q.dtype,), q.device)
     check_writable("out", tensors.out)
-    check_scale("k_scale", options.k_factor, tensors.k_scale, v_cache)
-    check_scale("v_scale", options.v_factor, tensors.v_scale, v_cache)
-    for name, given in (("alibi_slopes", tensors.alibi_slopes), ("sinks", tensors.sinks)):
-        if given is not None:
-            check_tensor(name, given, (q.shape[-2],), FLOAT_DTYPES, q.device)
-    if options.softcap is not None:
-        check_divisor("softcap", options.softcap, ", or None for no cap")
+    check_options(tensors, options)

@@ -13,21 +13,9 @@ from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.softmax import LN_2, LOG2_E, softmax_finish, softmax_step
 from kcli.kernels.paged.cache import CacheStrides, TokenStrides
-from kcli.kernels.paged.gather import BlockTable, gather_tile, in_cache, locate_tile
+from kcli.kernels.paged.gather import BlockTable, first_invalid_key, gather_tile, in_cache, locate_tile
 
 
-@triton.jit
-def _first_invalid_key(
-    table: BlockTable, begin: tl.tensor, end: tl.tensor, PAGE_SIZE: tl.constexpr
-) -> tl.tensor:
-    """Where the first page outside the cache begins, or else `end`."""
-    BLOCK_PAGES: tl.constexpr = 256
-    invalid = tl.full([BLOCK_PAGES], end, tl.int32)
-    for first in tl.range(begin // PAGE_SIZE, tl.cdiv(end, PAGE_SIZE), BLOCK_PAGES, num_stages=1):
-        columns = first + tl.arange(0, BLOCK_PAGES)
-        page = tl.load(table.row_ptr + columns.to(tl.int64) * table.stride, columns * PAGE_SIZE < end, -1)
-        invalid = tl.where(in_cache(page, table.pages), invalid, tl.minimum(invalid, columns * PAGE_SIZE))
-    return tl.min(invalid)
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.
@@ -102,7 +90,7 @@ def prefix_split_kernel(
         if MASKED:
             end_tile = tl.cdiv(end, BLOCK_N)
         else:
-            invalid = _first_invalid_key(table, first_tile * BLOCK_N, end, PAGE_SIZE)
+            invalid = first_invalid_key(table, first_tile * BLOCK_N, end, PAGE_SIZE)
             end_tile = tl.maximum(first_tile, invalid // BLOCK_N)
         for tile in tl.range(first_tile, end_tile, num_stages=1 if IN_PREFIX and MASKED else None):
             slots = locate_tile(table, tile, None, end if MASKED else None, BLOCK_N, PAGE_SIZE)

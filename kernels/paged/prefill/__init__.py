@@ -1,0 +1,1 @@
+"""Prefill and mixed batches: `paged_attention`."""

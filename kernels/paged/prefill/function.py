@@ -1,0 +1,94 @@
+"""`paged_attention`: the public call, and its operation."""
+
+from typing import Literal, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor
+
+from kcli.kernels.paged.cache import Scale, check_window, split_scale
+from kcli.kernels.paged.prefill.launch import Options, Tensors, run
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, check_flag, check_number, check_tensor
+from kcli.kernels.runtime.operation import operation
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window_left: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of any mix of prompts, chunks and single tokens over a paged KV cache. It has no backward.
+
+    q is [tokens, H, D]. Sequence b owns rows `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`, which are its last
+    positions in the caches [pages, Hkv, S, D]. Returns q's shape, and with `return_lse` the LSE [H, tokens].
+    docs/kernels.md describes the arguments.
+    """
+    if not isinstance(q, Tensor) or q.ndim != 3:
+        check_tensor("q", q, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)
+    if out is None:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32) if return_lse else None
+    k_factor, k_scale = split_scale("k_scale", k_scale)
+    v_factor, v_scale = split_scale("v_scale", v_scale)
+    _attend_into(
+        q,
+        k_cache,
+        v_cache,
+        cu_seqlens_q,
+        seq_lens,
+        block_tables,
+        out,
+        lse,
+        alibi_slopes,
+        sinks,
+        k_scale,
+        v_scale,
+        causal=check_flag("causal", causal),
+        scale=None if scale is None else float(scale),
+        window_left=None if window_left is None else check_window(window_left),
+        softcap=None if softcap is None else check_number("softcap", softcap),
+        k_factor=k_factor,
+        v_factor=v_factor,
+    )
+    return out if lse is None else (out, lse)
+
+
+@operation("paged_attention", "out", "lse")
+def _attend_into(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window_left: int | None = None,
+    softcap: float | None = None,
+    k_factor: float | None = None,
+    v_factor: float | None = None,
+) -> None:
+    """`lse` is contiguous. A factor is a cache's scale given as a number."""
+    tensors = Tensors(
+        q, k_cache, v_cache, cu_seqlens_q, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale
+    )
+    run(tensors, Options(causal, scale, window_left, softcap, k_factor, v_factor))

@@ -1,0 +1,1 @@
+"""The prefill kernel for Hopper, in Gluon."""

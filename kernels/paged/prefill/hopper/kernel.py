@@ -1,0 +1,99 @@
+"""Paged attention on Hopper: one persistent CTA an SM, whose warps have different roles.
+
+A scheduler warp sends work items to the others. Three warps load Q, K and V into rings in shared memory, and
+two warpgroups consume them. The loads of the next item overlap the end of the last.
+
+V's descriptor fills a page outside the cache with NaN, which sends its item to the exact path (repair.py).
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from kcli.kernels.common.dependent_launch import pdl_wait
+from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
+from kcli.kernels.paged.prefill.hopper.consumer import consume
+from kcli.kernels.paged.prefill.hopper.layouts import swizzled
+from kcli.kernels.paged.prefill.hopper.producers import convert, load_cache, load_queries, schedule
+from kcli.kernels.paged.prefill.hopper.ring import Ring, new_barriers, new_item_ring, new_ring
+
+_CONSUMERS, _LOADERS = gl.constexpr(2), gl.constexpr(3)
+
+
+@gluon.jit
+def _new_tiles(
+    DTYPE: gl.constexpr, TILES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(DTYPE, [TILES, ROWS, COLUMNS], swizzled(COLUMNS))
+
+
+@gluon.jit
+def _new_cache_ring(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, COLUMNS: gl.constexpr, CONSUMERS: gl.constexpr, SIZES: gl.constexpr
+) -> Ring:
+    return new_ring(_new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS), STAGES, CONSUMERS)
+
+
+@gluon.jit
+def _run(call: Call, k_cache: tma.tensor_descriptor, v_cache: tma.tensor_descriptor, SIZES: gl.constexpr, CONFIG: gl.constexpr, PDL: gl.constexpr) -> None:
+    q_tiles = _new_tiles(call.pointers.q.dtype.element_ty, CONFIG.q_stages * _CONSUMERS, SIZES.part_rows, SIZES.block_d)
+    q = new_ring(q_tiles, CONFIG.q_stages, _CONSUMERS)
+    k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.block_d, _CONSUMERS, SIZES)
+    v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_d, _CONSUMERS, SIZES)
+    items = new_item_ring(_CONSUMERS + _LOADERS + (SIZES.fp8 is not None))
+    turns = new_barriers(2, 1)
+    wants_item = new_barriers(1, 1).index(0)
+    loaded_k, loaded_v = k, v
+    if SIZES.fp8 is not None:  # as pairs of channels
+        loaded_k = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
+        loaded_v = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
+    fence_async_shared()
+    pdl_wait(PDL)
+    if SIZES.fp8 is None:
+        gl.warp_specialize(
+            [
+                (consume, (call, items, q, k, v, turns, gl.constexpr(0), SIZES, CONFIG)),
+                (consume, (call, items, q, k, v, turns, gl.constexpr(1), SIZES, CONFIG)),
+                (schedule, (call, items, wants_item, SIZES)),
+                (load_queries, (call, items, q, SIZES)),
+                (load_cache, (call, items, k_cache, loaded_k, wants_item, SIZES)),
+                (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
+            ],
+            [4, 1, 1, 1, 1],
+            [CONFIG.regs, 504 - 2 * CONFIG.regs, 504 - 2 * CONFIG.regs, 504 - 2 * CONFIG.regs, 504 - 2 * CONFIG.regs],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (call, items, q, k, v, turns, gl.constexpr(0), SIZES, CONFIG)),
+                (consume, (call, items, q, k, v, turns, gl.constexpr(1), SIZES, CONFIG)),
+                (convert, (items, loaded_k, loaded_v, k, v, SIZES)),
+                (schedule, (call, items, wants_item, SIZES)),
+                (load_queries, (call, items, q, SIZES)),
+                (load_cache, (call, items, k_cache, loaded_k, wants_item, SIZES)),
+                (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
+            ],
+            [4, 4, 1, 1, 1, 1],
+            [208, 48, 48, 48, 48, 48],
+        )
+
+
+@gluon.jit(do_not_specialize=UNSPECIALISED)
+def hopper_prefill_kernel(
+    pointers: Pointers,
+    tokens: gl.tensor,
+    batch: gl.tensor,
+    k_cache: tma.tensor_descriptor,
+    v_cache: tma.tensor_descriptor,
+    pages: gl.tensor,
+    capacity: gl.tensor,
+    window_left: gl.tensor,
+    stride_table_batch: gl.tensor,
+    strides: Strides,
+    factors: Factors,
+    SIZES: gl.constexpr,
+    CONFIG: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    # Not through a variable: under Triton 3.6, strides of 1 would then be no constants to the other warps.
+    _run(Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch), k_cache, v_cache, SIZES, CONFIG, PDL)

@@ -1,0 +1,34 @@
+"""How tiles lie in registers and in shared memory. All elements in shared memory have 16 bits."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from kcli.kernels.runtime.compat import reinterpret
+
+# A swizzled tile is stored as strips of this many columns, one after the other.
+BOX_COLUMNS = gl.constexpr(64)
+
+
+@gluon.constexpr_function
+def swizzled(columns: int, rank: int = 2) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(2 * columns, 128), element_bitwidth=16, rank=rank)
+
+
+@gluon.constexpr_function
+def accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    """Of one warpgroup's MMA."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def row_major(columns: int, vector: int, warps: int) -> gl.BlockedLayout:
+    """Each thread holds `vector` adjacent elements, and no row crosses warps."""
+    lanes = min(32, columns // vector)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def as_boxes(tiles: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """[tiles, rows, columns] as boxes of ROWS × BOX_COLUMNS, in the order tile, strip, rows."""
+    BOXES: gl.constexpr = tiles.shape[0] * tiles.shape[1] * tiles.shape[2] // (ROWS * BOX_COLUMNS)
+    return reinterpret(tiles, tiles.dtype, [BOXES, ROWS, BOX_COLUMNS], tiles.layout)

@@ -1,0 +1,108 @@
+"""Paged attention in plain Triton, for any GPU, dtype and strides.
+
+A persistent CTA takes work items from the scheduler. An item's rows are the query heads of one KV head over a
+run of tokens, so each K and V tile is read once for all of them. Only the tiles at the edges are masked.
+"""
+
+import triton
+import triton.language as tl
+
+from kcli.kernels.common.dependent_launch import pdl_wait
+from kcli.kernels.common.fp8 import as_fp16
+from kcli.kernels.common.numerics import dot
+from kcli.kernels.common.softmax import SoftmaxState
+from kcli.kernels.paged.gather import first_invalid_key, gather_tile, locate_tile, upcast
+from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
+from kcli.kernels.paged.prefill.combine import arrives_last, combine, expect_splits
+from kcli.kernels.paged.prefill.epilogue import clear_padding, store_state
+from kcli.kernels.paged.prefill.item import Item, q_pointers, queries_at, table_of, unmasked_tiles
+from kcli.kernels.paged.prefill.repair import needs_repair, repair
+from kcli.kernels.paged.prefill.scheduler import for_each_item
+from kcli.kernels.paged.prefill.scores import Scoring, fold_scores, is_visible, scoring_of, to_scores
+
+_STEP_ROWS, _COMBINE_SPLITS = tl.constexpr(16), tl.constexpr(4)
+
+
+@triton.jit
+def _attend_tile(
+    state: SoftmaxState,
+    q: tl.tensor,
+    tile: tl.tensor,
+    call: Call,
+    item: Item,
+    scoring: Scoring,
+    MASKED: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> SoftmaxState:
+    dims, columns = tl.arange(0, SIZES.block_d).to(tl.int64)[None, :], tl.arange(0, SIZES.block_n)[None, :]
+    first_key = item.first_key if MASKED and call.window_left is not None else None
+    end_key = item.end_key if MASKED else None
+    slots = locate_tile(table_of(call, item), tile, first_key, end_key, SIZES.block_n, SIZES.page_size, SIZES.page_run)
+    k_ptrs = call.pointers.k + item.kv_head.to(tl.int64) * SIZES.k_strides.head + dims * SIZES.k_strides.dim
+    v_ptrs = call.pointers.v + item.kv_head.to(tl.int64) * SIZES.v_strides.head + dims * SIZES.v_strides.dim
+    k = gather_tile(k_ptrs, SIZES.k_strides, slots, dims < SIZES.head_dim)
+    v = gather_tile(v_ptrs, SIZES.v_strides, slots, dims < SIZES.head_dim)
+
+    products = dot(q, tl.trans(upcast(k, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)), None)
+    scores = to_scores(products, tile * SIZES.block_n, columns, call, scoring, SIZES)
+    if MASKED:
+        visible = is_visible(tile * SIZES.block_n, columns, call, scoring) & slots.is_valid[None, :]
+        scores = tl.where(visible, scores, float("-inf"))
+    weights, rescale, row_max, row_sum = fold_scores(scores, state.row_max, state.row_sum, scoring, SIZES)
+    v = upcast(v, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)
+    return SoftmaxState(dot(weights.to(q.dtype), v, state.acc * rescale[:, None]), row_max, row_sum)
+
+
+@triton.jit
+def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.constexpr) -> None:
+    rows, dims = tl.arange(0, SIZES.block_m), tl.arange(0, SIZES.block_d)[None, :]
+    queries = queries_at(rows, item, SIZES)
+    pointers, mask = q_pointers(call, queries, dims, SIZES)
+    q, q_unit = tl.load(pointers, mask, 0.0), 1.0
+    if SIZES.fp8 is not None and q.dtype == tl.bfloat16:
+        q, q_unit = as_fp16(q)
+    scoring = scoring_of(call, item, queries, q_unit, SIZES)
+    expect_splits(call, item, 0)
+
+    end_tile = item.first_tile + item.tiles
+    first_plain, end_plain = unmasked_tiles(call, item, SIZES)
+    first_plain = tl.minimum(tl.maximum(first_plain, item.first_tile), end_tile)
+    end_key = tl.minimum(end_plain, end_tile) * SIZES.block_n
+    end_key = first_invalid_key(table_of(call, item), first_plain * SIZES.block_n, end_key, SIZES.page_size)
+    plain_tiles = tl.maximum(end_key // SIZES.block_n - first_plain, 0)
+
+    row_max = tl.full([SIZES.block_m], float("-inf"), tl.float32)
+    state = SoftmaxState(tl.full([SIZES.block_m, SIZES.block_d], 0.0, tl.float32), row_max, tl.zeros_like(row_max))
+    for tile in range(first_plain, first_plain + plain_tiles):
+        state = _attend_tile(state, q, tile, call, item, scoring, False, SIZES)
+    for edge in range(item.first_tile, end_tile - plain_tiles):
+        tile = edge + tl.where(edge < first_plain, 0, plain_tiles)
+        state = _attend_tile(state, q, tile, call, item, scoring, True, SIZES)
+
+    if needs_repair(state, queries, dims, SIZES):
+        repair(call, item, 0, tl.arange(0, _STEP_ROWS), dims, SIZES)
+    else:
+        store_state(state, rows, dims, call, item, SIZES)
+    if item.splits > 1:  # noqa: SIM102 - Triton's `and` does not short-circuit
+        if arrives_last(call, item, 0):
+            combine(call, item, 0, tl.arange(0, _STEP_ROWS), dims, _COMBINE_SPLITS, SIZES)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def prefill_kernel(
+    pointers: Pointers,
+    tokens: tl.tensor,
+    batch: tl.tensor,
+    pages: tl.tensor,
+    capacity: tl.tensor,
+    window_left: tl.tensor,
+    stride_table_batch: tl.tensor,
+    strides: Strides,
+    factors: Factors,
+    SIZES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    call = Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch)
+    pdl_wait(PDL)
+    _, first_token, end_token = for_each_item(call, tl.arange(0, SIZES.block_batch), _attend, None, SIZES)
+    clear_padding(first_token, end_token, tl.arange(0, _STEP_ROWS), tl.arange(0, SIZES.block_d)[None, :], call, SIZES)

@@ -1,0 +1,66 @@
+"""From a tile's products to its scores in base 2: the scale, the soft cap, ALiBi and the mask."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kcli.kernels.common.fp8 import load_scale
+from kcli.kernels.common.numerics import tanh
+from kcli.kernels.common.softmax import LOG2_E, softmax_step
+from kcli.kernels.paged.prefill.call import Call
+from kcli.kernels.paged.prefill.item import Item, Queries
+
+
+class Scoring(NamedTuple):
+    """What some rows' scores depend on."""
+
+    scale: tl.tensor  # a scalar, or [rows, 1]
+    position: tl.tensor
+    end_key: tl.tensor
+    slopes: tl.tensor
+
+
+@triton.jit
+def scoring_of(call: Call, item: Item, queries: Queries, q_unit: tl.tensor, SIZES: tl.constexpr) -> Scoring:
+    """`q_unit` is what q was divided by."""
+    scale = call.factors.scale * q_unit
+    if call.pointers.k_scale is not None:
+        scale *= load_scale(call.pointers.k_scale)
+    slopes = 0.0
+    if call.pointers.slopes is not None:
+        slopes_ptr = call.pointers.slopes + queries.head.to(tl.int64) * call.strides.slopes
+        slopes = tl.load(slopes_ptr).to(tl.float32)[:, None] * LOG2_E
+    position = queries.position[:, None]
+    return Scoring(scale, position, tl.minimum(item.end_key, position + 1) if SIZES.causal else item.end_key, slopes)
+
+
+@triton.jit
+def to_scores(
+    products: tl.tensor, first_key: tl.tensor, columns: tl.tensor, call: Call, scoring: Scoring, SIZES: tl.constexpr
+) -> tl.tensor:
+    """The tile's keys are `first_key + columns`. Only `fold_scores` can use the result."""
+    softcap = call.factors.softcap
+    if softcap is not None:
+        products = tanh(products * (scoring.scale / softcap)) * (softcap * LOG2_E)
+    elif not SIZES.defers_scale:
+        products *= scoring.scale * LOG2_E
+    if call.pointers.slopes is not None:
+        products -= scoring.slopes * ((scoring.position - first_key).to(tl.float32) - tl.cast(columns, tl.float32))
+    return products
+
+
+@triton.jit
+def is_visible(first_key: tl.tensor, columns: tl.tensor, call: Call, scoring: Scoring) -> tl.tensor:
+    visible = columns < scoring.end_key - first_key
+    if call.window_left is not None:
+        visible &= columns >= scoring.position - call.window_left - first_key
+    return visible
+
+
+@triton.jit
+def fold_scores(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scoring: Scoring, SIZES: tl.constexpr
+) -> tl.tuple:
+    """`softmax_step`, with the scale if it is still due."""
+    return softmax_step(scores, row_max, row_sum, True, scoring.scale * LOG2_E if SIZES.defers_scale else 1.0)

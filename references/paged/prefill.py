@@ -1,0 +1,62 @@
+"""Attention of a packed mix of prompts, chunks and single tokens over a paged KV cache."""
+
+import torch
+from torch import Tensor
+
+from kcli.references.paged.decode import attend
+
+_MAX_SCORES = 1 << 26  # at once; a long prompt goes in blocks of queries
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window_left: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """q [tokens, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, tokens]."""
+    if not causal and (window_left is not None or alibi_slopes is not None):
+        raise ValueError("window_left and alibi_slopes cannot go with causal=False")
+    tokens, heads, _ = q.shape
+    out = q.new_zeros(q.shape)
+    lse = q.new_full((heads, tokens), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
+    starts = cu_seqlens_q.clamp(0, tokens).tolist()
+    lengths = seq_lens.tolist() if starts == sorted(starts) else []
+    for sequence, length in enumerate(lengths):
+        start, end = starts[sequence : sequence + 2]
+        step = max(1, _MAX_SCORES // (heads * max(length, 1)))
+        for first in range(start, end, step):
+            rows = torch.arange(first, min(first + step, end), device=q.device)
+            positions = length - end + rows if causal else torch.full_like(rows, length - 1)
+            pages = max(int(positions[-1]), 0) // k_cache.shape[2] + 1
+            block_out, block_lse = attend(
+                q[None, rows],
+                k_cache,
+                v_cache,
+                positions[None],
+                block_tables[None, sequence, :pages],
+                scale=scale,
+                window_left=window_left,
+                softcap=softcap,
+                alibi_slopes=alibi_slopes,
+                sinks=sinks,
+                k_scale=k_scale,
+                v_scale=v_scale,
+                return_lse=return_lse,
+            )
+            out[rows] = block_out[0]
+            if block_lse is not None:
+                lse[:, rows] = block_lse
+    return (out, lse) if return_lse else out
