@@ -28,6 +28,9 @@ class Sizes(NamedTuple):
     has_fp8_cast: bool
     k_strides: CacheStrides
     v_strides: CacheStrides
+    share: float
+    look: int
+    mem: float
 
 
 class Pointers(NamedTuple):

@@ -24,6 +24,10 @@ class HopperConfig(NamedTuple):
     skip: Annotated[int, (0, 1)] = 1
     pin: Annotated[int, (0, 1)] = 1
     regs: Annotated[int, range(256)] = 232
+    share: Annotated[int, range(101)] = 45
+    look: Annotated[int, range(99)] = 2
+    l2: Annotated[int, range(999)] = 20
+    mem: Annotated[int, range(999)] = 100
     turns: Annotated[int, (0, 1)] = 0
 
 

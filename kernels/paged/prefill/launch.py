@@ -115,6 +115,8 @@ def _prepare(tensors: Tensors, options: Options) -> _Launches:
     fp8 = FP8_FORMATS.get(k_cache.dtype)
     is_plain = options.softcap is None and tensors.alibi_slopes is None and fp8 is None
 
+    lab = hopper_config(128, False)
+
     def prepared(kernel: Any, ctas: int, block_m: int, block_n: int, block_d: int, part_rows: int, **rest: Any) -> tuple[_Prepared, Sizes]:
         sizes = Sizes(
             kv_heads=kv_heads,
@@ -127,7 +129,8 @@ def _prepare(tensors: Tensors, options: Options) -> _Launches:
             block_batch=64,
             part_rows=part_rows,
             page_run=page_run(page_size, block_n),
-            l2_tiles=_L2_BYTES // (2 * block_n * head_dim * k_cache.itemsize),
+            l2_tiles=(lab.l2 << 20) // (2 * block_n * head_dim * k_cache.itemsize),
+            share=lab.share / 100, look=lab.look, mem=lab.mem / 100,
             causal=options.causal,
             defers_scale=is_plain and scale >= SMALLEST_DIVISOR,
             fp8=fp8,

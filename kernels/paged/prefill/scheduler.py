@@ -102,8 +102,8 @@ def _plan(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> _Plan:
     fair_share = all_tiles * SIZES.kv_heads / ctas
     rounds = tl.minimum(tl.maximum(tl.floor(fair_share * (SIZES.block_n / _ROUND_KEYS)), 1.0), SLOTS_PER_CTA)
     # Splits are rounded down, so the long sequences have at most `rounds` tickets a CTA, and fit the slots.
-    splits_per_tile = tl.minimum(rounds / fair_share, SIZES.block_n / _MIN_SPLIT_KEYS) * (1 + 2.0**-14)
-    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, _SATURATING_SHARE)).to(tl.int32)
+    splits_per_tile = tl.minimum(tl.where(compute_tiles > 0, 1.0, SIZES.mem) * rounds / fair_share, SIZES.block_n / _MIN_SPLIT_KEYS) * (1 + 2.0**-14)
+    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, SIZES.share)).to(tl.int32)
     return _Plan(
         tl.where(most_tiles == DECREASES, 0, call.batch),
         splits_per_tile,

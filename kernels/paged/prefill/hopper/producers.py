@@ -110,7 +110,7 @@ def load_cache(
         next_pages = _pages_of(item.first_tile + item.tiles - 1, table, item, SIZES)
         for left in range(item.tiles - 1, -1, -1):
             if wants_item is not None:
-                mbarrier.arrive(wants_item, pred=left == gl.minimum(item.tiles - 1, _LOOKAHEAD))
+                mbarrier.arrive(wants_item, pred=left == gl.minimum(item.tiles - 1, SIZES.look))
             tile = item.first_tile + left
             pages = gl.where(in_cache(next_pages, table.pages), next_pages, -1).to(gl.int32)
             next_pages = _pages_of(tile - 1, table, item, SIZES)
