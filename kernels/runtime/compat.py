@@ -1,6 +1,8 @@
 """Every use of a private part of torch or Triton, and every difference between their versions."""
 
+import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +17,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils._pytree import tree_leaves
+from triton.backends.nvidia.driver import make_tensordesc_arg
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
@@ -81,6 +85,8 @@ def direct_launcher(
     current_stream = functools.partial(driver.get_current_stream, driver.get_current_device())
     no_hooks = None, None, None  # the launch's metadata, the enter hook and the exit hook
     run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
+    if any(isinstance(value, TensorDescriptor) for value in other_arguments):
+        run, other_arguments = _with_encoded_descriptors(compiled, other_arguments)
     # Triton's launcher unpacks plain tuples faster than named ones.
     others = tuple(tuple(value) if isinstance(value, tuple) else value for value in other_arguments)
     x, y, z = grid
@@ -89,6 +95,18 @@ def direct_launcher(
         run(x, y, z, current_stream(), *fixed, *first, *others)
 
     return launch
+
+
+def _with_encoded_descriptors(compiled: Any, arguments: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """Triton's launcher encodes each TMA descriptor at every launch, which takes microseconds."""
+    run, layouts = copy.copy(compiled.run), iter(compiled.metadata.tensordesc_meta)
+    run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+    unused = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)  # one more from Triton 3.8
+    encoded: list[Any] = []
+    for value in arguments:
+        is_descriptor = isinstance(value, TensorDescriptor)
+        encoded += make_tensordesc_arg(value, next(layouts), *unused) if is_descriptor else [value]
+    return run, encoded
 
 
 def all_gather(gathered: Tensor, own: Tensor, group: "dist.ProcessGroup | None") -> None:

@@ -1,7 +1,7 @@
 """Launches that are prepared once for a shape, so that a repeated call costs the host little."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -46,23 +46,23 @@ def cache_by_sizes(prepare: Callable[P, Prepared]) -> Callable[P, Prepared]:
     return cached
 
 
+def layouts_of(tensors: Sequence[Tensor | None]) -> list[Hashable]:
+    # Contiguous tensors' strides differ only on axes of size 1, and a flag is quicker.
+    return [None if t is None else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device) for t in tensors]
+
+
 def cache_by_layout(
-    prepare: Callable[[Tensors, Options], Prepared], free_axes: Mapping[str, int] = {}
+    prepare: Callable[[Tensors, Options], Prepared], layouts: Callable[[Tensors], Iterable[Hashable]] = layouts_of
 ) -> Callable[[Tensors, Options], Prepared]:
     """Cache a function that checks tensors and prepares launches, by their layouts and the options.
 
-    A layout is a shape, strides, a dtype and a device. The result must not depend on values or addresses,
-    or on the sizes of `free_axes`, which the caller checks at each call.
+    A layout is a shape, strides, a dtype and a device. The result must not depend on values or addresses.
     """
     known: dict[object, Prepared] = {}
 
     def cached(tensors: Tensors, options: Options) -> Prepared:
         try:
-            layouts = _free_layouts(tensors, free_axes) if free_axes else [  # contiguous tensors' strides differ only on axes of size 1, and a flag is quicker
-                None if t is None else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device)
-                for t in tensors
-            ]
-            key = config.overrides, options, *layouts
+            key = config.overrides, options, *layouts(tensors)
             return known[key]
         except (KeyError, AttributeError, TypeError):  # `prepare` names whatever is not a tensor
             pass
@@ -74,11 +74,6 @@ def cache_by_layout(
     return cached
 
 
-def _free_layouts(tensors: Any, free_axes: Mapping[str, int]) -> list[Any]:
-    return [
-        None if t is None else ((t.shape, t.is_contiguous() or t.stride()) if name not in free_axes else (t.shape[1:], t.stride()) if free_axes[name] == 0 else None, t.dtype, t.device)
-        for name, t in zip(tensors._fields, tensors)
-    ]
 
 
 class Launch:
@@ -87,15 +82,18 @@ class Launch:
     Triton inspects all arguments at each launch to pick a compiled variant. Here only the tensors can change
     that, so later calls go straight to the variant, unless a profiler has set Triton's launch hooks.
     A launch belongs to one device. The kernel sees fp8 tensors as bytes. An empty grid launches nothing.
+
+    A kernel may take its tensors `packed` in one named tuple. Then `counts` may follow that: integers that
+    change from call to call, and on which the kernel does not specialise.
     """
 
-    def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], packed: Any = None, /, **arguments: Any) -> None:
+    def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], packed: Callable[..., Any] | None = None, /, **arguments: Any) -> None:
         self._packed = packed
         self._kernel, self._grid, self._arguments = kernel, (*grid, 1, 1)[:3], arguments
         self._values = [arguments[name] for name in kernel.arg_names if name in arguments]
         self._variants: dict[tuple[object, ...], Callable[[Sequence[Any]], None]] = {}
 
-    def __call__(self, *tensors: Tensor | None, others: tuple[Any, ...] = ()) -> None:
+    def __call__(self, *tensors: Tensor | None, counts: tuple[int, ...] = ()) -> None:
         addresses: list[int | None] = []
         # What a variant is specialised on: each tensor's dtype, and whether it is 16-byte aligned.
         dtypes: list[torch.dtype | None] = []
@@ -111,10 +109,10 @@ class Launch:
                     unaligned |= 1 << len(addresses)
         key, hooked = (unaligned, *dtypes), has_launch_hooks(self._kernel)
         if not hooked and (variant := self._variants.get(key)):
-            variant((tuple(addresses), *others) if self._packed else addresses)
+            variant((tuple(addresses), *counts) if self._packed else addresses)
         elif all(self._grid):
             tensors = tuple(t if t is None or t.itemsize > 1 else t.view(torch.uint8) for t in tensors)
-            first = (self._packed(*tensors), *others) if self._packed else tensors
+            first = (self._packed(*tensors), *counts) if self._packed else tensors
             compiled = self._kernel[self._grid](*first, **self._arguments)
             # The interpreter returns None, and a profiler may get an instrumented variant.
             if compiled and not hooked:

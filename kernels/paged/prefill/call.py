@@ -28,9 +28,7 @@ class Sizes(NamedTuple):
     has_fp8_cast: bool
     k_strides: CacheStrides
     v_strides: CacheStrides
-    share: float
-    look: int
-    mem: float
+    lab: tuple  # LAB
 
 
 class Pointers(NamedTuple):

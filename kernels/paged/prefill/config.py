@@ -22,12 +22,13 @@ class HopperConfig(NamedTuple):
     fp8_stages: Stages  # of K and of V, before their conversion
     q_in_registers: Annotated[int, (0, 1)]
     skip: Annotated[int, (0, 1)] = 1
-    pin: Annotated[int, (0, 1)] = 1
+    pin: Annotated[int, (0, 1, 2)] = 0
     regs: Annotated[int, range(256)] = 232
-    share: Annotated[int, range(101)] = 45
     look: Annotated[int, range(99)] = 2
-    l2: Annotated[int, range(999)] = 20
-    mem: Annotated[int, range(999)] = 100
+    max_run: Annotated[int, range(999)] = 32
+    staged: Annotated[int, (0, 1, 2)] = 1
+    trace: Annotated[int, (0, 1)] = 0
+    early: Annotated[int, (0, 1)] = 1
     turns: Annotated[int, (0, 1)] = 0
 
 
@@ -47,5 +48,5 @@ def hopper_config(block_d: int, is_fp8: bool) -> HopperConfig:
     if is_fp8:
         stages = {64: (2, 3, 3, 5), 128: (1, 2, 2, 2), 256: (1, 2, 2, 1)}[block_d]
     else:
-        stages = {64: (2, 6, 6, 1), 128: (2, 3, 2, 1), 256: (1, 3, 2, 1)}[block_d]
+        stages = {64: (2, 6, 6, 1), 128: (2, 2, 3, 1), 256: (1, 3, 2, 1)}[block_d]
     return HopperConfig(block_n, *stages, q_in_registers=0)

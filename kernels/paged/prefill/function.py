@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.paged.cache import Scale, check_window, split_scale
-from kcli.kernels.paged.prefill.launch import Options, Tensors, run
+from kcli.kernels.paged.prefill.checks import Options, Tensors
+from kcli.kernels.paged.prefill.launch import run
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, check_flag, check_number, check_tensor
 from kcli.kernels.runtime.operation import operation
 

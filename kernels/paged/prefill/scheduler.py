@@ -14,6 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kcli.kernels.paged.prefill.workspace import trace  # LAB
 from kcli.kernels.paged.prefill.call import Call, filled
 from kcli.kernels.paged.prefill.item import Item
 from kcli.kernels.paged.prefill.workspace import (
@@ -102,8 +103,8 @@ def _plan(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> _Plan:
     fair_share = all_tiles * SIZES.kv_heads / ctas
     rounds = tl.minimum(tl.maximum(tl.floor(fair_share * (SIZES.block_n / _ROUND_KEYS)), 1.0), SLOTS_PER_CTA)
     # Splits are rounded down, so the long sequences have at most `rounds` tickets a CTA, and fit the slots.
-    splits_per_tile = tl.minimum(tl.where(compute_tiles > 0, 1.0, SIZES.mem) * rounds / fair_share, SIZES.block_n / _MIN_SPLIT_KEYS) * (1 + 2.0**-14)
-    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, SIZES.share)).to(tl.int32)
+    splits_per_tile = tl.minimum(rounds / fair_share, SIZES.block_n / _MIN_SPLIT_KEYS) * (1 + 2.0**-14)
+    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, _SATURATING_SHARE)).to(tl.int32)
     return _Plan(
         tl.where(most_tiles == DECREASES, 0, call.batch),
         splits_per_tile,
@@ -207,9 +208,11 @@ def for_each_item(
     queue = tl.where(cta < plan.compute_ctas, _COMPUTE_BOUND, _MEMORY_BOUND)
     ticket = tl.where(cta < plan.compute_ctas, cta, cta - plan.compute_ctas)
     start = _Cursor(plan.first_phase, cta * 0, cta * 0)
+    trace(call, 0, 2, SIZES)  # LAB
     cursor, queues_left, items, is_open = start, plan.queues, cta * 0, cta < 0
     while queues_left > 0:
         cursor, sequence, index = _find(call, plan, queue, ticket, cursor, lanes, SIZES)
+        trace(call, items, 3, SIZES)  # LAB
         if cursor.phase != _EXHAUSTED:
             VISIT(call, _item(call, plan, sequence, ticket, index, SIZES), items, context, SIZES)
             items += 1
@@ -221,9 +224,11 @@ def for_each_item(
                 is_open = cta >= 0
             dealt = tl.where(queue == _COMPUTE_BOUND, plan.compute_ctas, tl.num_programs(0) - plan.compute_ctas)
             ticket = dealt + increment(counter_at(call, queue))
+            trace(call, items, 2, SIZES)  # LAB
 
     open_counter(counter_at(call, _FINISHED_CTAS))
     if increment(counter_at(call, _FINISHED_CTAS)) == tl.num_programs(0) - 1:
         for counter in tl.static_range(_FINISHED_CTAS + 1):
             close_counter(counter_at(call, counter))
+    trace(call, items, 17, SIZES)  # LAB
     return items, _start_of(call, 0), _start_of(call, plan.batch)

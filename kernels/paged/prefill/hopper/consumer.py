@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kcli.kernels.common.fp8 import as_fp16
 from kcli.kernels.common.softmax import SoftmaxState
+from kcli.kernels.paged.prefill.workspace import trace  # LAB
 from kcli.kernels.paged.prefill.call import Call, filled
 from kcli.kernels.paged.prefill.combine import arrives_last, combine, expect_splits
 from kcli.kernels.paged.prefill.epilogue import finish, store_partial, store_rows
@@ -21,6 +22,11 @@ from kcli.kernels.paged.prefill.scores import Scoring, fold_scores, is_visible, 
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 _FEW_ROWS = gl.constexpr(8)
+
+
+@gluon.constexpr_function
+def _quads(columns):
+    return gl.DistributedLinearLayout([[0, 1], [0, 2], [8, 0]] + [[0, 16 << n] for n in range(columns.bit_length() - 5)], [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, columns])
 
 
 @gluon.jit
@@ -85,7 +91,7 @@ def _attend(
     k: Ring,
     v: Ring,
     step: gl.tensor,
-    turns, turn,
+    turns, turn, q_ring, index,
     call: Call,
     item: Item,
     PART: gl.constexpr,
@@ -108,6 +114,9 @@ def _attend(
         thread_barrier()
     if CONFIG.q_in_registers:
         q = q.load(gl.DotOperandLayout(0, S_LAYOUT, 2))
+        if CONFIG.staged != 1:
+            thread_barrier()
+            release(q_ring, index)
     scoring = scoring_of(call, item, queries_at(PART * SIZES.part_rows + rows, item, SIZES), q_unit, SIZES)
     first_plain, end_plain = unmasked_tiles(call, item, SIZES)
     zeros = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, S_LAYOUT)
@@ -116,6 +125,7 @@ def _attend(
 
     last_tile = item.first_tile + item.tiles - 1
     wait_full(k, step)
+    trace(call, index, 9 + 10 * PART, SIZES)  # LAB
     scores = warpgroup_mma(q, buffer_of(k, step).permute((1, 0)), zeros, use_acc=False)
     release(k, step)
     scores = to_scores(scores, last_tile * SIZES.block_n + in_quad, columns, call, scoring, SIZES)
@@ -124,6 +134,7 @@ def _attend(
     p = gl.convert_layout(weights.to(DTYPE), P_LAYOUT)
     acc = gl.full([SIZES.part_rows, SIZES.block_d], 0.0, gl.float32, O_LAYOUT)
     _clear_unused(v, step, last_tile, item, SIZES)
+    trace(call, index, 10 + 10 * PART, SIZES)  # LAB
 
     for done in range(1, item.tiles):
         tile = last_tile - done
@@ -141,15 +152,30 @@ def _attend(
         scores = to_scores(scores, tile * SIZES.block_n + in_quad, columns, call, scoring, SIZES)
         if (tile < first_plain) | (tile >= end_plain):
             scores = _masked(scores, tile * SIZES.block_n + in_quad, columns, call, scoring)
-        weights, rescale, row_max, row_sum = fold_scores(scores, row_max, row_sum, scoring, SIZES)
-        if CONFIG.pin:
+        if CONFIG.pin == 2:
+            sc = scoring.scale * 1.4426950408889634
+            new_max = gl.maximum(row_max, gl.max(scores, 1) * sc)
+            shift = gl.where(new_max == float("-inf"), 0.0, new_max)
+            rescale = _pinned(gl.exp2(row_max - shift))
+            scores = _pinned(scores * sc - shift[:, None])
+            row_max = new_max
+        else:
+            weights, rescale, row_max, row_sum = fold_scores(scores, row_max, row_sum, scoring, SIZES)
+        if CONFIG.pin == 1:
             weights, row_sum = _pinned(weights), _pinned(row_sum)
+        if CONFIG.pin:
             wait_full(v, step)  # only to end the basic block, or ptxas moves the next wait before the softmax
         acc, p = warpgroup_mma_wait(0, deps=[sums, p])
         release(v, step)
+        if CONFIG.pin == 2:
+            weights = gl.exp2(scores)
+            row_sum = row_sum * rescale + gl.sum(weights, 1)
         p = gl.convert_layout(weights.to(DTYPE), P_LAYOUT)
         step += 1
 
+    trace(call, index, 11 + 10 * PART, SIZES)  # LAB
+    if CONFIG.staged != 1 and not CONFIG.q_in_registers:
+        release(q_ring, index)
     if call.window_left is not None:  # noqa: SIM102 - only the first is known at compile time
         if item.tiles > 1:
             _clear_unused(v, step, item.first_tile, item, SIZES)
@@ -157,6 +183,7 @@ def _attend(
     wait_full(v, step)
     acc = warpgroup_mma(p, buffer_of(v, step), acc)
     release(v, step)
+    trace(call, index, 12 + 10 * PART, SIZES)  # LAB
     return SoftmaxState(acc, gl.convert_layout(row_max, O_ROWS), gl.convert_layout(row_sum, O_ROWS))
 
 
@@ -172,6 +199,13 @@ def _store(
         repair(call, item, PART, offsets, channels, SIZES)
     elif item.splits > 1:
         store_partial(state, FIRST_ROW + rows, dims, call, item, SIZES)
+    elif SIZES.lab.staged == 0:
+        store_rows(finish(state, queries, call), queries, dims, call, SIZES)
+    elif SIZES.lab.staged == 2:
+        lay: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0]) if False else _quads(SIZES.block_d)
+        o = gl.convert_layout(finish(state, queries, call).to(staging.dtype), lay)
+        offsets, channels = _axes(SIZES.part_rows, SIZES.block_d, lay)
+        store_rows(o, queries_at(FIRST_ROW + offsets, item, SIZES), channels, call, SIZES)
     else:  # through shared memory, for stores of 16 bytes
         staging.store(finish(state, queries, call).to(staging.dtype))
         layout: gl.constexpr = row_major(SIZES.block_d, 8, 4)
@@ -201,15 +235,20 @@ def consume(
     item = receive_item(items, index)
     while item.tiles > 0:
         if PART == 0 or item.end_row - item.first_row > PART * SIZES.part_rows:
+            trace(call, index, 8 + 10 * PART, SIZES)  # LAB
             expect_splits(call, item, PART)
             wait_full(q, index)
             rows = q.buffers.index(stage_of(q, index) * (SIZES.block_m // SIZES.part_rows) + PART)
-            _store(_attend(rows, k, v, step, turns, turn, call, item, PART, SIZES, CONFIG), rows, call, item, PART, SIZES)
-            thread_barrier()
-            release(q, index)
+            _store(_attend(rows, k, v, step, turns, turn, q, index, call, item, PART, SIZES, CONFIG), rows, call, item, PART, SIZES)
+            trace(call, index, 13 + 10 * PART, SIZES)  # LAB
+            if CONFIG.staged == 1:
+                thread_barrier()
+                release(q, index)
             if item.splits > 1:  # noqa: SIM102 - Triton's `and` does not short-circuit
                 if arrives_last(call, item, PART):
+                    trace(call, index, 14 + 10 * PART, SIZES)  # LAB
                     _combine(call, item, PART, SIZES)
+                    trace(call, index, 15 + 10 * PART, SIZES)  # LAB
         else:  # it has no rows, but must keep step: a barrier tells only two phases apart
             wait_full(q, index)
             thread_barrier()

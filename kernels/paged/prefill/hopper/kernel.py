@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from kcli.kernels.common.dependent_launch import pdl_wait
+from kcli.kernels.common.dependent_launch import pdl_launch_dependents
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.hopper.consumer import consume
 from kcli.kernels.paged.prefill.hopper.layouts import swizzled
@@ -48,13 +48,13 @@ def _run(call: Call, k_cache: tma.tensor_descriptor, v_cache: tma.tensor_descrip
         loaded_k = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
         loaded_v = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
     fence_async_shared()
-    pdl_wait(PDL)
+    pdl_launch_dependents(PDL and CONFIG.early)
     if SIZES.fp8 is None:
         gl.warp_specialize(
             [
                 (consume, (call, items, q, k, v, turns, gl.constexpr(0), SIZES, CONFIG)),
                 (consume, (call, items, q, k, v, turns, gl.constexpr(1), SIZES, CONFIG)),
-                (schedule, (call, items, wants_item, SIZES)),
+                (schedule, (call, items, wants_item, SIZES, PDL)),
                 (load_queries, (call, items, q, SIZES)),
                 (load_cache, (call, items, k_cache, loaded_k, wants_item, SIZES)),
                 (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
@@ -68,7 +68,7 @@ def _run(call: Call, k_cache: tma.tensor_descriptor, v_cache: tma.tensor_descrip
                 (consume, (call, items, q, k, v, turns, gl.constexpr(0), SIZES, CONFIG)),
                 (consume, (call, items, q, k, v, turns, gl.constexpr(1), SIZES, CONFIG)),
                 (convert, (items, loaded_k, loaded_v, k, v, SIZES)),
-                (schedule, (call, items, wants_item, SIZES)),
+                (schedule, (call, items, wants_item, SIZES, PDL)),
                 (load_queries, (call, items, q, SIZES)),
                 (load_cache, (call, items, k_cache, loaded_k, wants_item, SIZES)),
                 (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),

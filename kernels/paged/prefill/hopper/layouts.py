@@ -16,8 +16,8 @@ def swizzled(columns: int, rank: int = 2) -> gl.NVMMASharedLayout:
 
 @gluon.constexpr_function
 def accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    """Of one warpgroup's MMA."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+    """Of one warpgroup's MMA. A wider instruction needs more registers than a warp has at the start."""
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, min(columns, 128), 16])
 
 
 @gluon.constexpr_function

@@ -8,7 +8,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
+from kcli.kernels.paged.prefill.workspace import trace  # LAB
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.epilogue import clear_padding
 from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, as_boxes, row_major
@@ -37,11 +39,16 @@ _Q_ROWS = gl.constexpr(16)  # copied in one step
 def _offer(call: Call, item: Item, index: gl.tensor, context: gl.tuple, SIZES: gl.constexpr) -> None:
     items, wants_item = context
     send_item(items, index, item)
+    trace(call, index, 4, SIZES)  # LAB
     mbarrier.wait(wants_item, index & 1)
+    trace(call, index + 1, 1, SIZES)  # LAB
 
 
 @gluon.jit
-def schedule(call: Call, items: Ring, wants_item: gl.shared_memory_descriptor, SIZES: gl.constexpr) -> None:
+def schedule(call: Call, items: Ring, wants_item: gl.shared_memory_descriptor, SIZES: gl.constexpr, PDL: gl.constexpr) -> None:
+    trace(call, 0, 0, SIZES)  # LAB
+    pdl_wait(PDL)  # for all warps: the others touch no memory before they get an item
+    trace(call, 0, 1, SIZES)  # LAB
     lanes = gl.arange(0, SIZES.block_batch, _ONE_WARP)
     count, first_token, end_token = for_each_item(call, lanes, _offer, (items, wants_item), SIZES)
     send_item(items, count, (count * 0,) * len(Item._fields))
@@ -74,6 +81,7 @@ def load_queries(call: Call, items: Ring, ring: Ring, SIZES: gl.constexpr) -> No
         fence_async_shared()
         thread_barrier()
         mbarrier.arrive(full_barrier(ring, index))
+        trace(call, index, 7, SIZES)  # LAB
         index += 1
         item = receive_item(items, index)
 
@@ -110,7 +118,7 @@ def load_cache(
         next_pages = _pages_of(item.first_tile + item.tiles - 1, table, item, SIZES)
         for left in range(item.tiles - 1, -1, -1):
             if wants_item is not None:
-                mbarrier.arrive(wants_item, pred=left == gl.minimum(item.tiles - 1, SIZES.look))
+                mbarrier.arrive(wants_item, pred=left == gl.minimum(item.tiles - 1, SIZES.lab.look))
             tile = item.first_tile + left
             pages = gl.where(in_cache(next_pages, table.pages), next_pages, -1).to(gl.int32)
             next_pages = _pages_of(tile - 1, table, item, SIZES)
@@ -125,6 +133,8 @@ def load_cache(
                 for column in gl.static_range(COLUMNS):
                     box = boxes.index((stage_of(ring, step) * COLUMNS + column) * RUNS + run)
                     tma_load(cache, [run_pages[run], item.kv_head, slot, column * WIDTH], full, box)
+            if wants_item is not None:  # LAB
+                trace(call, gl.where(left == item.tiles - 1, index, 63), 6, SIZES)  # LAB
             step += 1
         index += 1
         item = receive_item(items, index)
