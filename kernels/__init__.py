@@ -6,7 +6,7 @@ from kcli.kernels.mta.layer.function import mta_attention
 from kcli.kernels.mta.layer.module import MTAAttention
 from kcli.kernels.mta.scores.function import multi_token_attention
 from kcli.kernels.mta.scores.module import MultiTokenAttention
-from kcli.kernels.paged.append import append_kv
+from kcli.kernels.paged.append import append_kv, write_kv
 from kcli.kernels.paged.decode.colossal import flash_decoding_attention
 from kcli.kernels.paged.decode.context_parallel import context_parallel_decode
 from kcli.kernels.paged.decode.function import paged_decode
@@ -39,4 +39,5 @@ __all__ = [
     "route_blocks",
     "shared_prefix_decode",
     "sparse_attention",
+    "write_kv",
 ]

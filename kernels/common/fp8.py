@@ -68,5 +68,3 @@ def as_fp16(q: tl.tensor) -> tl.tuple:
     """
     unit = power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1)) * 2.0**-14
     return (q / unit[:, None]).to(tl.float16), unit[:, None]
-
-

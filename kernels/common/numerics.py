@@ -31,3 +31,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     decay = exp(-2 * tl.abs(x))
     return tl.where(square < 1 / 16, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
+
+
+@triton.jit
+def approximate_tanh(x: tl.tensor) -> tl.tensor:
+    """One instruction, as accurate as fp16."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

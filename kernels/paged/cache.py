@@ -130,7 +130,6 @@ def check_window(window_left: int) -> int:
     return min(check_count("window_left", window_left), MAX_LENGTH.value - 1)
 
 
-
 def check_options(tensors: Any, options: Any) -> None:
     """Those that decoding and prefill share, from either's named tuples."""
     q, v_cache = tensors.q, tensors.v_cache

@@ -108,5 +108,3 @@ def first_invalid_key(
         page = tl.load(table.row_ptr + columns.to(tl.int64) * table.stride, columns * PAGE_SIZE < end, -1)
         invalid = tl.where(in_cache(page, table.pages), invalid, tl.minimum(invalid, columns * PAGE_SIZE))
     return tl.min(invalid)
-
-

@@ -18,9 +18,9 @@ from torch.autograd import forward_ad
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.driver import make_tensordesc_arg
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 Constants = TypeVar("Constants", bound=tuple[Any, ...])
 
@@ -34,7 +34,9 @@ FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+reinterpret = (
+    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+)
 
 
 def why_interpreter_fails() -> str | None:
@@ -80,7 +82,7 @@ def has_launch_hooks(kernel: triton.JITFunction) -> bool:
 def direct_launcher(
     compiled: Any, grid: tuple[int, ...], other_arguments: Sequence[Any]
 ) -> Callable[[Sequence[Any]], None]:
-    """Launches a compiled kernel from its first arguments, with tensors as addresses, without Triton's dispatch or hooks."""
+    """Launches a compiled kernel without Triton's dispatch or hooks. Tensors are given as addresses."""
     driver = triton.runtime.driver.active
     current_stream = functools.partial(driver.get_current_stream, driver.get_current_device())
     no_hooks = None, None, None  # the launch's metadata, the enter hook and the exit hook

@@ -48,11 +48,19 @@ def cache_by_sizes(prepare: Callable[P, Prepared]) -> Callable[P, Prepared]:
 
 def layouts_of(tensors: Sequence[Tensor | None]) -> list[Hashable]:
     # Contiguous tensors' strides differ only on axes of size 1, and a flag is quicker.
-    return [None if t is None else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device) for t in tensors]
+    return [
+        None if t is None else (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device) for t in tensors
+    ]
+
+
+def packed_layouts_of(tensors: Sequence[Tensor]) -> list[Hashable]:
+    """Without the size of axis 0. Slicing a tuple is quicker than slicing a shape."""
+    return [((*t.shape,)[1:], t.stride(), t.dtype, t.device) for t in tensors]
 
 
 def cache_by_layout(
-    prepare: Callable[[Tensors, Options], Prepared], layouts: Callable[[Tensors], Iterable[Hashable]] = layouts_of
+    prepare: Callable[[Tensors, Options], Prepared],
+    layouts: Callable[[Tensors], Iterable[Hashable]] = layouts_of,
 ) -> Callable[[Tensors, Options], Prepared]:
     """Cache a function that checks tensors and prepares launches, by their layouts and the options.
 
@@ -74,8 +82,6 @@ def cache_by_layout(
     return cached
 
 
-
-
 class Launch:
     """A kernel with its grid and every argument but the tensors, which come first in its signature.
 
@@ -83,11 +89,18 @@ class Launch:
     that, so later calls go straight to the variant, unless a profiler has set Triton's launch hooks.
     A launch belongs to one device. The kernel sees fp8 tensors as bytes. An empty grid launches nothing.
 
-    A kernel may take its tensors `packed` in one named tuple. Then `counts` may follow that: integers that
+    A kernel may take its tensors `packed` in one named tuple. `counts` may follow the tensors: integers that
     change from call to call, and on which the kernel does not specialise.
     """
 
-    def __init__(self, kernel: triton.JITFunction, grid: tuple[int, ...], packed: Callable[..., Any] | None = None, /, **arguments: Any) -> None:
+    def __init__(
+        self,
+        kernel: triton.JITFunction,
+        grid: tuple[int, ...],
+        packed: Callable[..., Any] | None = None,
+        /,
+        **arguments: Any,
+    ) -> None:
         self._packed = packed
         self._kernel, self._grid, self._arguments = kernel, (*grid, 1, 1)[:3], arguments
         self._values = [arguments[name] for name in kernel.arg_names if name in arguments]
@@ -109,11 +122,11 @@ class Launch:
                     unaligned |= 1 << len(addresses)
         key, hooked = (unaligned, *dtypes), has_launch_hooks(self._kernel)
         if not hooked and (variant := self._variants.get(key)):
-            variant((tuple(addresses), *counts) if self._packed else addresses)
+            variant((tuple(addresses), *counts) if self._packed else (*addresses, *counts))
         elif all(self._grid):
             tensors = tuple(t if t is None or t.itemsize > 1 else t.view(torch.uint8) for t in tensors)
-            first = (self._packed(*tensors), *counts) if self._packed else tensors
-            compiled = self._kernel[self._grid](*first, **self._arguments)
+            first = (self._packed(*tensors),) if self._packed else tensors
+            compiled = self._kernel[self._grid](*first, *counts, **self._arguments)
             # The interpreter returns None, and a profiler may get an instrumented variant.
             if compiled and not hooked:
                 self._variants[key] = direct_launcher(compiled, self._grid, self._values)

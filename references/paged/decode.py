@@ -108,7 +108,9 @@ def append_kv(
     sequence, token = ((position >= 0) & (position < block_tables.shape[1] * page_size)).nonzero().T
     page = block_tables[sequence, position[sequence, token] // page_size]
     slots = page.long().clamp(-1, pages) * page_size + position[sequence, token] % page_size
-    write_kv(k[sequence, token], v[sequence, token], k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale)
+    write_kv(
+        k[sequence, token], v[sequence, token], k_cache, v_cache, slots, k_scale=k_scale, v_scale=v_scale
+    )
 
 
 def write_kv(
@@ -121,7 +123,7 @@ def write_kv(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> None:
-    """Write token t of k and v, [tokens, Hkv, D], at `slots[t]` = page · S + slot, if that is in the cache."""
+    """Write token t of k and v, [tokens, Hkv, D], at `slots[t]` = page · S + slot, if that exists."""
     pages, _, page_size, _ = k_cache.shape
     is_kept = (slots >= 0) & (slots.long() < pages * page_size)
     page, slot = slots[is_kept] // page_size, slots[is_kept] % page_size

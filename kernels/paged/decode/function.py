@@ -13,9 +13,7 @@ from kcli.kernels.paged.cache import (
     token_count,
 )
 from kcli.kernels.paged.decode.launch import Options, Tensors, prepare_decode
-from kcli.kernels.paged.scheduler import MAX_LENGTH
 from kcli.kernels.runtime.arguments import (
-    check_count,
     check_number,
 )
 from kcli.kernels.runtime.device import launch_guard
@@ -106,8 +104,6 @@ def paged_decode(
         v_factor=v_factor,
     )
     return out if lse is None else (out, lse)
-
-
 
 
 @operation("paged_decode", "out", "lse")

@@ -18,7 +18,7 @@ import triton.language as tl
 
 from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.common.fp8 import as_fp16, load_scale
-from kcli.kernels.common.numerics import all_finite, dot, power_of_2_below, tanh
+from kcli.kernels.common.numerics import all_finite, dot, tanh
 from kcli.kernels.common.softmax import LOG2_E, SoftmaxState, softmax_step
 from kcli.kernels.paged.cache import TokenStrides
 from kcli.kernels.paged.combine import combine_if_last, store_partial
@@ -38,8 +38,6 @@ class TileStrides(NamedTuple):
     slot: int
     dim: int
     chunk: int = 0  # between chunks of K_CHUNK channels
-
-
 
 
 @triton.jit

@@ -12,11 +12,10 @@ from kcli.kernels.common.fp8 import FP8_FORMATS
 from kcli.kernels.paged.cache import (
     CacheStrides,
     check_caches,
-    check_tables,
-    check_options,
     check_heads,
     check_new_tokens,
-    check_scale,
+    check_options,
+    check_tables,
     token_count,
     token_strides,
 )
@@ -27,8 +26,6 @@ from kcli.kernels.paged.scheduler import MAX_LENGTH
 from kcli.kernels.paged.sizes import Sizes
 from kcli.kernels.paged.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import (
-    FLOAT_DTYPES,
-    check_divisor,
     check_number,
     check_tensor,
     check_writable,

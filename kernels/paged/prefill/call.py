@@ -24,6 +24,7 @@ class Sizes(NamedTuple):
     l2_tiles: int  # pairs of K and V tiles that stay in L2
     causal: bool
     defers_scale: bool  # to the softmax, where it is free. That needs plain scores, and a positive scale
+    approximates_tanh: bool
     fp8: str | None
     has_fp8_cast: bool
     k_strides: CacheStrides

@@ -10,7 +10,13 @@ from kcli.kernels.common.softmax import SoftmaxState, finite_max
 from kcli.kernels.paged.prefill.call import Call, filled
 from kcli.kernels.paged.prefill.epilogue import store_output
 from kcli.kernels.paged.prefill.item import Item
-from kcli.kernels.paged.prefill.workspace import close_counter, increment, open_counter, partial_at, slot_counter
+from kcli.kernels.paged.prefill.workspace import (
+    close_counter,
+    increment,
+    open_counter,
+    partial_at,
+    slot_counter,
+)
 
 
 @triton.jit
@@ -39,13 +45,23 @@ def part_rows(item: Item, part: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def combine(
-    call: Call, item: Item, part: tl.tensor, offsets: tl.tensor, dims: tl.tensor, SPLITS: tl.constexpr, SIZES: tl.constexpr
+    call: Call,
+    item: Item,
+    part: tl.tensor,
+    offsets: tl.tensor,
+    dims: tl.tensor,
+    SPLITS: tl.constexpr,
+    SIZES: tl.constexpr,
 ) -> None:
     """In steps of `offsets` rows. The loads of SPLITS partials are in flight together."""
     first_row, end_row = part_rows(item, part, SIZES)
     for first in tl.range(first_row, end_row, offsets.shape[0], num_stages=1):
         rows = first + offsets
-        row_max, row_sum, acc = filled(rows, float("-inf")), filled(rows, 0.0), filled(rows[:, None] + dims, 0.0)
+        row_max, row_sum, acc = (
+            filled(rows, float("-inf")),
+            filled(rows, 0.0),
+            filled(rows[:, None] + dims, 0.0),
+        )
         for first_split in tl.range(0, item.splits, SPLITS, num_stages=1):
             output_ptrs, lse_ptrs = partial_at(call, item.first_slot + first_split, rows, SIZES)
             outputs, lses, new_max = (), (), row_max
@@ -53,7 +69,9 @@ def combine(
                 exists = rows < tl.where(first_split + step < item.splits, end_row, 0)
                 pointers = output_ptrs[:, None] + dims + step * SIZES.block_m * SIZES.block_d
                 outputs += (tl.load(pointers, exists[:, None], 0.0, cache_modifier=".cg"),)
-                lses += (tl.load(lse_ptrs + step * SIZES.block_m, exists, float("-inf"), cache_modifier=".cg"),)
+                lses += (
+                    tl.load(lse_ptrs + step * SIZES.block_m, exists, float("-inf"), cache_modifier=".cg"),
+                )
                 new_max = tl.maximum(new_max, lses[step])
             shift = finite_max(new_max)
             rescale = tl.exp2(row_max - shift)

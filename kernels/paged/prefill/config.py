@@ -20,16 +20,13 @@ class HopperConfig(NamedTuple):
     k_stages: Annotated[int, range(2, 9)]
     v_stages: Annotated[int, range(2, 9)]
     fp8_stages: Stages  # of K and of V, before their conversion
-    q_in_registers: Annotated[int, (0, 1)]
-    skip: Annotated[int, (0, 1)] = 1
-    pin: Annotated[int, (0, 1, 2)] = 0
     regs: Annotated[int, range(256)] = 232
     look: Annotated[int, range(99)] = 2
-    max_run: Annotated[int, range(999)] = 32
-    staged: Annotated[int, (0, 1, 2)] = 1
-    trace: Annotated[int, (0, 1)] = 0
-    early: Annotated[int, (0, 1)] = 1
-    turns: Annotated[int, (0, 1)] = 0
+    share: Annotated[int, range(99)] = 45
+    krel: Annotated[int, (0, 1)] = 0
+    pin: Annotated[int, (0, 1)] = 1
+    dyn: Annotated[int, (0, 1)] = 0
+    max_run: Annotated[int, range(999)] = 128
 
 
 @heuristic
@@ -37,8 +34,8 @@ def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfi
     rows_in_16_kib = 16384 // (block_d * itemsize)
     block_m = min(2 * rows_in_16_kib, 128 if itemsize == 2 else 64)
     block_n = max(MIN_MMA_SIDE, min(rows_in_16_kib, 64 if itemsize == 2 else 32))
-    stages = 3 if itemsize == 2 else 2
-    return PrefillConfig(1, block_m, block_n, 1 if block_m == 128 else 2, 8 if block_m == 128 else 4, stages)
+    stages = 2 if itemsize == 4 else 5 if is_hopper else 3
+    return PrefillConfig(1, block_m, block_n, 1, 8 if block_m == 128 else 4, stages)
 
 
 @heuristic
@@ -49,4 +46,4 @@ def hopper_config(block_d: int, is_fp8: bool) -> HopperConfig:
         stages = {64: (2, 3, 3, 5), 128: (1, 2, 2, 2), 256: (1, 2, 2, 1)}[block_d]
     else:
         stages = {64: (2, 6, 6, 1), 128: (2, 2, 3, 1), 256: (1, 3, 2, 1)}[block_d]
-    return HopperConfig(block_n, *stages, q_in_registers=0)
+    return HopperConfig(block_n, *stages)

@@ -68,7 +68,12 @@ def store_state(
 
 @triton.jit
 def clear_padding(
-    first_token: tl.tensor, end_token: tl.tensor, rows: tl.tensor, dims: tl.tensor, call: Call, SIZES: tl.constexpr
+    first_token: tl.tensor,
+    end_token: tl.tensor,
+    rows: tl.tensor,
+    dims: tl.tensor,
+    call: Call,
+    SIZES: tl.constexpr,
 ) -> None:
     """This CTA's share of zeros and −inf for the tokens outside that range, which belong to no sequence."""
     HEADS: tl.constexpr = SIZES.kv_heads * SIZES.group

@@ -1,7 +1,5 @@
 """`paged_attention`: the public call, and its operation."""
 
-from typing import Literal, TypedDict, Unpack, overload
-
 import torch
 from torch import Tensor
 
@@ -90,6 +88,17 @@ def _attend_into(
 ) -> None:
     """`lse` is contiguous. A factor is a cache's scale given as a number."""
     tensors = Tensors(
-        q, k_cache, v_cache, cu_seqlens_q, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale
+        q,
+        k_cache,
+        v_cache,
+        cu_seqlens_q,
+        seq_lens,
+        block_tables,
+        out,
+        lse,
+        alibi_slopes,
+        sinks,
+        k_scale,
+        v_scale,
     )
     run(tensors, Options(causal, scale, window_left, softcap, k_factor, v_factor))

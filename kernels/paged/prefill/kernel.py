@@ -10,7 +10,7 @@ import triton.language as tl
 from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.common.fp8 import as_fp16
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.common.softmax import SoftmaxState
+from kcli.kernels.common.softmax import SoftmaxState, softmax_step
 from kcli.kernels.paged.gather import first_invalid_key, gather_tile, locate_tile, upcast
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.combine import arrives_last, combine, expect_splits
@@ -18,7 +18,7 @@ from kcli.kernels.paged.prefill.epilogue import clear_padding, store_state
 from kcli.kernels.paged.prefill.item import Item, q_pointers, queries_at, table_of, unmasked_tiles
 from kcli.kernels.paged.prefill.repair import needs_repair, repair
 from kcli.kernels.paged.prefill.scheduler import for_each_item
-from kcli.kernels.paged.prefill.scores import Scoring, fold_scores, is_visible, scoring_of, to_scores
+from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, scoring_of, to_scores
 
 _STEP_ROWS, _COMBINE_SPLITS = tl.constexpr(16), tl.constexpr(4)
 
@@ -37,7 +37,9 @@ def _attend_tile(
     dims, columns = tl.arange(0, SIZES.block_d).to(tl.int64)[None, :], tl.arange(0, SIZES.block_n)[None, :]
     first_key = item.first_key if MASKED and call.window_left is not None else None
     end_key = item.end_key if MASKED else None
-    slots = locate_tile(table_of(call, item), tile, first_key, end_key, SIZES.block_n, SIZES.page_size, SIZES.page_run)
+    slots = locate_tile(
+        table_of(call, item), tile, first_key, end_key, SIZES.block_n, SIZES.page_size, SIZES.page_run
+    )
     k_ptrs = call.pointers.k + item.kv_head.to(tl.int64) * SIZES.k_strides.head + dims * SIZES.k_strides.dim
     v_ptrs = call.pointers.v + item.kv_head.to(tl.int64) * SIZES.v_strides.head + dims * SIZES.v_strides.dim
     k = gather_tile(k_ptrs, SIZES.k_strides, slots, dims < SIZES.head_dim)
@@ -48,7 +50,9 @@ def _attend_tile(
     if MASKED:
         visible = is_visible(tile * SIZES.block_n, columns, call, scoring) & slots.is_valid[None, :]
         scores = tl.where(visible, scores, float("-inf"))
-    weights, rescale, row_max, row_sum = fold_scores(scores, state.row_max, state.row_sum, scoring, SIZES)
+    weights, rescale, row_max, row_sum = softmax_step(
+        scores, state.row_max, state.row_sum, True, deferred_scale(scoring, SIZES)
+    )
     v = upcast(v, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)
     return SoftmaxState(dot(weights.to(q.dtype), v, state.acc * rescale[:, None]), row_max, row_sum)
 
@@ -65,18 +69,24 @@ def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.c
     expect_splits(call, item, 0)
 
     end_tile = item.first_tile + item.tiles
-    first_plain, end_plain = unmasked_tiles(call, item, SIZES)
-    first_plain = tl.minimum(tl.maximum(first_plain, item.first_tile), end_tile)
-    end_key = tl.minimum(end_plain, end_tile) * SIZES.block_n
-    end_key = first_invalid_key(table_of(call, item), first_plain * SIZES.block_n, end_key, SIZES.page_size)
-    plain_tiles = tl.maximum(end_key // SIZES.block_n - first_plain, 0)
+    first_unmasked, end_unmasked = unmasked_tiles(call, item, SIZES)
+    first_unmasked = tl.minimum(tl.maximum(first_unmasked, item.first_tile), end_tile)
+    end_key = tl.minimum(end_unmasked, end_tile) * SIZES.block_n
+    end_key = first_invalid_key(
+        table_of(call, item), first_unmasked * SIZES.block_n, end_key, SIZES.page_size
+    )
+    unmasked = tl.maximum(end_key // SIZES.block_n - first_unmasked, 0)
 
     row_max = tl.full([SIZES.block_m], float("-inf"), tl.float32)
-    state = SoftmaxState(tl.full([SIZES.block_m, SIZES.block_d], 0.0, tl.float32), row_max, tl.zeros_like(row_max))
-    for tile in range(first_plain, first_plain + plain_tiles):
-        state = _attend_tile(state, q, tile, call, item, scoring, False, SIZES)
-    for edge in range(item.first_tile, end_tile - plain_tiles):
-        tile = edge + tl.where(edge < first_plain, 0, plain_tiles)
+    state = SoftmaxState(
+        tl.full([SIZES.block_m, SIZES.block_d], 0.0, tl.float32), row_max, tl.zeros_like(row_max)
+    )
+    # Both count from 0. From another start, Triton 3.9 forgets the rows' alignment, and narrows the loads.
+    for step in range(unmasked):
+        state = _attend_tile(state, q, first_unmasked + step, call, item, scoring, False, SIZES)
+    for step in range(item.tiles - unmasked):
+        tile = item.first_tile + step
+        tile += tl.where(tile < first_unmasked, 0, unmasked)
         state = _attend_tile(state, q, tile, call, item, scoring, True, SIZES)
 
     if needs_repair(state, queries, dims, SIZES):
@@ -105,4 +115,6 @@ def prefill_kernel(
     call = Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch)
     pdl_wait(PDL)
     _, first_token, end_token = for_each_item(call, tl.arange(0, SIZES.block_batch), _attend, None, SIZES)
-    clear_padding(first_token, end_token, tl.arange(0, _STEP_ROWS), tl.arange(0, SIZES.block_d)[None, :], call, SIZES)
+    clear_padding(
+        first_token, end_token, tl.arange(0, _STEP_ROWS), tl.arange(0, SIZES.block_d)[None, :], call, SIZES
+    )

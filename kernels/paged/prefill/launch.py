@@ -23,10 +23,17 @@ from kcli.kernels.paged.prefill.kernel import prefill_kernel
 from kcli.kernels.paged.prefill.workspace import workspace_floats
 from kcli.kernels.paged.scheduler import MAX_LENGTH
 from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR, check_number
-from kcli.kernels.runtime.compat import as_constants
+from kcli.kernels.runtime.compat import INTERPRETING, as_constants
 from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard, sm_count
-from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, layouts_of, pdl_options
+from kcli.kernels.runtime.launch import (
+    Launch,
+    cache_by_layout,
+    compiler_options,
+    layouts_of,
+    packed_layouts_of,
+    pdl_options,
+)
 
 _L2_BYTES = 20 << 20  # that K and V may take
 _WARPGROUP_ROWS = 64
@@ -62,10 +69,8 @@ def run(tensors: Tensors, options: Options) -> None:
 
 def _layouts(tensors: Tensors) -> list[Hashable]:
     q, k_cache, v_cache, starts, seq_lens, table, out, lse, *optional = tensors
-    layouts = layouts_of((k_cache, v_cache, *optional))
-    layouts += [(t.stride(), t.dtype, t.device) for t in (q, starts, seq_lens, table, out)]
-    layouts += (*q.shape,)[1:], (*out.shape,)[1:], (*table.shape,)[1:], lse is None
-    return layouts
+    packed = packed_layouts_of((q, starts, seq_lens, table, out))
+    return [*layouts_of((k_cache, v_cache, *optional)), *packed, lse is None]
 
 
 @functools.partial(cache_by_layout, layouts=_layouts)
@@ -143,6 +148,7 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block
         l2_tiles=_L2_BYTES // (2 * block_n * head_dim * k_cache.itemsize),
         causal=options.causal,
         defers_scale=has_plain_scores and _scale(head_dim, options) >= SMALLEST_DIVISOR,
+        approximates_tanh=q.itemsize == 2 and not INTERPRETING,
         fp8=FP8_FORMATS.get(k_cache.dtype),
         has_fp8_cast=has_fp8_cast(q.device),
         k_strides=CacheStrides(*k_cache.stride()),

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kcli.kernels.paged.prefill.workspace import trace  # LAB
 from kcli.kernels.paged.prefill.call import Call, filled
 from kcli.kernels.paged.prefill.item import Item
 from kcli.kernels.paged.prefill.workspace import (
@@ -67,7 +66,9 @@ class _Cursor(NamedTuple):
 
 @triton.jit
 def _start_of(call: Call, sequences: tl.tensor) -> tl.tensor:
-    start = tl.load(call.pointers.starts + tl.cast(tl.minimum(sequences, call.batch), tl.int64) * call.strides.starts)
+    start = tl.load(
+        call.pointers.starts + tl.cast(tl.minimum(sequences, call.batch), tl.int64) * call.strides.starts
+    )
     return tl.minimum(tl.maximum(start, 0), call.tokens).to(tl.int32)
 
 
@@ -75,7 +76,9 @@ def _start_of(call: Call, sequences: tl.tensor) -> tl.tensor:
 def _load_sequences(call: Call, sequences: tl.tensor, SIZES: tl.constexpr) -> _Sequences:
     first_token = _start_of(call, sequences)
     queries = _start_of(call, sequences + 1) - first_token
-    length = tl.load(call.pointers.lens + sequences.to(tl.int64) * call.strides.lens, sequences < call.batch, 0)
+    length = tl.load(
+        call.pointers.lens + sequences.to(tl.int64) * call.strides.lens, sequences < call.batch, 0
+    )
     window = None if call.window_left is None else call.window_left + queries
     length, first_key, end_key, tiles = visible_keys(length, call.capacity, window, SIZES.block_n)
     if call.window_left is not None:
@@ -104,7 +107,7 @@ def _plan(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> _Plan:
     rounds = tl.minimum(tl.maximum(tl.floor(fair_share * (SIZES.block_n / _ROUND_KEYS)), 1.0), SLOTS_PER_CTA)
     # Splits are rounded down, so the long sequences have at most `rounds` tickets a CTA, and fit the slots.
     splits_per_tile = tl.minimum(rounds / fair_share, SIZES.block_n / _MIN_SPLIT_KEYS) * (1 + 2.0**-14)
-    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, _SATURATING_SHARE)).to(tl.int32)
+    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, SIZES.lab.share / 100)).to(tl.int32)
     return _Plan(
         tl.where(most_tiles == DECREASES, 0, call.batch),
         splits_per_tile,
@@ -116,7 +119,13 @@ def _plan(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> _Plan:
 
 @triton.jit
 def _find(
-    call: Call, plan: _Plan, queue: tl.tensor, ticket: tl.tensor, cursor: _Cursor, lanes: tl.tensor, SIZES: tl.constexpr
+    call: Call,
+    plan: _Plan,
+    queue: tl.tensor,
+    ticket: tl.tensor,
+    cursor: _Cursor,
+    lanes: tl.tensor,
+    SIZES: tl.constexpr,
 ) -> tl.tuple:
     """Returns the cursor, the ticket's sequence, and which of that sequence's tickets it is."""
     phase, first_sequence, first_ticket = cursor
@@ -171,13 +180,17 @@ def _item(
     if SIZES.causal:
         end = tl.maximum(tl.minimum(end, first_position + (end_row - 1) // SIZES.group + 1), 0)
     if call.window_left is not None:
-        first = tl.minimum(tl.maximum(first, first_position + first_row // SIZES.group - call.window_left), end)
+        first = tl.minimum(
+            tl.maximum(first, first_position + first_row // SIZES.group - call.window_left), end
+        )
     first_tile = first // SIZES.block_n
     tiles, spare = _divide(tl.cdiv(end, SIZES.block_n) - first_tile, splits)
     first_tile += split * tiles + tl.minimum(split, spare)
     tiles += (split < spare).to(tl.int32)
     # The two queues take slots from opposite ends.
-    first_slot = tl.where(own.queue == _COMPUTE_BOUND, ticket - split, slot_count() - (ticket - split) - splits)
+    first_slot = tl.where(
+        own.queue == _COMPUTE_BOUND, ticket - split, slot_count() - (ticket - split) - splits
+    )
     return Item(
         sequence,
         section * section_heads + head,
@@ -208,11 +221,9 @@ def for_each_item(
     queue = tl.where(cta < plan.compute_ctas, _COMPUTE_BOUND, _MEMORY_BOUND)
     ticket = tl.where(cta < plan.compute_ctas, cta, cta - plan.compute_ctas)
     start = _Cursor(plan.first_phase, cta * 0, cta * 0)
-    trace(call, 0, 2, SIZES)  # LAB
     cursor, queues_left, items, is_open = start, plan.queues, cta * 0, cta < 0
     while queues_left > 0:
         cursor, sequence, index = _find(call, plan, queue, ticket, cursor, lanes, SIZES)
-        trace(call, items, 3, SIZES)  # LAB
         if cursor.phase != _EXHAUSTED:
             VISIT(call, _item(call, plan, sequence, ticket, index, SIZES), items, context, SIZES)
             items += 1
@@ -222,13 +233,13 @@ def for_each_item(
             if not is_open:
                 open_counter(counter_at(call, queue))
                 is_open = cta >= 0
-            dealt = tl.where(queue == _COMPUTE_BOUND, plan.compute_ctas, tl.num_programs(0) - plan.compute_ctas)
+            dealt = tl.where(
+                queue == _COMPUTE_BOUND, plan.compute_ctas, tl.num_programs(0) - plan.compute_ctas
+            )
             ticket = dealt + increment(counter_at(call, queue))
-            trace(call, items, 2, SIZES)  # LAB
 
     open_counter(counter_at(call, _FINISHED_CTAS))
     if increment(counter_at(call, _FINISHED_CTAS)) == tl.num_programs(0) - 1:
         for counter in tl.static_range(_FINISHED_CTAS + 1):
             close_counter(counter_at(call, counter))
-    trace(call, items, 17, SIZES)  # LAB
     return items, _start_of(call, 0), _start_of(call, plan.batch)

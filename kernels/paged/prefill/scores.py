@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.fp8 import load_scale
-from kcli.kernels.common.numerics import tanh
-from kcli.kernels.common.softmax import LOG2_E, softmax_step
+from kcli.kernels.common.numerics import approximate_tanh, tanh
+from kcli.kernels.common.softmax import LOG2_E
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.item import Item, Queries
 
@@ -32,21 +32,33 @@ def scoring_of(call: Call, item: Item, queries: Queries, q_unit: tl.tensor, SIZE
         slopes_ptr = call.pointers.slopes + queries.head.to(tl.int64) * call.strides.slopes
         slopes = tl.load(slopes_ptr).to(tl.float32)[:, None] * LOG2_E
     position = queries.position[:, None]
-    return Scoring(scale, position, tl.minimum(item.end_key, position + 1) if SIZES.causal else item.end_key, slopes)
+    return Scoring(
+        scale, position, tl.minimum(item.end_key, position + 1) if SIZES.causal else item.end_key, slopes
+    )
 
 
 @triton.jit
 def to_scores(
-    products: tl.tensor, first_key: tl.tensor, columns: tl.tensor, call: Call, scoring: Scoring, SIZES: tl.constexpr
+    products: tl.tensor,
+    first_key: tl.tensor,
+    columns: tl.tensor,
+    call: Call,
+    scoring: Scoring,
+    SIZES: tl.constexpr,
 ) -> tl.tensor:
-    """The tile's keys are `first_key + columns`. Only `fold_scores` can use the result."""
+    """The tile's keys are `first_key + columns`. The result lacks its `deferred_scale`."""
     softcap = call.factors.softcap
     if softcap is not None:
-        products = tanh(products * (scoring.scale / softcap)) * (softcap * LOG2_E)
+        products *= scoring.scale / softcap
+        products = (approximate_tanh(products) if SIZES.approximates_tanh else tanh(products)) * (
+            softcap * LOG2_E
+        )
     elif not SIZES.defers_scale:
         products *= scoring.scale * LOG2_E
     if call.pointers.slopes is not None:
-        products -= scoring.slopes * ((scoring.position - first_key).to(tl.float32) - tl.cast(columns, tl.float32))
+        products -= scoring.slopes * (
+            (scoring.position - first_key).to(tl.float32) - tl.cast(columns, tl.float32)
+        )
     return products
 
 
@@ -59,8 +71,6 @@ def is_visible(first_key: tl.tensor, columns: tl.tensor, call: Call, scoring: Sc
 
 
 @triton.jit
-def fold_scores(
-    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scoring: Scoring, SIZES: tl.constexpr
-) -> tl.tuple:
-    """`softmax_step`, with the scale if it is still due."""
-    return softmax_step(scores, row_max, row_sum, True, scoring.scale * LOG2_E if SIZES.defers_scale else 1.0)
+def deferred_scale(scoring: Scoring, SIZES: tl.constexpr) -> tl.tensor:
+    """What the softmax must still multiply the scores by."""
+    return scoring.scale * LOG2_E if SIZES.defers_scale else 1.0

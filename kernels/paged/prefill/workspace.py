@@ -67,13 +67,3 @@ def increment(counter_ptr: tl.tensor, SEMANTICS: tl.constexpr = _RELAXED) -> tl.
 @triton.jit
 def close_counter(counter_ptr: tl.tensor) -> None:
     tl.store(counter_ptr, 0)
-
-
-@triton.jit
-def trace(call, index, event, SIZES: tl.constexpr):
-    if SIZES.lab.trace:
-        now = tl.inline_asm_elementwise("mov.u32 $0, %globaltimer_lo;", "=r", [], tl.int32, False, 1)
-        at = call.pointers.workspace.to(tl.pointer_type(tl.int32)) + (7 << 20) + (tl.program_id(0) * 64 + tl.minimum(index, 63)) * 32 + event
-        tl.store(at, now)
-        if event == 13:
-            tl.store(at + 17, tl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], tl.int32, False, 1))

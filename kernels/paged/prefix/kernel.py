@@ -13,9 +13,7 @@ from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.softmax import LN_2, LOG2_E, softmax_finish, softmax_step
 from kcli.kernels.paged.cache import CacheStrides, TokenStrides
-from kcli.kernels.paged.gather import BlockTable, first_invalid_key, gather_tile, in_cache, locate_tile
-
-
+from kcli.kernels.paged.gather import BlockTable, first_invalid_key, gather_tile, locate_tile
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.

@@ -20,7 +20,7 @@ def call(function: Callable[..., Any], **arguments: Any) -> Any:
     return function(**arguments)
 
 
-def _with_own_caches(inputs: Inputs) -> Inputs:
+def with_own_caches(inputs: Inputs) -> Inputs:
     """A provider must leave its inputs as they are."""
     return inputs | {name: copy.deepcopy(inputs[name]) for name in ("k_cache", "v_cache")}
 
@@ -68,7 +68,7 @@ def _colossalai_call(
 def _prepare(append: Callable[..., None], decode: Callable[..., Any], inputs: Inputs) -> Inputs:
     if "k" not in inputs:
         return {"function": decode, **inputs}
-    return {"function": functools.partial(_append_and_decode, append, decode), **_with_own_caches(inputs)}
+    return {"function": functools.partial(_append_and_decode, append, decode), **with_own_caches(inputs)}
 
 
 def _prepare_kernels(interface: str = "kcli", **inputs: Any) -> Inputs:

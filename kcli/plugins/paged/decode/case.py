@@ -20,6 +20,12 @@ Layout = Annotated[
     Literal["plain", "transposed-q", "token-major", "sliced"], "How the tensors lie in memory."
 ]
 Scale = Annotated[float | None, "Multiplies q·k; 1/√head-dim if left out."]
+WindowLeft = Annotated[int | None, "A query sees only this many keys before its own."]
+Softcap = Annotated[float | None, "Bounds the scores, by a tanh."]
+Alibi = Annotated[bool, "Lower each score by its head's slope times the distance."]
+Sinks = Annotated[bool, "Give each head one more score, without a value."]
+KvDtype = Annotated[Literal["e4m3", "e5m2"] | None, "Keep the caches in this fp8 format."]
+BadPages = Annotated[bool, "Put page ids outside the cache within the lengths."]
 
 
 @dataclass(frozen=True)
@@ -38,17 +44,17 @@ class Case:
     return_lse: Annotated[bool, "Also return the log-sum-exp."] = False
     out: Annotated[bool, "Write into a given buffer."] = False
     new_tokens: Annotated[int, "Queries in each sequence, as in speculative decoding."] = 1
-    window_left: Annotated[int | None, "A query sees only this many keys before its own."] = None
-    softcap: Annotated[float | None, "Bounds the scores, by a tanh."] = None
-    alibi: Annotated[bool, "Lower each score by its head's slope times the distance."] = False
-    sinks: Annotated[bool, "Give each head one more score, without a value."] = False
-    kv_dtype: Annotated[Literal["e4m3", "e5m2"] | None, "Keep the caches in this fp8 format."] = None
+    window_left: WindowLeft = None
+    softcap: Softcap = None
+    alibi: Alibi = False
+    sinks: Sinks = False
+    kv_dtype: KvDtype = None
     append: Annotated[bool, "First write the new tokens' keys and values, with append_kv."] = False
     interface: Annotated[
         Literal["kcli", "colossalai", "colossalai-chunked"],
         "colossalai: call flash_decoding_attention; chunked: with its newer layout of K.",
     ] = "kcli"
-    bad_pages: Annotated[bool, "Put page ids outside the cache within the lengths."] = False
+    bad_pages: BadPages = False
 
     def __post_init__(self) -> None:
         require_at_least(

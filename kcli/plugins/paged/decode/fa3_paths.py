@@ -23,10 +23,11 @@ def _require_case(*tensors: Tensor) -> None:
         raise Unsupported("its rows must be aligned to 16 bytes")
 
 
-def _plan(
+def plan(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
+    cu_seqlens_q: Tensor,
     seq_lens: Tensor,
     block_tables: Tensor,
     scale: float,
@@ -35,21 +36,21 @@ def _plan(
     window_left: int | None = None,
     softcap: float | None = None,
 ) -> Callable[..., Any]:
-    """The call for q [sequences, tokens, heads, D]. With 0 `splits`, it chooses how many."""
+    """The call for a packed q. With 0 `splits`, it chooses how many."""
     _require_case(q, k_cache, v_cache)
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-    (batch, tokens, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
+    (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     shared = {
-        "max_seqlen_q": tokens,
+        "max_seqlen_q": int(cu_seqlens_q.diff().max()),
         "max_seqlen_k": max(1, int(seq_lens.max())),
-        "cu_seqlens_q": seq_lens.new_tensor(range(batch + 1)) * tokens,
+        "cu_seqlens_q": cu_seqlens_q,
         "causal": causal,
         "window_size": (-1, -1) if window_left is None else (window_left, 0),
         "num_splits": splits,
     }
     schedule = get_scheduler_metadata(
-        batch,
+        len(seq_lens),
         num_heads_q=heads,
         num_heads_kv=kv_heads,
         headdim=head_dim,
@@ -61,7 +62,7 @@ def _plan(
     )
     return functools.partial(
         flash_attn_varlen_func,
-        q.flatten(0, 1),
+        q,
         k_cache.transpose(1, 2),
         v_cache.transpose(1, 2),
         seqused_k=seq_lens,
@@ -74,9 +75,15 @@ def _plan(
     )
 
 
+def _plan_even(q: Tensor, seq_lens: Tensor, **rest: Any) -> Callable[..., Any]:
+    """For q [sequences, tokens, heads, D]."""
+    starts = seq_lens.new_tensor(range(len(q) + 1)) * q.shape[1]
+    return plan(q.flatten(0, 1), cu_seqlens_q=starts, seq_lens=seq_lens, **rest)
+
+
 def _prepare_decoder(q: Tensor, seq_lens: Tensor, **rest: Any) -> Inputs:
     queries = q.reshape(len(q), new_tokens(q, seq_lens), *q.shape[-2:])
-    return {"function": _plan(queries, seq_lens=seq_lens, **rest)}
+    return {"function": _plan_even(queries, seq_lens=seq_lens, **rest)}
 
 
 def _prepare_cascade(
@@ -87,8 +94,8 @@ def _prepare_cascade(
     pages = prefix_len // rest["k_cache"].shape[2]
     shared: Inputs = {"seq_lens": seq_lens.new_tensor([prefix_len]), "block_tables": block_tables[:1, :pages]}
     own: Inputs = {"seq_lens": seq_lens - prefix_len, "block_tables": block_tables[:, pages:]}
-    prefix = _plan(q[None], causal=False, **shared, **rest)
-    suffixes = _plan(q[:, None], **own, **rest)
+    prefix = _plan_even(q[None], causal=False, **shared, **rest)
+    suffixes = _plan_even(q[:, None], **own, **rest)
     from vllm._custom_ops import merge_attn_states
 
     def cascade() -> Tensor:
@@ -99,8 +106,9 @@ def _prepare_cascade(
     return {"function": cascade}
 
 
+SPLITS = {"auto": 0, "unsplit": 1}
 DECODERS = {
     path: planned(functools.partial(_prepare_decoder, splits=splits), "vllm", "window_left", "softcap")
-    for path, splits in (("auto", 0), ("unsplit", 1))
+    for path, splits in SPLITS.items()
 }
 CASCADES = {"cascade": planned(_prepare_cascade, "vllm")}

@@ -19,18 +19,18 @@ _WORKSPACE_BYTES = 256 << 20
 
 
 @functools.cache
-def _workspace(device: torch.device, path: str) -> Tensor:
+def workspace(device: torch.device, path: str) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-def _require_case(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+def require_case(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
     require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
     require_one_of("the head size", q.shape[-1], (64, 128, 256))
     if k_cache.stride() != v_cache.stride():
         raise Unsupported("K's and V's strides differ")
 
 
-def _page_lists(seq_lens: Tensor, block_tables: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+def page_lists(seq_lens: Tensor, block_tables: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """FlashInfer's table: where each sequence's pages begin, the pages, and the last one's length."""
     in_use = block_tables >= 0
     first_pages = torch.nn.functional.pad(in_use.sum(1).cumsum(0), (1, 0)).int()
@@ -50,16 +50,16 @@ def _plan_decoder(
 ) -> Inputs:
     import flashinfer
 
-    _require_case(q, k_cache, v_cache)
+    require_case(q, k_cache, v_cache)
     (heads, head_dim), (_, kv_heads, page_size, _) = q.shape[-2:], k_cache.shape
     if not tensor_cores:
         require_one_token(q)
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(q.device, "decode"), "HND", use_tensor_cores=tensor_cores
+        workspace(q.device, "decode"), "HND", use_tensor_cores=tensor_cores
     )
     try:
         wrapper.plan(
-            *_page_lists(seq_lens, block_tables, page_size),
+            *page_lists(seq_lens, block_tables, page_size),
             heads,
             kv_heads,
             head_dim,
@@ -105,11 +105,11 @@ def _plan_cascade(
     own = (seq_lens - prefix_len, block_tables[:, pages:])
     suffixes = _plan_decoder(q, k_cache, v_cache, *own, scale)["function"]
     prefix = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-        _workspace(q.device, "prefix"), "HND", backend=backend
+        workspace(q.device, "prefix"), "HND", backend=backend
     )
     prefix.plan(
         seq_lens.new_tensor([0, batch]),
-        *_page_lists(seq_lens.new_tensor([prefix_len]), block_tables[:1, :pages], page_size),
+        *page_lists(seq_lens.new_tensor([prefix_len]), block_tables[:1, :pages], page_size),
         heads,
         kv_heads,
         head_dim,
@@ -139,7 +139,7 @@ def _prepare_xqa(
 ) -> Inputs:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    _require_case(q, k_cache, v_cache)
+    require_case(q, k_cache, v_cache)
     require_one_of("the page size", k_cache.shape[2], (16, 32, 64, 128))
     if torch.cuda.get_device_capability(q.device) < (9, 0):
         raise Unsupported("it needs a Hopper GPU or newer")
@@ -153,7 +153,7 @@ def _prepare_xqa(
         "function": xqa_batch_decode_with_kv_cache,
         "query": q.flatten(0, -3).contiguous(),
         "kv_cache": (k_cache, v_cache),
-        "workspace_buffer": _workspace(q.device, "xqa"),
+        "workspace_buffer": workspace(q.device, "xqa"),
         "block_tables": block_tables,
         "seq_lens": seq_lens,
         "max_seq_len": int(seq_lens.max()),

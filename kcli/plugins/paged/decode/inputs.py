@@ -18,9 +18,15 @@ _WHOLE_CHECK_ELEMENTS = {"cuda": 1 << 28, "cpu": 1 << 23}
 
 
 def inputs(case: Case, device: torch.device) -> Inputs:
-    tensors = draw_tensors(case, sequence_lengths(case).to(device))
+    return with_options(case, draw_tensors(case, sequence_lengths(case).to(device))) | {
+        "interface": case.interface
+    }
+
+
+def with_options(case: Case, tensors: dict[str, Tensor]) -> Inputs:
+    device = tensors["q"].device
     options: Inputs = {"scale": case.scale, "return_lse": case.return_lse}
-    options |= {"window_left": case.window_left, "softcap": case.softcap, "interface": case.interface}
+    options |= {"window_left": case.window_left, "softcap": case.softcap}
     options |= dict.fromkeys(("alibi_slopes", "sinks", "k_scale", "v_scale"))
     if case.alibi:
         tensors["alibi_slopes"] = torch.logspace(-8 / case.heads, -8, case.heads, base=2, device=device)
@@ -43,17 +49,23 @@ def inputs(case: Case, device: torch.device) -> Inputs:
 
 
 def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str, scale: float | None) -> Tensor:
-    """Out of the cache, which is left with NaN there, so that any token that is not appended shows."""
     q, cache, seq_lens = tensors["q"], tensors[f"{name}_cache"], tensors["seq_lens"]
     position = seq_lens[:, None] + torch.arange(-case.new_tokens, 0, device=q.device)
     sequence, token = (position >= 0).nonzero().T
     position = position[sequence, token]
     page, slot = tensors["block_tables"][sequence, position // case.page_size], position % case.page_size
     new = q.new_full((case.batch, case.new_tokens, case.key_heads, case.head_dim), math.nan)
-    stored = cache[page, :, slot]
-    new[sequence, token] = stored if scale is None else (_unrounded(stored) * scale).to(q.dtype)
-    cache[page, :, slot] = cache.new_full((), math.nan)
+    new[sequence, token] = take_from_cache(cache, page, slot, scale, q.dtype)
     return new.squeeze(1)
+
+
+def take_from_cache(
+    cache: Tensor, page: Tensor, slot: Tensor, scale: float | None, dtype: torch.dtype
+) -> Tensor:
+    """The cache is left with NaN there, so that any token that is not written back shows."""
+    stored = cache[page, :, slot]
+    cache[page, :, slot] = cache.new_full((), math.nan)
+    return stored if scale is None else (_unrounded(stored) * scale).to(dtype)
 
 
 def _unrounded(stored: Tensor) -> Tensor:
@@ -71,8 +83,11 @@ def _spoil_pages(block_tables: Tensor, pages: int) -> None:
     block_tables[:, 3::7] = -1
 
 
-def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
-    """Pages are shuffled, the table is padded with −1, and every slot without a visible token holds NaN."""
+def draw_tensors(case: Case, seq_lens: Tensor, queries: Tensor | None = None) -> dict[str, Tensor]:
+    """Pages are shuffled, the table is padded with −1, and every slot without a visible token holds NaN.
+
+    With each sequence's number of `queries`, q is packed.
+    """
     dtype, device, page_size = to_torch(case.dtype), seq_lens.device, case.page_size
     width = math.ceil(case.kv_len / page_size)
     position = torch.arange(width * page_size, device=device).view(width, page_size)
@@ -82,7 +97,8 @@ def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
     page_ids = torch.randperm(pages, device=device)[_SPARE_PAGES:]
     block_tables = torch.full_like(in_use, -1, dtype=torch.int32).masked_scatter(in_use, page_ids.int())
 
-    q = torch.randn(len(seq_lens), case.new_tokens, case.heads, case.head_dim, dtype=dtype, device=device)
+    rows = (len(seq_lens), case.new_tokens) if queries is None else (int(queries.sum()), 1)
+    q = torch.randn(*rows, case.heads, case.head_dim, dtype=dtype, device=device)
     cache_shape = (pages, case.key_heads, page_size, case.head_dim)
     k_cache, v_cache = (torch.randn(cache_shape, dtype=dtype, device=device) for _ in "kv")
     if case.pattern == "peaked":
@@ -95,7 +111,8 @@ def draw_tensors(case: Case, seq_lens: Tensor) -> dict[str, Tensor]:
         dominant = _dominant_keys(position, seq_lens, channels)[in_use]
         k_cache[page_ids, :, :, :channels] = dominant[:, None].to(dtype) * (math.log(case.kv_len) + 1) / 2
     if case.window_left is not None:
-        holds_token = holds_token & (position >= seq_lens[:, None, None] - case.new_tokens - case.window_left)
+        first_positions = seq_lens - (case.new_tokens if queries is None else queries)
+        holds_token = holds_token & (position >= first_positions[:, None, None] - case.window_left)
     empty = torch.ones(pages, page_size, dtype=torch.bool, device=device)
     empty[page_ids] = ~holds_token[in_use]
     for cache in (k_cache, v_cache):

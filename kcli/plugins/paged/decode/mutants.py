@@ -1,5 +1,6 @@
 """Mistakes that decoders make, for `verify --audit`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor
 from kcli.api import with_changed_input
 from kcli.plugins.paged.decode.calls import reference
 
+Reference = Callable[..., Any]
 
-def dropping_key(position: int) -> Callable[..., Any]:
+
+def dropping_key(position: int, reference: Reference = reference) -> Callable[..., Any]:
     def mutant(q: Tensor, k_cache: Tensor, v_cache: Tensor, block_tables: Tensor, **rest: Any) -> Any:
         # As pages of one token, so that the table can hide a single key.
         page_size = k_cache.shape[2]
@@ -23,12 +26,12 @@ def dropping_key(position: int) -> Callable[..., Any]:
     return mutant
 
 
-def _lse_in_base_2(**inputs: Any) -> Any:
+def _lse_in_base_2(reference: Reference, **inputs: Any) -> Any:
     result = reference(**inputs)
     return (result[0], result[1] / math.log(2)) if inputs["return_lse"] else result
 
 
-def _misreading(name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:
+def misreading(reference: Reference, name: str, change: Callable[[Any], Any]) -> Callable[..., Any]:
     """In the cases that have this input."""
     changed = with_changed_input(reference, name, change)
     return lambda **inputs: (reference if inputs.get(name) is None else changed)(**inputs)
@@ -54,7 +57,7 @@ def not_rescaled(**given: Any) -> Any:
     return out + first * (1 - (first_lse - lse).exp()).nan_to_num().T[..., None]
 
 
-def _appending(spoil: Callable[[Tensor, torch.finfo], Tensor]) -> Callable[..., Any]:
+def _storing(reference: Reference, spoil: Callable[[Tensor, torch.finfo], Tensor]) -> Callable[..., Any]:
     """`spoil` gets the new values in the units of an fp8 cache."""
 
     def mutant(**inputs: Any) -> Any:
@@ -70,32 +73,39 @@ def _truncated(values: Tensor, info: torch.finfo) -> Tensor:
     return (values / spacing).trunc() * spacing
 
 
-def _bad_page_read(block_tables: Tensor, k_cache: Tensor, **rest: Any) -> Any:
+def _bad_page_read(reference: Reference, block_tables: Tensor, k_cache: Tensor, **rest: Any) -> Any:
     return reference(block_tables=block_tables.clamp(0, len(k_cache) - 1), k_cache=k_cache, **rest)
 
 
-MUTANTS: dict[str, Callable[..., Any]] = {
-    "dropped last token": _misreading("seq_lens", lambda lengths: lengths - 1),
-    "dropped first token": dropping_key(0),
-    "dropped key at a split's start": dropping_key(512),
-    "one token too many": _misreading("seq_lens", lambda lengths: lengths + 1),
-    "plain mean of V": _misreading("q", lambda q: q * 0),
-    "values of another KV head": _misreading("v_cache", lambda cache: cache.roll(1, dims=1)),
-    "given scale ignored": _misreading("scale", lambda scale: None),
-    "log-sum-exp in base 2": _lse_in_base_2,
+def paged_mutants(reference: Reference) -> dict[str, Callable[..., Any]]:
+    """Those that any paged attention can make."""
+    changing = functools.partial(misreading, reference)
+    return {
+        "dropped last token": changing("seq_lens", lambda lengths: lengths - 1),
+        "dropped first token": dropping_key(0, reference),
+        "dropped key at a split's start": dropping_key(512, reference),
+        "one token too many": changing("seq_lens", lambda lengths: lengths + 1),
+        "plain mean of V": changing("q", lambda q: q * 0),
+        "values of another KV head": changing("v_cache", lambda cache: cache.roll(1, dims=1)),
+        "given scale ignored": changing("scale", lambda scale: None),
+        "log-sum-exp in base 2": functools.partial(_lse_in_base_2, reference),
+        "window one key short": changing("window_left", lambda window: window - 1),
+        "soft cap ignored": changing("softcap", lambda cap: None),
+        "slopes of another head": changing("alibi_slopes", lambda slopes: slopes.roll(1)),
+        "sinks taken as base 2": changing("sinks", lambda sinks: sinks * math.log(2)),
+        "K's scale ignored": changing("k_scale", lambda scale: None),
+        "V's scale ignored": changing("v_scale", lambda scale: None),
+        "K's scale as a power of two": changing("k_scale", lambda scale: 2.0 ** round(math.log2(scale))),
+        "fp8 truncated": _storing(reference, _truncated),
+        "fp8 not saturated": _storing(
+            reference, lambda values, info: values.where(~(values.abs() > 1.2 * info.max), math.nan)
+        ),
+        "bad page read": functools.partial(_bad_page_read, reference),
+        "new values of another KV head": changing("v", lambda v: v.roll(1, dims=-2)),
+    }
+
+
+MUTANTS = paged_mutants(reference) | {
     "new tokens at each other's positions": _queries_in_reverse,
-    "window one key short": _misreading("window_left", lambda window: window - 1),
-    "soft cap ignored": _misreading("softcap", lambda cap: None),
-    "slopes of another head": _misreading("alibi_slopes", lambda slopes: slopes.roll(1)),
-    "sinks taken as base 2": _misreading("sinks", lambda sinks: sinks * math.log(2)),
-    "K's scale ignored": _misreading("k_scale", lambda scale: None),
-    "V's scale ignored": _misreading("v_scale", lambda scale: None),
-    "K's scale as a power of two": _misreading("k_scale", lambda scale: 2.0 ** round(math.log2(scale))),
-    "fp8 truncated": _appending(_truncated),
-    "fp8 not saturated": _appending(
-        lambda values, info: values.where(~(values.abs() > 1.2 * info.max), math.nan)
-    ),
-    "bad page read": _bad_page_read,
     "accumulator not rescaled": not_rescaled,
-    "appended values of another KV head": _misreading("v", lambda v: v.roll(1, dims=-2)),
 }

@@ -21,19 +21,19 @@ _NOT_COMPARED = {
     "softcap": "a soft cap",
     "alibi_slopes": "ALiBi",
     "sinks": "sinks",
-    "k": "appending",
+    "k": "writing to the cache",
     "k_scale": "an fp8 cache",
 }
-_COMMON = ("q", "k_cache", "v_cache", "seq_lens", "block_tables", "prefix_len")
+_COMMON = ("q", "k_cache", "v_cache", "seq_lens", "block_tables", "prefix_len", "cu_seqlens_q", "causal")
 
 
-def _refuse_buffer(inputs: Inputs) -> None:
+def refuse_buffer(inputs: Inputs) -> None:
     if inputs.get("out") is not None:
         raise Unsupported("it takes no output buffer")
 
 
 def _prepare_eager(**inputs: Any) -> Inputs:
-    _refuse_buffer(inputs)
+    refuse_buffer(inputs)
     return prepare_reference(**inputs)
 
 
@@ -51,7 +51,7 @@ def for_peer(prepare: Callable[..., Inputs], *options: str) -> Callable[..., Inp
     """
 
     def wrapped(return_lse: bool, scale: float | None, **inputs: Any) -> Inputs:
-        _refuse_buffer(inputs)
+        refuse_buffer(inputs)
         if return_lse:
             raise Unsupported("its log-sum-exp is not compared")
         for name, feature in _NOT_COMPARED.items():
@@ -173,11 +173,11 @@ def _prepare_colossalai(
     return {"function": lambda: decode().view(q.shape)}
 
 
-_UNPAGED = "on an unpaged copy, whose making is not timed"
+UNPAGED = "on an unpaged copy, whose making is not timed"
 
 EAGER = Provider(call, _prepare_eager)
 SDPA = {
-    "default": Provider(_sdpa, _prepare_sdpa, note=_UNPAGED),
-    "cudnn": Provider(_sdpa_cudnn, _prepare_sdpa, note=_UNPAGED, gpu_only=True),
+    "default": Provider(_sdpa, _prepare_sdpa, note=UNPAGED),
+    "cudnn": Provider(_sdpa_cudnn, _prepare_sdpa, note=UNPAGED, gpu_only=True),
 }
 COLOSSALAI = Provider(call, _prepare_colossalai, requires="colossalai", gpu_only=True)

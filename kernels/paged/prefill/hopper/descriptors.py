@@ -1,7 +1,5 @@
 """The TMA descriptors of the caches, and which caches can have one."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -34,7 +32,7 @@ def has_aligned_rows(tensor: Tensor) -> bool:
 def describe(
     address: int, dtype: torch.dtype, pages: int, strides: CacheStrides, sizes: Sizes, padding: str
 ) -> TensorDescriptor:
-    """A box is one strip of a run of keys. fp8 goes in pairs, as if it were fp16, which can be padded with NaN."""
+    """A box is one strip of a run of keys. fp8 goes in pairs as fp16, which TMA can pad with NaN."""
     dtype, pack = (dtype, 1) if dtype.itemsize == 2 else (torch.float16, 2)
     columns = min(BOX_COLUMNS.value, sizes.block_d // pack)
     return TensorDescriptor(

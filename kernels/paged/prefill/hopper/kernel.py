@@ -29,44 +29,62 @@ def _new_tiles(
 
 @gluon.jit
 def _new_cache_ring(
-    DTYPE: gl.constexpr, STAGES: gl.constexpr, COLUMNS: gl.constexpr, CONSUMERS: gl.constexpr, SIZES: gl.constexpr
+    DTYPE: gl.constexpr,
+    STAGES: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    CONSUMERS: gl.constexpr,
+    SIZES: gl.constexpr,
 ) -> Ring:
     return new_ring(_new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS), STAGES, CONSUMERS)
 
 
 @gluon.jit
-def _run(call: Call, k_cache: tma.tensor_descriptor, v_cache: tma.tensor_descriptor, SIZES: gl.constexpr, CONFIG: gl.constexpr, PDL: gl.constexpr) -> None:
-    q_tiles = _new_tiles(call.pointers.q.dtype.element_ty, CONFIG.q_stages * _CONSUMERS, SIZES.part_rows, SIZES.block_d)
+def _run(
+    call: Call,
+    k_cache: tma.tensor_descriptor,
+    v_cache: tma.tensor_descriptor,
+    SIZES: gl.constexpr,
+    CONFIG: gl.constexpr,
+    PDL: gl.constexpr,
+) -> None:
+    q_tiles = _new_tiles(
+        call.pointers.q.dtype.element_ty, CONFIG.q_stages * _CONSUMERS, SIZES.part_rows, SIZES.block_d
+    )
     q = new_ring(q_tiles, CONFIG.q_stages, _CONSUMERS)
     k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.block_d, _CONSUMERS, SIZES)
     v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_d, _CONSUMERS, SIZES)
     items = new_item_ring(_CONSUMERS + _LOADERS + (SIZES.fp8 is not None))
-    turns = new_barriers(2, 1)
     wants_item = new_barriers(1, 1).index(0)
     loaded_k, loaded_v = k, v
     if SIZES.fp8 is not None:  # as pairs of channels
         loaded_k = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
         loaded_v = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
     fence_async_shared()
-    pdl_launch_dependents(PDL and CONFIG.early)
+    pdl_launch_dependents(PDL)
     if SIZES.fp8 is None:
         gl.warp_specialize(
             [
-                (consume, (call, items, q, k, v, turns, gl.constexpr(0), SIZES, CONFIG)),
-                (consume, (call, items, q, k, v, turns, gl.constexpr(1), SIZES, CONFIG)),
+                (consume, (call, items, q, k, v, gl.constexpr(0), SIZES)),
+                (consume, (call, items, q, k, v, gl.constexpr(1), SIZES)),
                 (schedule, (call, items, wants_item, SIZES, PDL)),
                 (load_queries, (call, items, q, SIZES)),
                 (load_cache, (call, items, k_cache, loaded_k, wants_item, SIZES)),
                 (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
             ],
             [4, 1, 1, 1, 1],
-            [CONFIG.regs, 504 - 2 * CONFIG.regs, 504 - 2 * CONFIG.regs, 504 - 2 * CONFIG.regs, 504 - 2 * CONFIG.regs],
+            [
+                CONFIG.regs,
+                504 - 2 * CONFIG.regs,
+                504 - 2 * CONFIG.regs,
+                504 - 2 * CONFIG.regs,
+                504 - 2 * CONFIG.regs,
+            ],
         )
     else:
         gl.warp_specialize(
             [
-                (consume, (call, items, q, k, v, turns, gl.constexpr(0), SIZES, CONFIG)),
-                (consume, (call, items, q, k, v, turns, gl.constexpr(1), SIZES, CONFIG)),
+                (consume, (call, items, q, k, v, gl.constexpr(0), SIZES)),
+                (consume, (call, items, q, k, v, gl.constexpr(1), SIZES)),
                 (convert, (items, loaded_k, loaded_v, k, v, SIZES)),
                 (schedule, (call, items, wants_item, SIZES, PDL)),
                 (load_queries, (call, items, q, SIZES)),
@@ -74,7 +92,7 @@ def _run(call: Call, k_cache: tma.tensor_descriptor, v_cache: tma.tensor_descrip
                 (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
             ],
             [4, 4, 1, 1, 1, 1],
-            [208, 48, 48, 48, 48, 48],
+            [216, 40, 40, 40, 40, 40],
         )
 
 
@@ -96,4 +114,11 @@ def hopper_prefill_kernel(
     PDL: gl.constexpr,
 ) -> None:
     # Not through a variable: under Triton 3.6, strides of 1 would then be no constants to the other warps.
-    _run(Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch), k_cache, v_cache, SIZES, CONFIG, PDL)
+    _run(
+        Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch),
+        k_cache,
+        v_cache,
+        SIZES,
+        CONFIG,
+        PDL,
+    )

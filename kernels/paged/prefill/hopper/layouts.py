@@ -17,7 +17,9 @@ def swizzled(columns: int, rank: int = 2) -> gl.NVMMASharedLayout:
 @gluon.constexpr_function
 def accumulator(columns: int) -> gl.NVMMADistributedLayout:
     """Of one warpgroup's MMA. A wider instruction needs more registers than a warp has at the start."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, min(columns, 128), 16])
+    return gl.NVMMADistributedLayout(
+        version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, min(columns, 128), 16]
+    )
 
 
 @gluon.constexpr_function
@@ -32,3 +34,10 @@ def as_boxes(tiles: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.share
     """[tiles, rows, columns] as boxes of ROWS × BOX_COLUMNS, in the order tile, strip, rows."""
     BOXES: gl.constexpr = tiles.shape[0] * tiles.shape[1] * tiles.shape[2] // (ROWS * BOX_COLUMNS)
     return reinterpret(tiles, tiles.dtype, [BOXES, ROWS, BOX_COLUMNS], tiles.layout)
+
+
+@gluon.jit
+def axes(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[
+        None, :
+    ]

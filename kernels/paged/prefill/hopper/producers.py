@@ -10,7 +10,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
-from kcli.kernels.paged.prefill.workspace import trace  # LAB
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.epilogue import clear_padding
 from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, as_boxes, row_major
@@ -39,21 +38,22 @@ _Q_ROWS = gl.constexpr(16)  # copied in one step
 def _offer(call: Call, item: Item, index: gl.tensor, context: gl.tuple, SIZES: gl.constexpr) -> None:
     items, wants_item = context
     send_item(items, index, item)
-    trace(call, index, 4, SIZES)  # LAB
     mbarrier.wait(wants_item, index & 1)
-    trace(call, index + 1, 1, SIZES)  # LAB
 
 
 @gluon.jit
-def schedule(call: Call, items: Ring, wants_item: gl.shared_memory_descriptor, SIZES: gl.constexpr, PDL: gl.constexpr) -> None:
-    trace(call, 0, 0, SIZES)  # LAB
+def schedule(
+    call: Call, items: Ring, wants_item: gl.shared_memory_descriptor, SIZES: gl.constexpr, PDL: gl.constexpr
+) -> None:
     pdl_wait(PDL)  # for all warps: the others touch no memory before they get an item
-    trace(call, 0, 1, SIZES)  # LAB
     lanes = gl.arange(0, SIZES.block_batch, _ONE_WARP)
     count, first_token, end_token = for_each_item(call, lanes, _offer, (items, wants_item), SIZES)
     send_item(items, count, (count * 0,) * len(Item._fields))
     layout: gl.constexpr = row_major(SIZES.block_d, 8, 1)
-    rows, dims = gl.arange(0, 4, gl.SliceLayout(1, layout)), gl.arange(0, SIZES.block_d, gl.SliceLayout(0, layout))
+    rows, dims = (
+        gl.arange(0, 4, gl.SliceLayout(1, layout)),
+        gl.arange(0, SIZES.block_d, gl.SliceLayout(0, layout)),
+    )
     clear_padding(first_token, end_token, rows, dims[None, :], call, SIZES)
 
 
@@ -81,7 +81,6 @@ def load_queries(call: Call, items: Ring, ring: Ring, SIZES: gl.constexpr) -> No
         fence_async_shared()
         thread_barrier()
         mbarrier.arrive(full_barrier(ring, index))
-        trace(call, index, 7, SIZES)  # LAB
         index += 1
         item = receive_item(items, index)
 
@@ -109,7 +108,9 @@ def load_cache(
     WIDTH: gl.constexpr = cache.block_shape[3]
     COLUMNS: gl.constexpr = ring.buffers.shape[2] // WIDTH
     STAGES: gl.constexpr = ring.buffers.shape[0]
-    boxes = reinterpret(ring.buffers, cache.dtype, [STAGES * COLUMNS * RUNS, 1, 1, SIZES.page_run, WIDTH], cache.layout)
+    boxes = reinterpret(
+        ring.buffers, cache.dtype, [STAGES * COLUMNS * RUNS, 1, 1, SIZES.page_run, WIDTH], cache.layout
+    )
     lanes = gl.arange(0, 32, _ONE_WARP)
     index, step = gl.to_tensor(0), gl.to_tensor(0)
     item = receive_item(items, index)
@@ -123,18 +124,31 @@ def load_cache(
             pages = gl.where(in_cache(next_pages, table.pages), next_pages, -1).to(gl.int32)
             next_pages = _pages_of(tile - 1, table, item, SIZES)
             run_pages = ()
-            for run in gl.static_range(RUNS):
+            for run in gl.static_range(0 if SIZES.lab.dyn else RUNS):
                 run_pages += (gl.sum(gl.where(lanes == run, pages, 0)),)
             wait_free(ring, step)
             full = full_barrier(ring, step)
             mbarrier.expect(full, SIZES.block_n * COLUMNS * WIDTH * 2)
-            for run in gl.static_range(RUNS):
-                slot = ((tile * SIZES.block_n + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(gl.int32)
+            if SIZES.lab.dyn:
+                for r in range(RUNS + (step < 0).to(gl.int32)):
+                    page = gl.sum(gl.where(lanes == r, pages, 0))
+                    at = ((tile * SIZES.block_n + r * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(
+                        gl.int32
+                    )
+                    for c in gl.static_range(COLUMNS):
+                        tma_load(
+                            cache,
+                            [page, item.kv_head, at, c * WIDTH],
+                            full,
+                            boxes.index((stage_of(ring, step) * COLUMNS + c) * RUNS + r),
+                        )
+            for run in gl.static_range(0 if SIZES.lab.dyn else RUNS):
+                slot = ((tile * SIZES.block_n + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(
+                    gl.int32
+                )
                 for column in gl.static_range(COLUMNS):
                     box = boxes.index((stage_of(ring, step) * COLUMNS + column) * RUNS + run)
                     tma_load(cache, [run_pages[run], item.kv_head, slot, column * WIDTH], full, box)
-            if wants_item is not None:  # LAB
-                trace(call, gl.where(left == item.tiles - 1, index, 63), 6, SIZES)  # LAB
             step += 1
         index += 1
         item = receive_item(items, index)

@@ -80,7 +80,9 @@ def send_item(ring: Ring, step: gl.tensor, item: Item) -> None:
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     wait_free(ring, step)
     for field in gl.static_range(_FIELDS):
-        ring.buffers.index(stage_of(ring, step) * _FIELDS + field).store(gl.full([1], item[field], gl.int32, layout))
+        ring.buffers.index(stage_of(ring, step) * _FIELDS + field).store(
+            gl.full([1], item[field], gl.int32, layout)
+        )
     thread_barrier()
     mbarrier.arrive(full_barrier(ring, step))
 

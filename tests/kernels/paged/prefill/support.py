@@ -14,7 +14,9 @@ def make(batch, heads=4, kv_heads=2, head_dim=64, padding=0, **sizes):
     """Every slot past a length holds NaN."""
     queries, lengths = zip(*batch, strict=True)
     inputs = support.make(lengths, heads, kv_heads, head_dim, **sizes)
-    inputs["q"] = 2 * torch.randn(sum(queries) + padding, heads, head_dim, dtype=inputs["q"].dtype, device=DEVICE)
+    inputs["q"] = 2 * torch.randn(
+        sum(queries) + padding, heads, head_dim, dtype=inputs["q"].dtype, device=DEVICE
+    )
     inputs["cu_seqlens_q"] = inputs["seq_lens"].new_tensor([0, *itertools.accumulate(queries)])
     is_unused = (positions(inputs) >= inputs["seq_lens"][:, None, None])[:, :, None, :, None]
     for name in ("k_cache", "v_cache"):
@@ -32,7 +34,9 @@ def positions(inputs):
 
 def assert_matches_reference(results, inputs, **options):
     exact = {name: upcast(tensor) for name, tensor in inputs.items()}
-    assert_right(results, *(references.paged_attention(**x, **options, return_lse=True) for x in (exact, inputs)))
+    assert_right(
+        results, *(references.paged_attention(**x, **options, return_lse=True) for x in (exact, inputs))
+    )
 
 
 def check(inputs, **options):

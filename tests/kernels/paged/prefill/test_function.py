@@ -125,7 +125,10 @@ def options_for(names, heads=4):
     [
         "causal scale",
         "window_left softcap alibi_slopes sinks",
-        *(pytest.param(name, marks=gpu) for name in ("causal", "window_left", "softcap", "alibi_slopes", "sinks")),
+        *(
+            pytest.param(name, marks=gpu)
+            for name in ("causal", "window_left", "softcap", "alibi_slopes", "sinks")
+        ),
     ],
 )
 def test_options(names):
@@ -163,8 +166,13 @@ def test_random_shapes_and_strides(seed):
     kv_heads, batch = choose.randint(1, 3), [(choose.randrange(30), choose.randrange(99)) for _ in range(3)]
     sizes = {"head_dim": choose.choice([1, 24, 64, 100]), "page_size": choose.choice([1, 5, 16, 32])}
     inputs = make(batch, kv_heads * choose.randint(1, 6), kv_heads, padding=2, **sizes)
-    inputs = {name: x if x.is_floating_point() or choose.random() < 0.5 else x.long() for name, x in inputs.items()}
-    moved = {name: scrambled(x, choose) if seed % 2 or "cache" not in name and name != "q" else x for name, x in inputs.items()}
+    inputs = {
+        name: x if x.is_floating_point() or choose.random() < 0.5 else x.long() for name, x in inputs.items()
+    }
+    moved = {
+        name: scrambled(x, choose) if seed % 2 or name not in ("q", "k_cache", "v_cache") else x
+        for name, x in inputs.items()
+    }
     results = paged_attention(**moved, out=scrambled(inputs["q"], choose), return_lse=True)
     assert_matches_reference(results, inputs)
 
@@ -195,7 +203,12 @@ def test_tensors_of_over_2_to_the_31_elements():
 
 @gpu
 def test_one_graph_serves_any_mix():
-    batches = [[(1, 40), (1, 9), (0, 0)], [(200, 2000), (1, 1999), (55, 55)], [(0, 0), (0, 5), (0, 0)], [(1, 2000)] * 3]
+    batches = [
+        [(1, 40), (1, 9), (0, 0)],
+        [(200, 2000), (1, 1999), (55, 55)],
+        [(0, 0), (0, 5), (0, 0)],
+        [(1, 2000)] * 3,
+    ]
     mixes = [make(batch, padding=256 - sum(queries for queries, _ in batch), width=125) for batch in batches]
     static = {name: tensor.clone() for name, tensor in mixes[0].items()}
     paged_attention(**static, return_lse=True)

@@ -39,7 +39,9 @@ def test_a_bad_value_spoils_only_the_queries_that_see_it(length, value, cache_dt
         values[inputs["block_tables"][0, position // 16], 1, position % 16, channel] = value
         expected[tokens, 2:, channel] = torch.nan
     out = paged_attention(**inputs | {"v_cache": values.to(cache_dtype)}, window_left=length - 9)
-    torch.testing.assert_close(out.where(out.isfinite(), torch.nan), expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+    torch.testing.assert_close(
+        out.where(out.isfinite(), torch.nan), expected, rtol=1e-3, atol=1e-3, equal_nan=True
+    )
 
 
 def test_a_bad_key_spoils_only_the_queries_that_see_it():
@@ -63,7 +65,9 @@ def test_lengths_outside_the_table(causal):
     check(inputs, causal=causal)
 
 
-@pytest.mark.parametrize("starts", [[2, 5, 7], [0, 4, 99], [-3, 2, 9], [0, 9, 4], [9, 0, 9], [0, 1 << 40, 1 << 41]])
+@pytest.mark.parametrize(
+    "starts", [[2, 5, 7], [0, 4, 99], [-3, 2, 9], [0, 9, 4], [9, 0, 9], [0, 1 << 40, 1 << 41]]
+)
 def test_odd_starts_are_clamped_and_decreasing_ones_give_zeros(starts):
     inputs = make([(4, 20), (5, 30)]) | {"cu_seqlens_q": torch.tensor(starts, device=DEVICE)}
     check(inputs)

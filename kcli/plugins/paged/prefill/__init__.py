@@ -1,0 +1,35 @@
+"""The `prefill` plugin."""
+
+from kcli.api import Doubling, Plugin
+from kcli.plugins.common import decoding_fields
+from kcli.plugins.paged.prefill import calls, case, inputs, mutants, peers, suites
+
+plugin = Plugin(
+    summary="paged attention for any mix of prompts and decoded tokens, and writing to its cache",
+    case=case.Case,
+    inputs=inputs.inputs,
+    outputs=("out", "lse"),
+    reference=calls.reference,
+    quantised=("k_cache", "v_cache"),
+    providers={
+        "kcli": calls.KERNELS,
+        "kcli-triton": calls.PLAIN_TRITON,
+        "eager": peers.EAGER,
+        "fa3": peers.FA3,
+        "flashinfer": peers.FLASHINFER,
+        "vllm-triton": peers.VLLM_TRITON,
+        "cudnn-unpaged": peers.CUDNN,
+    },
+    mutants=mutants.MUTANTS,
+    bytes_moved=case.bytes_moved,
+    flops=case.flops,
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
+    length_axis="kv_len",
+    batch_axis="batch",
+    for_model=decoding_fields,
+    sweep={"kv_len": Doubling(512, 8192)},
+    cpu_sweep={"batch": [1], "heads": [8], "kv_heads": [2], "kv_len": Doubling(128, 512)},
+)

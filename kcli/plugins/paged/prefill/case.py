@@ -1,0 +1,90 @@
+"""A server's step, and the work that it is: some decoded tokens, followed by prompts or chunks of them."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from kcli.api import DType, itemsize, require_at_least
+from kcli.plugins.paged.decode import case as decode
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: Annotated[int, "Prompts, or chunks of them."] = 4
+    kv_len: Annotated[int, "Keys in the longest of those."] = 4096
+    new_tokens: Annotated[int | None, "The most queries in each; all its tokens if left out."] = None
+    decodes: Annotated[int, "Further sequences, of one query each."] = 0
+    decode_len: Annotated[int, "Keys in the longest of those."] = 4096
+    heads: Annotated[int, "Query heads."] = 32
+    kv_heads: Annotated[int, "KV heads."] = 8
+    head_dim: Annotated[int, "Size of a head."] = 128
+    page_size: Annotated[int, "Tokens in a page."] = 16
+    dtype: Annotated[DType, "Of q, and of the caches unless they are fp8."] = "fp16"
+    lengths: decode.Lengths = "equal"
+    pattern: decode.Pattern = "flat"
+    layout: decode.Layout = "plain"
+    scale: decode.Scale = None
+    return_lse: Annotated[bool, "Also return the log-sum-exp."] = False
+    out: Annotated[bool, "Write into a given buffer."] = False
+    causal: Annotated[bool, "A query sees no later key."] = True
+    window_left: decode.WindowLeft = None
+    softcap: decode.Softcap = None
+    alibi: decode.Alibi = False
+    sinks: decode.Sinks = False
+    kv_dtype: decode.KvDtype = None
+    bad_pages: decode.BadPages = False
+    padding: Annotated[int, "Rows at the end of q that belong to no sequence."] = 0
+    write: Annotated[bool, "First write the new tokens' keys and values, with write_kv."] = False
+
+    def __post_init__(self) -> None:
+        require_at_least(0, self, "decodes", "padding")
+        require_at_least(1, self, "kv_len", "new_tokens", "decode_len")
+        _ = self.as_decoding  # which checks the fields that they share
+        if self.new_tokens and self.new_tokens > self.kv_len:
+            raise ValueError(f"--new-tokens is {self.new_tokens}, but must be at most --kv-len {self.kv_len}")
+        if not self.causal and (self.window_left is not None or self.alibi):
+            raise ValueError("--window-left and --alibi cannot go with --no-causal")
+
+    @property
+    def as_decoding(self) -> decode.Case:
+        """The same sizes and options, with room for the longest sequence."""
+        names = {field.name for field in dataclasses.fields(decode.Case)} - {"new_tokens", "kv_len"}
+        shared = {name: value for name, value in dataclasses.asdict(self).items() if name in names}
+        return decode.Case(kv_len=max(self.kv_len, self.decode_len if self.decodes else 0), **shared)
+
+
+def sequences(case: Case) -> tuple[Tensor, Tensor]:
+    """Each one's number of queries, and its length."""
+
+    def lengths(batch: int, kv_len: int) -> Tensor:
+        group = dataclasses.replace(case.as_decoding, batch=max(batch, 1), kv_len=kv_len)
+        return decode.sequence_lengths(group)[:batch]
+
+    decodes, prompts = lengths(case.decodes, case.decode_len), lengths(case.batch, case.kv_len)
+    queries = decodes.clamp_max(1), prompts.clamp_max(case.new_tokens or case.kv_len)
+    return torch.cat(queries), torch.cat([decodes, prompts])
+
+
+def bytes_moved(case: Case) -> int:
+    queries, lengths = sequences(case)
+    keys = lengths if case.window_left is None else lengths.minimum(queries + case.window_left)
+    cache_bytes, new_bytes = itemsize(case.kv_dtype or case.dtype), itemsize(case.dtype)
+    new_token = case.heads * new_bytes + case.write * case.kv_heads * (new_bytes + cache_bytes)
+    a_channel = int(keys.sum()) * case.kv_heads * cache_bytes + int(queries.sum()) * new_token
+    return 2 * a_channel * case.head_dim  # K and V; q and out
+
+
+def flops(case: Case) -> int:
+    queries, lengths = sequences(case)
+    most = int(lengths.max()) if case.window_left is None else case.window_left + 1
+
+    def pairs_up_to(tokens: Tensor) -> Tensor:
+        """Of a query and a key that it sees, among a sequence's first tokens."""
+        growing = tokens.clamp_max(most)
+        return growing * (growing + 1) // 2 + (tokens - growing) * most
+
+    pairs = pairs_up_to(lengths) - pairs_up_to(lengths - queries) if case.causal else queries * lengths
+    return 4 * int(pairs.sum()) * case.heads * case.head_dim
