@@ -73,7 +73,7 @@ def scatter_kernel(
     v_ptr: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
-    index_ptr: tl.tensor,  # the sequences' lengths, or without a table each token's slot
+    places_ptr: tl.tensor,  # the sequences' lengths, or without a table each token's slot
     table_ptr: tl.tensor,
     k_scale_ptr: tl.tensor,  # or None
     v_scale_ptr: tl.tensor,
@@ -87,7 +87,7 @@ def scatter_kernel(
     v_strides: TokenStrides,
     k_cache_strides: CacheStrides,
     v_cache_strides: CacheStrides,
-    stride_index: tl.tensor,
+    stride_places: tl.tensor,
     stride_table_batch: tl.tensor,
     stride_table_page: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -108,7 +108,7 @@ def scatter_kernel(
     pdl_wait(PDL)
     k = tl.load(k_ptr + _offsets(sequence, token, heads, dims, k_strides), mask=mask)
     v = tl.load(v_ptr + _offsets(sequence, token, heads, dims, v_strides), mask=mask)
-    position = tl.load(index_ptr + sequence * stride_index, mask=exists, other=0).to(tl.int64)
+    position = tl.load(places_ptr + sequence * stride_places, mask=exists, other=0).to(tl.int64)
     if table_ptr is None:
         page = tl.where(position < 0, -1, position // PAGE_SIZE)
     else:
@@ -131,7 +131,7 @@ class Tensors(NamedTuple):
     v: Tensor
     k_cache: Tensor
     v_cache: Tensor
-    index: Tensor  # seq_lens, or slots
+    places: Tensor  # seq_lens, or slots
     block_tables: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
@@ -147,7 +147,7 @@ class Options(NamedTuple):
 def prepare_append(tensors: Tensors, options: Options) -> Launch:
     check_new_tokens("k", tensors.k)
     _check(tensors, options)
-    check_tables(len(tensors.k), tensors.index, cast(Tensor, tensors.block_tables), tensors.k.device)
+    check_tables(len(tensors.k), tensors.places, cast(Tensor, tensors.block_tables), tensors.k.device)
     return _launch(tensors, options)
 
 
@@ -166,7 +166,7 @@ def prepare_write(tensors: Tensors, options: Options) -> Launch:
 def check_write(tensors: Tensors, options: Options) -> None:
     check_tensor("k", tensors.k, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)
     _check(tensors, options)
-    check_tensor("slots", tensors.index, (len(tensors.k),), INDEX_DTYPES, tensors.k.device)
+    check_tensor("slots", tensors.places, (len(tensors.k),), INDEX_DTYPES, tensors.k.device)
 
 
 def _check(tensors: Tensors, options: Options) -> None:
@@ -182,7 +182,7 @@ def _check(tensors: Tensors, options: Options) -> None:
 
 
 def _launch(tensors: Tensors, options: Options) -> Launch:
-    k, v, k_cache, v_cache, index, table = tensors[:6]
+    k, v, k_cache, v_cache, places, table = tensors[:6]
     pages, kv_heads, page_size, head_dim = k_cache.shape
     block_dim = next_power_of_2(head_dim)
     config = scatter_config(kv_heads, block_dim)
@@ -198,7 +198,7 @@ def _launch(tensors: Tensors, options: Options) -> Launch:
         v_strides=token_strides(v),
         k_cache_strides=CacheStrides(*k_cache.stride()),
         v_cache_strides=CacheStrides(*v_cache.stride()),
-        stride_index=index.stride(0),
+        stride_places=places.stride(0),
         stride_table_batch=0 if table is None else table.stride(0),
         stride_table_page=0 if table is None else table.stride(1),
         KV_HEADS=kv_heads,

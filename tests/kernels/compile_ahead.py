@@ -18,7 +18,9 @@ import triton
 from kcli import kernels
 from kcli.benchmark import ceiling
 from kcli.correctness.compile_worker import compile_for, leave_out_machine_code
+from kcli.kernels.paged.prefill.config import PrefillConfig
 from kcli.kernels.runtime import device
+from kcli.kernels.runtime.config import override
 
 
 def decode(dtype, head_dim, group, batch=2, page_size=16, cache_dtype=None, tokens=1):
@@ -35,6 +37,35 @@ def serve_with_every_option(dtype, cache_dtype, page_size):
     kernels.append_kv(new, new, *paged, **scales)
     kernels.paged_decode(
         new, *paged, window_left=9, softcap=30, alibi_slopes=each_head, sinks=each_head, **scales
+    )
+
+
+def prefill(dtype, head_dim, page_size=16, cache_dtype=None, gluon=1, **options):
+    cache, table = (
+        torch.empty(4, 2, page_size, head_dim, dtype=cache_dtype or dtype),
+        torch.empty(2, 9, dtype=torch.int32),
+    )
+    starts, lengths = table[0, :3], table[0, :2]
+    with override(PrefillConfig, gluon=gluon):
+        kernels.paged_attention(
+            torch.empty(5, 8, head_dim, dtype=dtype), cache, cache, starts, lengths, table, **options
+        )
+
+
+def prefill_with_every_option():
+    new, cache = torch.empty(5, 2, 64, dtype=bf16), torch.empty(4, 2, 48, 64, dtype=torch.float8_e4m3fn)
+    kernels.write_kv(new, new, cache, cache, torch.empty(5, dtype=torch.int64))
+    each_head = dict.fromkeys(("alibi_slopes", "sinks"), torch.empty(8))
+    prefill(
+        bf16,
+        64,
+        48,
+        cache.dtype,
+        window_left=9,
+        softcap=30,
+        k_scale=torch.ones(1),
+        return_lse=True,
+        **each_head,
     )
 
 
@@ -86,6 +117,14 @@ CALLS = {
         (None, lambda: decode(fp32, 256, 7)),
         (None, lambda: decode(fp32, 40, 64)),
         (None, lambda: serve_with_every_option(bf16, torch.float8_e4m3fn, page_size=3)),
+    ],
+    "prefill": [
+        ("chosen", lambda: prefill(bf16, 128)),
+        ("plain Triton", lambda: prefill(bf16, 128, gluon=0)),
+        (None, prefill_with_every_option),
+        (None, lambda: prefill(fp16, 256, gluon=0)),
+        (None, lambda: prefill(fp32, 256)),
+        (None, lambda: prefill(fp32, 64)),
     ],
     "shared-prefix": [
         ("plain", lambda: shared_prefix(fp16, 128, 64)),

@@ -25,6 +25,8 @@ def summarise(kernel, *, with_costs):
         opcodes = [opcode.split(".")[0] for opcode, _ in _SASS.findall(sass)]
         summary |= {
             "accesses": sum(opcode in ("LDG", "LDGSTS", "STG") for opcode in opcodes),
+            # When ptxas cannot keep several wgmmas in flight, it waits after each, and only logs that.
+            "is_serialised": sass.count("WARPGROUP.DEPBAR") >= max(opcodes.count("HGMMA"), 16),
             "shuffles": opcodes.count("SHFL"),
             "spilled": int(re.search(r"STACK:(\d+)", _run(knobs.nvidia.cuobjdump, "-res-usage", kernel))[1]),
         }

@@ -37,6 +37,10 @@ BUDGETS = {
         ("large batch", "decode_kernel"): Cost(52, 50, 8),
         ("several tokens", "decode_kernel"): Cost(72, 36, 0),
     },
+    "prefill": {
+        ("chosen", "hopper_prefill_kernel"): Cost(323, 99, 112),
+        ("plain Triton", "prefill_kernel"): Cost(185, 61, 0),
+    },
     "shared-prefix": {
         ("plain", "prefix_split_kernel"): Cost(148, 34, 0),
         ("plain", "merge_states_kernel"): Cost(5, 0, 0),
@@ -88,7 +92,8 @@ BUDGETS = {
 }
 
 FOLDERS = {
-    "decode": ["kernels/paged/append.py", "kernels/paged/decode/*.py"],
+    "decode": ["kernels/paged/scatter.py", "kernels/paged/decode/*.py"],
+    "prefill": ["kernels/paged/prefill/**/*.py"],
     "shared-prefix": ["kernels/paged/prefix/*.py"],
     "merge": ["kernels/merge/*.py"],
     "mta": ["kernels/mta/scores/*.py"],
@@ -98,7 +103,7 @@ FOLDERS = {
 PRODUCTS = {
     "decode_kernel", "prefix_split_kernel", "convolve_kernel", "weight_grad_kernel", "sparse_kernel",
     "qk_kernel", "pv_kernel", "dkv_kernel", "convolve_band_kernel",
-    "conv_weight_grad_kernel", "mix_kernel",
+    "conv_weight_grad_kernel", "mix_kernel", "prefill_kernel", "hopper_prefill_kernel",
 }  # fmt: skip
 
 
@@ -113,7 +118,7 @@ OLDEST, NEWEST = supported_tritons()
 
 def defined_in(*patterns):
     sources = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
-    return set(re.findall(r"@triton.jit(?:\([^)]*\))?\ndef (\w+_kernel)", sources))
+    return set(re.findall(r"@(?:triton|gluon).jit(?:\([^)]*\))?\ndef (\w+_kernel)", sources))
 
 
 def compile_ahead(kernel, version, capability, *options):
@@ -147,6 +152,7 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
     assert {(variant["call"], variant["name"]) for variant in compiled if variant["call"]} == set(
         BUDGETS[kernel]
     )
+    assert [variant for variant in compiled if variant.get("is_serialised")] == []
     excess = {}
     for key, budget in BUDGETS[kernel].items():
         variants = [variant for variant in compiled if (variant["call"], variant["name"]) == key]
@@ -160,9 +166,11 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel):
     # These have many large corners, and no instruction of sm_80's own in them.
-    is_large = kernel in ("mta", "mta-attention", "video")
+    is_large = kernel in ("prefill", "mta", "mta-attention", "video")
     compiled = compile_ahead(kernel, OLDEST, 80, *(["--quick-corners"] if is_large else []))
-    assert {variant["name"] for variant in compiled} >= defined_in(*FOLDERS[kernel])
+    assert {variant["name"] for variant in compiled} >= defined_in(*FOLDERS[kernel]) - {
+        "hopper_prefill_kernel"
+    }
     assert [variant for variant in compiled if variant["shared"] > LEAST_SHARED_MEMORY] == []
 
 

@@ -24,12 +24,11 @@ class Sizes(NamedTuple):
     l2_tiles: int  # pairs of K and V tiles that stay in L2
     causal: bool
     defers_scale: bool  # to the softmax, where it is free. That needs plain scores, and a positive scale
-    approximates_tanh: bool
+    approximates_tanh: bool  # where the scores have only 16-bit inputs
     fp8: str | None
     has_fp8_cast: bool
     k_strides: CacheStrides
     v_strides: CacheStrides
-    lab: tuple  # LAB
 
 
 class Pointers(NamedTuple):

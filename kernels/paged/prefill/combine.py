@@ -64,7 +64,9 @@ def combine(
         )
         for first_split in tl.range(0, item.splits, SPLITS, num_stages=1):
             output_ptrs, lse_ptrs = partial_at(call, item.first_slot + first_split, rows, SIZES)
-            outputs, lses, new_max = (), (), row_max
+            outputs: tl.tuple = ()
+            lses: tl.tuple = ()
+            new_max = row_max
             for step in tl.static_range(SPLITS):
                 exists = rows < tl.where(first_split + step < item.splits, end_row, 0)
                 pointers = output_ptrs[:, None] + dims + step * SIZES.block_m * SIZES.block_d

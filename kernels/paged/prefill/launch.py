@@ -37,6 +37,7 @@ from kcli.kernels.runtime.launch import (
 
 _L2_BYTES = 20 << 20  # that K and V may take
 _WARPGROUP_ROWS = 64
+_MAX_BOX_ROWS = 64  # TMA reads a whole box, also where a sequence ends inside it
 
 
 class _Kernel(NamedTuple):
@@ -82,7 +83,7 @@ def _prepare(tensors: Tensors, options: Options) -> _Prepared:
         is_hopper(q.device)
         and q.itemsize == 2
         and len(k_cache) > 0
-        and page_run(k_cache.shape[2], 64) > 0
+        and page_run(k_cache.shape[2], _MAX_BOX_ROWS) > 0
         and all(map(has_aligned_rows, (q, k_cache, v_cache)))
     )
     gluon = _gluon(tensors, options) if config.gluon and suits_hopper else None
@@ -102,7 +103,7 @@ def _gluon(tensors: Tensors, options: Options) -> Callable[[int, int], _Kernel]:
     ctas, is_fp8 = sm_count(device), tensors.k_cache.itemsize == 1
     config = hopper_config(block_d, is_fp8)
     sizes = _sizes(tensors, options, 2 * _WARPGROUP_ROWS, config.block_n, block_d)
-    sizes = sizes._replace(part_rows=_WARPGROUP_ROWS, page_run=min(sizes.page_run, config.max_run))
+    sizes = sizes._replace(part_rows=_WARPGROUP_ROWS, page_run=page_run(sizes.page_size, _MAX_BOX_ROWS))
     arguments = _arguments(tensors, options, sizes) | compiler_options()
     # An SM's registers, shared evenly among the warpgroups at the start.
     arguments |= {"CONFIG": as_constants(config), "num_warps": 4, "maxnreg": 128 if is_fp8 else 168}
@@ -133,7 +134,6 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block
     q, k_cache, v_cache = tensors[:3]
     _, kv_heads, page_size, head_dim = k_cache.shape
     has_plain_scores = options.softcap is None and tensors.alibi_slopes is None and k_cache.itemsize > 1
-    lab = hopper_config(128, False)  # LAB
     return Sizes(
         kv_heads=kv_heads,
         group=q.shape[1] // kv_heads,
@@ -153,7 +153,6 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block
         has_fp8_cast=has_fp8_cast(q.device),
         k_strides=CacheStrides(*k_cache.stride()),
         v_strides=CacheStrides(*v_cache.stride()),
-        lab=lab,  # LAB
     )
 
 

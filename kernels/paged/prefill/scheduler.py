@@ -91,23 +91,23 @@ def _load_sequences(call: Call, sequences: tl.tensor, SIZES: tl.constexpr) -> _S
 
 @triton.jit
 def _plan(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> _Plan:
-    work, memory_work, longest = filled(lanes, 0.0), filled(lanes, 0.0), lanes * 0
+    compute_work, memory_work, longest = filled(lanes, 0.0), filled(lanes, 0.0), lanes * 0
     DECREASES: tl.constexpr = 1 << 30
     for first in tl.range(0, call.batch, SIZES.block_batch, num_stages=1):
         sequences = _load_sequences(call, first + lanes, SIZES)
         tiles = sequences.blocks.to(tl.float32) * sequences.tiles.to(tl.float32)
-        work += tiles
+        compute_work += tl.where(sequences.queue == _COMPUTE_BOUND, tiles, 0.0)
         memory_work += tl.where(sequences.queue == _MEMORY_BOUND, tiles, 0.0)
         longest = tl.maximum(longest, tl.where(sequences.queries > 0, sequences.tiles, 0))
         longest = tl.where(sequences.queries < 0, DECREASES, longest)
-    compute_tiles, memory_tiles, most_tiles = tl.sum(work - memory_work), tl.sum(memory_work), tl.max(longest)
+    compute_tiles, memory_tiles, most_tiles = tl.sum(compute_work), tl.sum(memory_work), tl.max(longest)
 
     ctas, all_tiles = tl.num_programs(0), tl.maximum(compute_tiles + memory_tiles, 1.0)
     fair_share = all_tiles * SIZES.kv_heads / ctas
     rounds = tl.minimum(tl.maximum(tl.floor(fair_share * (SIZES.block_n / _ROUND_KEYS)), 1.0), SLOTS_PER_CTA)
     # Splits are rounded down, so the long sequences have at most `rounds` tickets a CTA, and fit the slots.
     splits_per_tile = tl.minimum(rounds / fair_share, SIZES.block_n / _MIN_SPLIT_KEYS) * (1 + 2.0**-14)
-    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, SIZES.lab.share / 100)).to(tl.int32)
+    memory_ctas = tl.ceil(ctas * tl.minimum(memory_tiles / all_tiles, _SATURATING_SHARE)).to(tl.int32)
     return _Plan(
         tl.where(most_tiles == DECREASES, 0, call.batch),
         splits_per_tile,

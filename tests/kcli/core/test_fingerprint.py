@@ -59,10 +59,21 @@ def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, mo
         ("mta/scores/tiles.py", {"mta"}),
         ("mta/layer/bands.py", {"mta-attention"}),
         ("video/sparse/kernel.py", {"sparse"}),
-        ("paged/decode/kernel.py", {"decode", "shared-prefix"}),
+        ("paged/decode/kernel.py", {"decode", "prefill", "shared-prefix"}),
+        ("paged/prefill/hopper/attend.py", {"prefill"}),
         (
             "runtime/device.py",
-            {"decode", "merge", "merge-states", "mta", "mta-attention", "reblock", "shared-prefix", "sparse"},
+            {
+                "decode",
+                "merge",
+                "merge-states",
+                "mta",
+                "mta-attention",
+                "prefill",
+                "reblock",
+                "shared-prefix",
+                "sparse",
+            },
         ),
     ],
 )

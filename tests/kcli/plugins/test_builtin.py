@@ -14,10 +14,20 @@ from kcli.core.providers import load_providers
 from kcli.correctness.trial import Trial
 from kcli.plugins import merge
 from kcli.plugins.mta import layer, scores
-from kcli.plugins.paged import decode, prefix
+from kcli.plugins.paged import decode, prefill, prefix
 from tests.support import DEVICE, run_python
 
-KERNELS = ["decode", "merge", "merge-states", "mta", "mta-attention", "reblock", "shared-prefix", "sparse"]
+KERNELS = [
+    "decode",
+    "merge",
+    "merge-states",
+    "mta",
+    "mta-attention",
+    "prefill",
+    "reblock",
+    "shared-prefix",
+    "sparse",
+]
 
 
 def test_verify_needs_no_setting_up():
@@ -61,6 +71,7 @@ def test_the_audit_passes(kcli, kernel):
     [
         "decode --batch 3 --kv-len 100 --lengths random --kv-heads 4 --provider kcli,eager,sdpa-unpaged",
         "decode --kv-len 32 --lengths ragged --new-tokens 2 --kv-dtype e5m2 --append --provider eager",
+        "prefill --batch 2 --kv-len 50 --decodes 2 --decode-len 9 --heads 8 --write --provider kcli,eager",
         "merge --tokens 40 --in-place --provider kcli,eager,torch.add",
         "merge --tokens 40 --fp8 --prefix-tokens 7 --empty garbage --provider kcli,eager",
         "merge-states --tokens 40 --base2 --provider kcli,eager",
@@ -103,6 +114,12 @@ def test_bench(kcli, line):
             "decode --lengths random --new-tokens 3 --window-left 99 --softcap 9 --provider fa3",
         ),
         ("vllm", "shared-prefix --batch 5 --prefix-len 64 --lengths random --provider fa3"),
+        ("vllm", "prefill --decodes 3 --window-left 99 --softcap 9 --provider fa3,vllm-triton"),
+        (
+            "flashinfer",
+            "prefill --kv-len 999 --new-tokens 99 --decodes 3 --lengths random --provider flashinfer",
+        ),
+        ("torch", "prefill --kv-len 999 --provider cudnn-unpaged"),
         ("liger_kernel", "mta --seq-len 100 --provider liger"),
     ],
 )
@@ -189,6 +206,14 @@ def test_a_peer_is_not_raced_without_the_cases_option(kcli, option):
     assert (row["status"], row["reason"][:23]) == ("unsupported", "it is not compared with")
 
 
+@pytest.mark.parametrize(
+    ("options", "pairs"), [({}, 9 + 4 + 5), ({"window_left": 3}, 12), ({"causal": False}, 19)]
+)
+def test_prefill_counts_the_pairs_that_are_seen(options, pairs):
+    case = prefill.case.Case(1, 5, 2, decodes=1, decode_len=9, heads=1, kv_heads=1, head_dim=1, **options)
+    assert prefill.case.flops(case) == 4 * pairs
+
+
 def test_the_shared_prefix_is_stored_once():
     tensors = prefix.plugin.inputs(prefix.Case(3, 32, 17, 2, 1, 16), DEVICE)
     table = tensors["block_tables"]
@@ -214,6 +239,9 @@ def test_the_full_merge_check_holds_vllms_grid():
         ("decode --softcap 0", "--softcap is 0"),
         ("decode --interface colossalai --window-left 0", "--window-left cannot go with --interface"),
         ("decode --interface colossalai-chunked --head-dim 20", "needs a multiple of 8"),
+        ("prefill --new-tokens 5000", "--new-tokens is 5000, but must be at most --kv-len 4096"),
+        ("prefill --no-causal --alibi", "cannot go with --no-causal"),
+        ("prefill --batch 0", "--batch is 0"),
         ("merge --fp8 --in-place", "cannot go with --in-place"),
         ("merge --prefix-tokens -1", "--prefix-tokens is -1"),
         ("mta-attention --conv-size 6x10", "must be odd"),

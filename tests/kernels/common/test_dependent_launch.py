@@ -45,14 +45,22 @@ def append(x, lse, cache):
     return cache["k_cache"].clone()
 
 
+def write(x, lse, cache):
+    kernels.write_kv(x[:, :2], x[:, 2:], cache["k_cache"], cache["v_cache"], STARTS[:4])
+    return cache["k_cache"].clone()
+
+
+STARTS = torch.arange(5, device=DEVICE)
 CALLS = {
     "append_kv": append,
     "merge_attn_states": merge_pair,
     "merge_states": lambda x, lse, cache: kernels.merge_states(x[None], lse[None])[0],
     "mta_attention": attend,
     "multi_token_attention": convolve,
+    "paged_attention": lambda x, lse, cache: kernels.paged_attention(x, cu_seqlens_q=STARTS, **cache),
     "paged_decode": lambda x, lse, cache: kernels.paged_decode(x, **cache),
     "shared_prefix_decode": lambda x, lse, cache: kernels.shared_prefix_decode(x, **cache, prefix_len=256),
+    "write_kv": write,
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kcli import references
-from kcli.kernels import append_kv
+from kcli.kernels import append_kv, write_kv
 from tests.kernels.paged.support import FP8_DTYPES, make
 from tests.support import DEVICE, DTYPES, scrambled
 
@@ -18,10 +18,19 @@ def make_append(lengths, kv_heads=2, **shape):
     return {"k": k, "v": torch.randn_like(k), **inputs}
 
 
+def make_write(slots, **shape):
+    """Into a cache of one page for each token."""
+    inputs = make_append([1] * len(slots), **shape)
+    return {name: inputs[name] for name in ("k", "v", *CACHES)} | {
+        "slots": torch.tensor(slots, device=DEVICE)
+    }
+
+
 def check(inputs, **scales):
+    function = write_kv if "slots" in inputs else append_kv
     expected = inputs | {name: inputs[name].clone() for name in CACHES}
-    references.append_kv(**expected, **scales)
-    assert append_kv(**inputs, **scales) is None
+    getattr(references, function.__name__)(**expected, **scales)
+    assert function(**inputs, **scales) is None
     for name in CACHES:
         torch.testing.assert_close(
             inputs[name].float(), expected[name].float(), rtol=0, atol=0, equal_nan=True
@@ -94,3 +103,36 @@ def test_bad_arguments_are_named_before_anything_is_written(changes, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         append_kv(**inputs | {name: change(inputs.get(name)) for name, change in changes.items()})
     assert torch.equal(inputs["k_cache"], before)
+
+
+@pytest.mark.parametrize("function", [write_kv, references.write_kv])
+def test_a_token_lands_in_its_slot_unless_that_is_outside_the_cache(function):
+    inputs = make_write([37, -1, -16, 6 * 16, 2**32 + 1, 0])
+    expected = {name: inputs[name].clone() for name in CACHES}
+    function(**inputs)
+    for name in "kv":
+        cache = expected[f"{name}_cache"]
+        cache[2, :, 5], cache[0, :, 0] = inputs[name][0], inputs[name][5]
+        assert torch.equal(inputs[f"{name}_cache"], cache)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_writing_with_random_shapes_and_strides(seed):
+    rng = random.Random(seed)
+    cache_dtype, page_size = (None, *FP8_DTYPES)[seed % 3], rng.randint(1, 20)
+    slots = rng.sample(range(-2, 7 * page_size + 2), 7)
+    sizes = {"kv_heads": rng.randint(1, 11), "head_dim": rng.randint(1, 256), "page_size": page_size}
+    inputs = make_write(slots, cache_dtype=cache_dtype, **sizes)
+    inputs["slots"] = inputs["slots"].to(rng.choice((torch.int32, torch.int64)))
+    scales = {"k_scale": 0.003, "v_scale": torch.tensor([0.7], device=DEVICE)} if cache_dtype else {}
+    check({name: scrambled(tensor, rng) for name, tensor in inputs.items()}, **scales)
+
+
+def test_a_prepared_write_serves_other_numbers_of_tokens():
+    inputs = make_write(list(range(8)))
+    for tokens in (5, 8, 6, 0):
+        inputs["k"].normal_()
+        check(inputs | {name: inputs[name][:tokens] for name in ("k", "v", "slots")})
+    for name, message in (("slots", r"slots has shape \[7\]"), ("v", r"v has shape \[7, 2, 32\]")):
+        with pytest.raises(ValueError, match=message):
+            write_kv(**inputs | {name: inputs[name][:7]})

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,8 +36,12 @@ def configs_in(*packages):
 # For each plugin, its configs and a small case that uses them all.
 KERNELS = {
     "decode": (
-        configs_in("paged.decode", "paged.append"),
+        configs_in("paged.decode", "paged.scatter"),
         dict(batch=3, heads=4, kv_heads=2, head_dim=32, kv_len=150, new_tokens=2, append=True),
+    ),
+    "prefill": (
+        configs_in("paged.prefill"),
+        dict(batch=1, kv_len=150, new_tokens=20, decodes=1, decode_len=600, heads=2, kv_heads=1, head_dim=32),
     ),
     "shared-prefix": (
         configs_in("paged.prefix"),
@@ -110,7 +115,11 @@ def test_only_a_register_limit_may_be_none():
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name):
     (configs, sizes), spec = KERNELS[name], registry.load(name).spec
-    inputs = calls.draw_inputs(spec, spec.case(**sizes | LARGER.get(name, {}), dtype="fp16"), DEVICE, 0)
+    cases = [spec.case(**sizes | LARGER.get(name, {}), dtype="fp16")]
+    if name == "prefill":  # one for each of its kernels
+        monkeypatch.setattr("kcli.kernels.paged.prefill.launch.is_hopper", lambda device: True)
+        cases = [replace(cases[0], page_size=page_size) for page_size in (32, 5)]
+    drawn = [calls.draw_inputs(spec, case, DEVICE, 0) for case in cases]
 
     def launches():
         seen = []
@@ -121,10 +130,11 @@ def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name)
             )
 
         monkeypatch.setattr(KernelInterface, "__getitem__", record)
-        leaves = calls.make_leaves(spec, inputs)
-        result = load_providers(spec)[0].bind(inputs | leaves)()
-        if leaves:
-            torch.autograd.grad(result, list(leaves.values()), result.detach())
+        for inputs in drawn:
+            leaves = calls.make_leaves(spec, inputs)
+            result = load_providers(spec)[0].bind(inputs | leaves)()
+            if leaves:
+                torch.autograd.grad(result, list(leaves.values()), result.detach())
         return seen
 
     def changes_a_launch(config, field, value):

@@ -1,4 +1,4 @@
-"""Appending, decoding and merging under torch.compile."""
+"""The paged kernels and the merges under torch.compile."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kcli import kernels
+from tests.kernels.paged.prefill.support import make as make_mix
 from tests.kernels.paged.support import make
 from tests.support import DEVICE
 
@@ -41,6 +42,25 @@ def test_one_whole_graph_serves_changing_batches(backend, tokens, cache_dtype):
         assert all(map(torch.equal, *results))
         assert not torch.equal(results[0][2], torch.stack(caches).float())
     assert backend.frame_count == 2  # the first batch, and then any
+
+
+def test_one_whole_graph_serves_changing_mixes(backend):
+    def serve(q, kv_cache, slots, *paging):
+        kernels.write_kv(q[:, :2] * 2, q[:, 2:], *kv_cache, slots)
+        return kernels.paged_attention(q, *kv_cache, *paging, window_left=20, return_lse=True)
+
+    compiled = torch.compile(serve, fullgraph=True, backend=backend)
+    for batch in ([(5, 5), (1, 20)], [(1, 30), (9, 9), (0, 0)], [(2, 3), (1, 30), (7, 8), (3, 4), (1, 1)]):
+        inputs = make_mix(batch, width=2)
+        caches = [inputs[name][torch.arange(10) % len(inputs[name])] for name in ("k_cache", "v_cache")]
+        slots = torch.arange(len(inputs["q"]), device=DEVICE) * 7
+        paging = [inputs[name] for name in ("cu_seqlens_q", "seq_lens", "block_tables")]
+        results = []
+        for function in (compiled, serve):
+            kv_cache = torch.stack(caches).nan_to_num()
+            results.append((*function(inputs["q"], kv_cache, slots, *paging), kv_cache))
+        assert all(map(torch.equal, *results))
+    assert backend.frame_count == 2
 
 
 def test_a_cache_that_grows_is_written_in_the_right_place(backend):
@@ -110,10 +130,20 @@ def test_the_operations_pass_opcheck():
     q, *paged = make([5, 20], tokens=2).values()
     out, lse, heads = torch.zeros_like(q), torch.zeros(4, 4, device=DEVICE), torch.ones(4, device=DEVICE)
     outputs, lses = torch.randn(2, 4, 4, 32, device=DEVICE), torch.randn(2, 4, 4, device=DEVICE)
-    merged = torch.zeros_like(outputs[0])
+    merged, starts = torch.zeros_like(outputs[0]), torch.tensor([0, 3, 4], device=DEVICE)
     calls = {
         "paged_decode": (q, *paged, out, lse, heads, heads * 2, None, None, 0.2, 9, 30.0),
         "append_kv": (q[:, :, :2].clone(), q[:, :, 2:].clone(), *paged, None, None, None, None),
+        "paged_attention": (
+            q.flatten(0, 1),
+            *paged[:2],
+            starts,
+            *paged[2:],
+            out.flatten(0, 1).clone(),
+            lse,
+            heads,
+        ),
+        "write_kv": (q[0, :, :2].clone(), q[0, :, 2:].clone(), *paged[:2], paged[2], None, None, None, None),
         "merge_attn_states": (merged, outputs[0], lses[0], outputs[1], lses[1], lse, 3, None),
         "merge_states": (outputs, lses, merged, lse, True),
     }

@@ -105,7 +105,8 @@ def paged_mutants(reference: Reference) -> dict[str, Callable[..., Any]]:
     }
 
 
-MUTANTS = paged_mutants(reference) | {
+MUTANTS: dict[str, Callable[..., Any]] = {
+    **paged_mutants(reference),
     "new tokens at each other's positions": _queries_in_reverse,
     "accumulator not rescaled": not_rescaled,
 }

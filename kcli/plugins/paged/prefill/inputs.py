@@ -17,7 +17,7 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     tensors["q"] = pad(tensors["q"], (0, 0, 0, 0, 0, case.padding), value=math.nan)
     tensors["cu_seqlens_q"] = pad(queries.cumsum(0), (1, 0)).int()
     page, slot = _places(case, tensors["block_tables"], queries, lengths)
-    drawn = with_options(case.as_decoding, tensors) | {"causal": case.causal}
+    drawn = with_options(case.as_decoding, tensors)
     if case.write:
         for name in "kv":
             new = take_from_cache(
@@ -25,7 +25,7 @@ def inputs(case: Case, device: torch.device) -> Inputs:
             )
             drawn[name] = pad(new, (0, 0, 0, 0, 0, case.padding), value=math.nan)
         drawn["slots"] = pad(page.long() * case.page_size + slot, (0, case.padding), value=-1)
-    return drawn
+    return drawn | {"causal": case.causal}
 
 
 def _places(case: Case, block_tables: Tensor, queries: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

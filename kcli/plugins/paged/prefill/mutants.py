@@ -1,5 +1,6 @@
 """Mistakes that prefill kernels make, for `verify --audit`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ def _splits_averaged(**inputs: Any) -> Any:
     return torch.where(late == 0, early, (early + late) / 2)
 
 
-MUTANTS = paged_mutants(reference) | {
+MUTANTS: dict[str, Callable[..., Any]] = {
+    **paged_mutants(reference),
     "mask from the top left": _mask_from_top_left,
     "later keys seen": _not_causal,
     "causal when told not to be": misreading(reference, "causal", lambda causal: True),

@@ -122,16 +122,12 @@ def attend(
         wait_full(v, step)
         sums = warpgroup_mma(p, buffer_of(v, step), acc, is_async=True)
         scores = warpgroup_mma_wait(1, deps=[products])
-        if SIZES.lab.krel:
-            release(k, step + 1)
         scores = _scores(scores, tile, (tile < first_unmasked) | (tile >= end_unmasked), call, scoring, SIZES)
         scores, rescale, row_max = subtract_max(scores, row_max, scale)
-        if SIZES.lab.pin:
-            scores, rescale = computed_now(scores), computed_now(rescale)
-            wait_full(v, step)  # only to end the basic block, or ptxas moves the next wait above the maxima
+        scores, rescale = computed_now(scores), computed_now(rescale)
+        wait_full(v, step)  # only to end the basic block, or ptxas moves the next wait above the maxima
         acc, p = warpgroup_mma_wait(0, deps=[sums, p])
-        if not SIZES.lab.krel:
-            release(k, step + 1)
+        release(k, step + 1)
         release(v, step)
         weights = gl.exp2(scores)
         row_sums, p = add_weights(row_sums, rescale, weights), gl.convert_layout(weights.to(DTYPE), P_LAYOUT)

@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kcli.kernels.common.softmax import SoftmaxState
 from kcli.kernels.paged.prefill.call import Call
@@ -36,7 +37,9 @@ def _store(
         store_partial(state, FIRST_ROW + rows, dims, call, item, SIZES)
     else:  # through shared memory, for stores of 16 bytes
         staging.store(finish(state, queries, call).to(staging.dtype))
-        layout: gl.constexpr = row_major(SIZES.block_d, 8, 4)
+        # Otherwise Triton 3.9 fences before the next item's MMA, which then waits for the global stores too.
+        fence_async_shared()
+        layout: gl.constexpr = row_major(32, 8, 4)  # two rows a thread, so few addresses
         offsets, channels = axes(SIZES.part_rows, SIZES.block_d, layout)
         store_rows(staging.load(layout), queries_at(FIRST_ROW + offsets, item, SIZES), channels, call, SIZES)
 

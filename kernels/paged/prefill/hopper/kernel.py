@@ -35,7 +35,8 @@ def _new_cache_ring(
     CONSUMERS: gl.constexpr,
     SIZES: gl.constexpr,
 ) -> Ring:
-    return new_ring(_new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS), STAGES, CONSUMERS)
+    ring: Ring = new_ring(_new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS), STAGES, CONSUMERS)
+    return ring
 
 
 @gluon.jit
@@ -60,7 +61,8 @@ def _run(
         loaded_k = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
         loaded_v = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
     fence_async_shared()
-    pdl_launch_dependents(PDL)
+    pdl_launch_dependents(PDL)  # so that the next kernel takes each SM as it falls idle
+    # After the roles: the warps of each but the first, and their threads' registers.
     if SIZES.fp8 is None:
         gl.warp_specialize(
             [
@@ -72,13 +74,7 @@ def _run(
                 (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
             ],
             [4, 1, 1, 1, 1],
-            [
-                CONFIG.regs,
-                504 - 2 * CONFIG.regs,
-                504 - 2 * CONFIG.regs,
-                504 - 2 * CONFIG.regs,
-                504 - 2 * CONFIG.regs,
-            ],
+            [232, 40, 40, 40, 40],
         )
     else:
         gl.warp_specialize(

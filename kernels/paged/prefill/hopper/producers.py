@@ -12,7 +12,7 @@ from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.epilogue import clear_padding
-from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, as_boxes, row_major
+from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
 from kcli.kernels.paged.prefill.hopper.ring import (
     Ring,
     buffer_of,
@@ -49,12 +49,8 @@ def schedule(
     lanes = gl.arange(0, SIZES.block_batch, _ONE_WARP)
     count, first_token, end_token = for_each_item(call, lanes, _offer, (items, wants_item), SIZES)
     send_item(items, count, (count * 0,) * len(Item._fields))
-    layout: gl.constexpr = row_major(SIZES.block_d, 8, 1)
-    rows, dims = (
-        gl.arange(0, 4, gl.SliceLayout(1, layout)),
-        gl.arange(0, SIZES.block_d, gl.SliceLayout(0, layout)),
-    )
-    clear_padding(first_token, end_token, rows, dims[None, :], call, SIZES)
+    rows, dims = axes(4, SIZES.block_d, row_major(SIZES.block_d, 8, 1))
+    clear_padding(first_token, end_token, rows, dims, call, SIZES)
 
 
 @gluon.jit
@@ -62,9 +58,7 @@ def load_queries(call: Call, items: Ring, ring: Ring, SIZES: gl.constexpr) -> No
     """By cp.async, since a TMA box cannot hold the rows of every group size."""
     COLUMNS: gl.constexpr = SIZES.block_d // BOX_COLUMNS
     STEPS: gl.constexpr = SIZES.part_rows // _Q_ROWS  # for one warpgroup
-    layout: gl.constexpr = row_major(BOX_COLUMNS, 8, 1)
-    rows = gl.arange(0, _Q_ROWS, gl.SliceLayout(1, layout))
-    dims = gl.arange(0, BOX_COLUMNS, gl.SliceLayout(0, layout))[None, :]
+    rows, dims = axes(_Q_ROWS, BOX_COLUMNS, row_major(BOX_COLUMNS, 8, 1))
     boxes = as_boxes(ring.buffers, _Q_ROWS)
     index = gl.to_tensor(0)
     item = receive_item(items, index)
@@ -95,6 +89,12 @@ def _pages_of(tile: gl.tensor, table: BlockTable, item: Item, SIZES: gl.constexp
 
 
 @gluon.jit
+def _not_unrolled(COUNT: gl.constexpr) -> gl.tensor:
+    """COUNT, as the compiler cannot know it. All roles' code competes for one small instruction cache."""
+    return gl.maximum(gl.num_programs(1) * COUNT, 1)
+
+
+@gluon.jit
 def load_cache(
     call: Call,
     items: Ring,
@@ -119,36 +119,20 @@ def load_cache(
         next_pages = _pages_of(item.first_tile + item.tiles - 1, table, item, SIZES)
         for left in range(item.tiles - 1, -1, -1):
             if wants_item is not None:
-                mbarrier.arrive(wants_item, pred=left == gl.minimum(item.tiles - 1, SIZES.lab.look))
+                mbarrier.arrive(wants_item, pred=left == gl.minimum(item.tiles - 1, _LOOKAHEAD))
             tile = item.first_tile + left
             pages = gl.where(in_cache(next_pages, table.pages), next_pages, -1).to(gl.int32)
             next_pages = _pages_of(tile - 1, table, item, SIZES)
-            run_pages = ()
-            for run in gl.static_range(0 if SIZES.lab.dyn else RUNS):
-                run_pages += (gl.sum(gl.where(lanes == run, pages, 0)),)
             wait_free(ring, step)
-            full = full_barrier(ring, step)
+            full, first_box = full_barrier(ring, step), stage_of(ring, step) * COLUMNS * RUNS
             mbarrier.expect(full, SIZES.block_n * COLUMNS * WIDTH * 2)
-            if SIZES.lab.dyn:
-                for r in range(RUNS + (step < 0).to(gl.int32)):
-                    page = gl.sum(gl.where(lanes == r, pages, 0))
-                    at = ((tile * SIZES.block_n + r * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(
-                        gl.int32
-                    )
-                    for c in gl.static_range(COLUMNS):
-                        tma_load(
-                            cache,
-                            [page, item.kv_head, at, c * WIDTH],
-                            full,
-                            boxes.index((stage_of(ring, step) * COLUMNS + c) * RUNS + r),
-                        )
-            for run in gl.static_range(0 if SIZES.lab.dyn else RUNS):
-                slot = ((tile * SIZES.block_n + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(
-                    gl.int32
-                )
+            for run in range(_not_unrolled(RUNS)):
+                page = gl.sum(gl.where(lanes == run, pages, 0))
+                slot = (tile * SIZES.block_n + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size
+                slot = slot.to(gl.int32) if SIZES.page_size > SIZES.page_run else 0
                 for column in gl.static_range(COLUMNS):
-                    box = boxes.index((stage_of(ring, step) * COLUMNS + column) * RUNS + run)
-                    tma_load(cache, [run_pages[run], item.kv_head, slot, column * WIDTH], full, box)
+                    box = boxes.index(first_box + column * RUNS + run)
+                    tma_load(cache, [page, item.kv_head, slot, column * WIDTH], full, box)
             step += 1
         index += 1
         item = receive_item(items, index)

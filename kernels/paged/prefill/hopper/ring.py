@@ -71,7 +71,7 @@ def release(ring: Ring, step: gl.tensor) -> None:
 @gluon.jit
 def new_item_ring(READERS: gl.constexpr) -> Ring:
     fields = gl.allocate_shared_memory(gl.int32, [_ITEM_STAGES * _FIELDS, 1], _UNSWIZZLED)
-    return new_ring(fields, _ITEM_STAGES, READERS)
+    return Ring(fields, new_barriers(_ITEM_STAGES, 1), new_barriers(_ITEM_STAGES, READERS))
 
 
 @gluon.jit
@@ -91,7 +91,7 @@ def send_item(ring: Ring, step: gl.tensor, item: Item) -> None:
 def receive_item(ring: Ring, step: gl.tensor) -> Item:
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     wait_full(ring, step)
-    fields = ()
+    fields: gl.tuple = ()
     for field in gl.static_range(_FIELDS):
         fields += (gl.sum(ring.buffers.index(stage_of(ring, step) * _FIELDS + field).load(layout)),)
     thread_barrier()
