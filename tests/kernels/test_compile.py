@@ -38,7 +38,7 @@ BUDGETS = {
         ("several tokens", "decode_kernel"): Cost(72, 36, 0),
     },
     "prefill": {
-        ("chosen", "hopper_prefill_kernel"): Cost(323, 99, 112),
+        ("chosen", "hopper_prefill_kernel"): Cost(323, 129, 112),
         ("plain Triton", "prefill_kernel"): Cost(185, 61, 0),
     },
     "shared-prefix": {

@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from kcli import references
 from kcli.api import Inputs, Provider, Unsupported, require_one_of
 from kcli.kernels.runtime.integers import next_power_of_2
 from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths
 from kcli.plugins.paged.decode.calls import call
 from kcli.plugins.paged.decode.peers import UNPAGED, for_peer, planned, refuse_buffer, require_hopper
-from kcli.plugins.paged.prefill.calls import prepare
+from kcli.plugins.paged.prefill.calls import prepare_reference
 from kcli.references.paged.decode import unpage
 
 # As vLLM's backend calls its Triton kernel: small batches of decodes are split into this many segments.
@@ -25,7 +24,7 @@ _VLLM_SEGMENTS, _VLLM_MIN_GRID = 16, 128
 
 def _prepare_eager(**inputs: Any) -> Inputs:
     refuse_buffer(inputs)
-    return prepare(references, **inputs)
+    return prepare_reference(**inputs)
 
 
 def _packed(
