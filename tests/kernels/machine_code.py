@@ -8,6 +8,7 @@ from collections import defaultdict
 from triton import knobs
 
 _PTX = re.compile(r"^\s*(?:@\S+\s+)?([a-z][\w.:]*)\s+({[^}]*}|%\w+)(.*)", re.MULTILINE)
+_VIEW = re.compile(r"(%[\w.]+) = ttg.memdesc_index (%[\w.]+)")
 _SASS = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
 
 
@@ -19,6 +20,7 @@ def summarise(kernel, *, with_costs):
         "shared": kernel.metadata.shared,
         "mma": "mma" in (ptx or kernel.asm["ttgir"]),
     }
+    summary["unused_barriers"] = unused_barriers(kernel.asm["ttgir"])
     sass = _run(knobs.nvidia.nvdisasm, "-c", kernel) if with_costs or _register_operands(ptx) else ""
     summary["wgmma_hazards"] = constant_wgmma_operands(ptx) + unset_wgmma_operands(sass)
     if with_costs:
@@ -38,6 +40,15 @@ def _run(tool, option, kernel):
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         return subprocess.check_output([tool.path, option, cubin.name], text=True)
+
+
+def unused_barriers(ttgir):
+    """Those that a warp-specialised kernel initialises and gives to no warp. They corrupt a tile."""
+    before, _, after = ttgir.partition("ttg.warp_specialize(")
+    given = set(re.findall(r"%[\w.]+", after.partition(")")[0]))
+    given |= {source for view, source in re.findall(_VIEW, before) if view in given}
+    barriers = re.findall(r"(%[\w.]+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", before)
+    return [barrier for barrier in barriers if after and barrier not in given]
 
 
 def _register_operands(ptx):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 import triton
 
-from tests.kernels.machine_code import constant_wgmma_operands, unset_wgmma_operands
+from tests.kernels.machine_code import constant_wgmma_operands, unset_wgmma_operands, unused_barriers
 from tests.support import ROOT, run_python
 
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
@@ -148,7 +148,7 @@ def test_every_kernel_belongs_to_a_test():
 def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
     # The oldest Triton meets the corners in the next test.
     compiled = compile_ahead(kernel, version, 90, *(["--hot"] if version == OLDEST else []))
-    assert [variant for variant in compiled if variant["wgmma_hazards"]] == []
+    assert [variant for variant in compiled if variant["wgmma_hazards"] or variant["unused_barriers"]] == []
     assert {(variant["call"], variant["name"]) for variant in compiled if variant["call"]} == set(
         BUDGETS[kernel]
     )
@@ -195,3 +195,15 @@ def test_an_unset_wgmma_operand_is_found():
         /*0030*/      HGMMA.64x16x16.F32.BF16 R40, R64, gdesc[UR16], R40 ;
     """
     assert unset_wgmma_operands(sass) == ["R66", "R67"]
+
+
+def test_an_unused_barrier_is_found():
+    ttgir = """
+        %dead = ttg.local_alloc : () -> !ttg.memdesc<2x1xi64, #shared>
+        %ring = ttg.local_alloc : () -> !ttg.memdesc<2x1xi64, #shared>
+        %one = ttg.local_alloc : () -> !ttg.memdesc<1x1xi64, #shared>
+        %0 = ttg.memdesc_index %dead[%c0] : !ttg.memdesc<2x1xi64, #shared>
+        %1 = ttg.memdesc_index %one[%c0] : !ttg.memdesc<1x1xi64, #shared>
+        ttg.warp_specialize(%ring, %1) attributes {}
+    """
+    assert unused_barriers(ttgir) == ["%dead"]

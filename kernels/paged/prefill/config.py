@@ -23,7 +23,7 @@ class HopperConfig(NamedTuple):
 
 
 @heuristic
-def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfig:
+def prefill_config(block_d: int, itemsize: int, is_fp8: bool, is_hopper: bool) -> PrefillConfig:
     rows_in_16_kib = 16384 // (block_d * itemsize)
     if itemsize == 4:
         block_m, block_n, stages = min(rows_in_16_kib, 64), min(rows_in_16_kib, 32), 2
@@ -33,7 +33,7 @@ def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfi
             5 if is_hopper else 3 if block_d <= 128 else 2
         )  # elsewhere within sm_86's 99 KB of shared memory
     return PrefillConfig(
-        gluon=1,
+        gluon=int(not is_fp8),  # its fp8 path must first pass the repeated-call test on a GPU
         block_m=block_m,
         block_n=block_n,
         ctas_per_sm=1,

@@ -78,7 +78,7 @@ def _layouts(tensors: Tensors) -> list[Hashable]:
 def _prepare(tensors: Tensors, options: Options) -> _Prepared:
     check_call(tensors, options)
     q, k_cache, v_cache = tensors[:3]
-    config = prefill_config(mma_side(q.shape[2]), q.itemsize, is_hopper(q.device))
+    config = prefill_config(mma_side(q.shape[2]), q.itemsize, k_cache.itemsize == 1, is_hopper(q.device))
     suits_hopper = (
         is_hopper(q.device)
         and q.itemsize == 2

@@ -35,8 +35,8 @@ def _new_cache_ring(
     CONSUMERS: gl.constexpr,
     SIZES: gl.constexpr,
 ) -> Ring:
-    ring: Ring = new_ring(_new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS), STAGES, CONSUMERS)
-    return ring
+    tiles = _new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS)
+    return new_ring(tiles, STAGES, CONSUMERS)  # type: ignore[no-any-return]
 
 
 @gluon.jit

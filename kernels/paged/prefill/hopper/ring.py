@@ -22,6 +22,7 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def new_barriers(BARRIERS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Each must be used. An unused one shares memory with a tile, and its state can later overwrite that."""
     barriers = gl.allocate_shared_memory(gl.int64, [BARRIERS, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(BARRIERS):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
@@ -71,7 +72,7 @@ def release(ring: Ring, step: gl.tensor) -> None:
 @gluon.jit
 def new_item_ring(READERS: gl.constexpr) -> Ring:
     fields = gl.allocate_shared_memory(gl.int32, [_ITEM_STAGES * _FIELDS, 1], _UNSWIZZLED)
-    return Ring(fields, new_barriers(_ITEM_STAGES, 1), new_barriers(_ITEM_STAGES, READERS))
+    return new_ring(fields, _ITEM_STAGES, READERS)  # type: ignore[no-any-return]
 
 
 @gluon.jit

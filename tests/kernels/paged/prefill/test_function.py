@@ -160,6 +160,16 @@ def test_an_fp8_cache(dtype, cache_dtype, head_dim):
     check(inputs, k_scale=0.3, v_scale=torch.tensor(1.7, device=DEVICE))
 
 
+@gpu
+@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("cache_dtype", [None, FP8_DTYPES[0]])
+def test_repeated_calls_give_the_same_bits(cache_dtype, head_dim):
+    """A race in shared memory may show in only one call of 400."""
+    inputs = make([(1, 1100), (40, 150)], head_dim=head_dim, dtype=torch.bfloat16, cache_dtype=cache_dtype)
+    results = torch.stack([paged_attention(**inputs) for _ in range(2000)])
+    assert torch.equal(results, results[:1].expand_as(results))
+
+
 @pytest.mark.parametrize("seed", range(12 if DEVICE.type == "cuda" else 2))
 def test_random_shapes_and_strides(seed):
     choose = random.Random(seed)
