@@ -40,8 +40,9 @@ install:
 		2>/dev/null || $(PYTHON) -m pip install --quiet --editable ".[$(EXTRAS)]"
 endif
 
+# The tests start hundreds of processes, which must not each compile the sources again.
 test: install
-	OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses auto --maxprocesses 12 --dist worksteal $(PYTEST_ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(RUN) pytest --numprocesses auto --maxprocesses 12 --dist worksteal $(PYTEST_ARGS)
 
 # mypy and import-linter cannot follow pyproject's package-dir, so they get the installed layout as links.
 lint: install

@@ -7,6 +7,7 @@ Prints Triton's version and a summary of each compiled kernel, as JSON. --hot le
 """
 
 import contextlib
+import gc
 import json
 import runpy
 import sys
@@ -124,7 +125,6 @@ CALLS = {
         (None, prefill_with_every_option),
         (None, lambda: prefill(fp16, 256, gluon=0)),
         (None, lambda: prefill(fp32, 256)),
-        (None, lambda: prefill(fp32, 64)),
     ],
     "shared-prefix": [
         ("plain", lambda: shared_prefix(fp16, 128, 64)),
@@ -187,6 +187,8 @@ def compile_calls(calls, capability, quick_corners=False):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or every full collection walks all that the imports made
     chosen = [(label, call) for label, call in CALLS[sys.argv[1]] if label or "--hot" not in sys.argv]
     summaries = list(compile_calls(chosen, int(sys.argv[2]), "--quick-corners" in sys.argv))
     print(json.dumps({"triton": triton.__version__, "kernels": summaries}))
+    gc.unfreeze()  # or Triton's bindings report leaks at exit

@@ -75,18 +75,11 @@ def test_a_backward_pass_through_it_raises(tmp_path):
         (out + inputs["q"]).sum().backward()
 
 
-def test_two_gloo_ranks(tmp_path):
-    calls = [
-        (make(LENGTHS), [0, 1], None, None),
-        (make(LENGTHS, 3, 1, 21, 5, torch.float32), [1], None, 0.3),
-    ]
-    check_on_ranks(tmp_path, "gloo", 2, calls)
-
-
 def test_three_gloo_ranks_and_a_subgroup(tmp_path):
     calls = [
         (make(LENGTHS), [0, 2], None, None),
         (make(LENGTHS, dtype=torch.float32), [2, 0, 1], None, None),
+        (make(LENGTHS, 3, 1, 21, 5, torch.float32), [1], None, 0.3),
         (make([700], 1, 1), [1, 2], [1, 2], 0.1),
     ]
     check_on_ranks(tmp_path, "gloo", 3, calls)
