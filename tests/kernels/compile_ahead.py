@@ -1,9 +1,9 @@
 """Compile, without a GPU, the kernels that real calls launch.
 
-Usage: compile_ahead.py KERNEL CAPABILITY [--hot | --quick-corners]
+Usage: compile_ahead.py KERNEL CAPABILITY [--hot | --quick-corners | --quick]
 
-Prints Triton's version and a summary of each compiled kernel, as JSON. --hot leaves out the corners, and
---quick-corners their machine code.
+Prints Triton's version and a summary of each compiled kernel, as JSON. --hot leaves out the corners,
+--quick-corners their machine code, and --quick all machine code.
 """
 
 import contextlib
@@ -189,6 +189,8 @@ def compile_calls(calls, capability, quick_corners=False):
 if __name__ == "__main__":
     gc.freeze()  # or every full collection walks all that the imports made
     chosen = [(label, call) for label, call in CALLS[sys.argv[1]] if label or "--hot" not in sys.argv]
+    if "--quick" in sys.argv:
+        leave_out_machine_code()
     summaries = list(compile_calls(chosen, int(sys.argv[2]), "--quick-corners" in sys.argv))
     print(json.dumps({"triton": triton.__version__, "kernels": summaries}))
     gc.unfreeze()  # or Triton's bindings report leaks at exit

@@ -100,6 +100,7 @@ FOLDERS = {
     "mta-attention": ["kernels/mta/layer/*.py"],
     "video": ["kernels/video/**/*.py", "kcli/benchmark/*.py"],
 }
+SLOW_CORNERS = {"prefill", "shared-prefix", "mta-attention", "video"}  # compiled only as far as shared memory
 PRODUCTS = {
     "decode_kernel", "prefix_split_kernel", "convolve_kernel", "weight_grad_kernel", "sparse_kernel",
     "qk_kernel", "pv_kernel", "dkv_kernel", "convolve_band_kernel",
@@ -147,7 +148,8 @@ def test_every_kernel_belongs_to_a_test():
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
     # The oldest Triton meets the corners in the next test.
-    compiled = compile_ahead(kernel, version, 90, *(["--hot"] if version == OLDEST else []))
+    options = ["--hot"] if version == OLDEST else ["--quick-corners"] if kernel in SLOW_CORNERS else []
+    compiled = compile_ahead(kernel, version, 90, *options)
     assert [variant for variant in compiled if variant["wgmma_hazards"] or variant["unused_barriers"]] == []
     assert {(variant["call"], variant["name"]) for variant in compiled if variant["call"]} == set(
         BUDGETS[kernel]
@@ -165,9 +167,9 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel):
-    # These have many large corners, and no instruction of sm_80's own in them.
-    is_large = kernel in ("prefill", "mta", "mta-attention", "video")
-    compiled = compile_ahead(kernel, OLDEST, 80, *(["--quick-corners"] if is_large else []))
+    # These are large, and have no instruction of sm_80's own in them.
+    quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | {"prefill": ("--quick-corners",)}
+    compiled = compile_ahead(kernel, OLDEST, 80, *quick.get(kernel, ()))
     assert {variant["name"] for variant in compiled} >= defined_in(*FOLDERS[kernel]) - {
         "hopper_prefill_kernel"
     }

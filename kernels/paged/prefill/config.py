@@ -29,9 +29,9 @@ def prefill_config(block_d: int, itemsize: int, is_fp8: bool, is_hopper: bool) -
         block_m, block_n, stages = min(rows_in_16_kib, 64), min(rows_in_16_kib, 32), 2
     else:
         block_m, block_n = min(2 * rows_in_16_kib, 128), min(rows_in_16_kib, 64)
-        stages = (
-            5 if is_hopper else 3 if block_d <= 128 else 2
-        )  # elsewhere within sm_86's 99 KB of shared memory
+        stages = 3 if block_d <= 128 else 2  # within sm_86's 99 KB of shared memory
+        if is_hopper:
+            stages = 5
     return PrefillConfig(
         gluon=int(not is_fp8),  # its fp8 path must first pass the repeated-call test on a GPU
         block_m=block_m,
