@@ -1,10 +1,14 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
 from kcli.core import interpreter
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _STARTUP]))
 
 # Before anything imports Triton.
 if not torch.cuda.is_available():

@@ -126,7 +126,7 @@ def compile_ahead(kernel, version, capability, *options):
     """`make test` installs both Tritons in the folder TRITONS. Without it, the environment's own must do."""
     variables = {}
     if folder := os.environ.get("TRITONS"):
-        variables["PYTHONPATH"] = str(Path(folder) / version)
+        variables["PYTHONPATH"] = os.pathsep.join([str(Path(folder) / version), os.environ["PYTHONPATH"]])
     elif not triton.__version__.startswith(f"{version}."):
         pytest.skip(f"needs Triton {version}, which `make test` installs")
     script = Path(__file__).with_name("compile_ahead.py")
