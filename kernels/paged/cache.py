@@ -140,3 +140,9 @@ def check_options(tensors: Any, options: Any) -> None:
             check_tensor(name, given, (q.shape[-2],), FLOAT_DTYPES, q.device)
     if options.softcap is not None:
         check_divisor("softcap", options.softcap, ", or None for no cap")
+
+
+def score_scale(head_dim: int, scale: float | None, k_factor: float | None) -> float:
+    """What multiplies the products of q and the stored keys."""
+    scale = head_dim**-0.5 if scale is None else check_number("scale", scale)
+    return check_number("scale · k_scale", scale * (k_factor or 1))

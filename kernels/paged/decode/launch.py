@@ -16,6 +16,7 @@ from kcli.kernels.paged.cache import (
     check_new_tokens,
     check_options,
     check_tables,
+    score_scale,
     token_count,
     token_strides,
 )
@@ -26,7 +27,6 @@ from kcli.kernels.paged.scheduler import MAX_LENGTH
 from kcli.kernels.paged.sizes import Sizes
 from kcli.kernels.paged.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import (
-    check_number,
     check_tensor,
     check_writable,
 )
@@ -70,7 +70,6 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
     q, k_cache, v_cache, table = tensors.q, tensors.k_cache, tensors.v_cache, tensors.block_tables
     pages, kv_heads, page_size, head_dim = v_cache.shape
     tokens, group = token_count(q), q.shape[-2] // kv_heads
-    scale = head_dim**-0.5 if options.scale is None else check_number("scale", options.scale)
 
     config = decode_config(q, v_cache)
     sizes = Sizes(
@@ -98,7 +97,7 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
     launch = Launch(
         decode_kernel,
         grid,
-        scale=check_number("scale · k_scale", scale * (options.k_factor or 1)),
+        scale=score_scale(head_dim, options.scale, options.k_factor),
         v_scale=options.v_factor or 1.0,
         softcap=options.softcap,
         window_left=options.window_left,

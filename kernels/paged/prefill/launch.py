@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.common.fp8 import FP8_FORMATS
-from kcli.kernels.paged.cache import CacheStrides, PackedStrides
+from kcli.kernels.paged.cache import CacheStrides, PackedStrides, score_scale
 from kcli.kernels.paged.gather import page_run
 from kcli.kernels.paged.prefill.call import Factors, Pointers, Sizes, Strides
 from kcli.kernels.paged.prefill.checks import Options, Tensors, check_call, limits
@@ -22,7 +22,7 @@ from kcli.kernels.paged.prefill.hopper.kernel import hopper_prefill_kernel
 from kcli.kernels.paged.prefill.kernel import prefill_kernel
 from kcli.kernels.paged.prefill.workspace import workspace_floats
 from kcli.kernels.paged.scheduler import MAX_LENGTH
-from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR, check_number
+from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR
 from kcli.kernels.runtime.compat import INTERPRETING, as_constants
 from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard, sm_count
@@ -125,11 +125,6 @@ def _allocator(ctas: int, sizes: Sizes, device: torch.device) -> Callable[[], Te
     return functools.partial(torch.empty, workspace_floats(ctas, sizes), dtype=torch.float32, device=device)
 
 
-def _scale(head_dim: int, options: Options) -> float:
-    scale = head_dim**-0.5 if options.scale is None else check_number("scale", options.scale)
-    return check_number("scale · k_scale", scale * (options.k_factor or 1))
-
-
 def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block_d: int) -> Sizes:
     q, k_cache, v_cache = tensors[:3]
     _, kv_heads, page_size, head_dim = k_cache.shape
@@ -147,7 +142,8 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block
         page_run=page_run(page_size, block_n),
         l2_tiles=_L2_BYTES // (2 * block_n * head_dim * k_cache.itemsize),
         causal=options.causal,
-        defers_scale=has_plain_scores and _scale(head_dim, options) >= SMALLEST_DIVISOR,
+        defers_scale=has_plain_scores
+        and score_scale(head_dim, options.scale, options.k_factor) >= SMALLEST_DIVISOR,
         approximates_tanh=q.itemsize == 2 and not INTERPRETING,
         fp8=FP8_FORMATS.get(k_cache.dtype),
         has_fp8_cast=has_fp8_cast(q.device),
@@ -173,7 +169,11 @@ def _arguments(tensors: Tensors, options: Options, sizes: Sizes) -> dict[str, An
             slopes=None if tensors.alibi_slopes is None else tensors.alibi_slopes.stride(0),
             sinks=None if tensors.sinks is None else tensors.sinks.stride(0),
         ),
-        "factors": Factors(_scale(sizes.head_dim, options), options.v_factor or 1.0, options.softcap),
+        "factors": Factors(
+            score_scale(sizes.head_dim, options.scale, options.k_factor),
+            options.v_factor or 1.0,
+            options.softcap,
+        ),
         "SIZES": as_constants(sizes),
         **pdl_options(tensors.q.device),
     }

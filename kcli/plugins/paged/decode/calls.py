@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,9 @@ from kcli.api import Inputs, Provider
 from kcli.kernels import append_kv, flash_decoding_attention, paged_decode
 from kcli.kernels.paged.cache import CHUNK_BYTES
 
-_APPENDED_WITH = ("k_cache", "v_cache", "seq_lens", "block_tables", "k_scale", "v_scale")
+_WRITTEN_WITH = ("k", "v", "k_cache", "v_cache", "k_scale", "v_scale")
+_ONLY_FOR_WRITING = ("k", "v", "slots")
+_PLACES = ("seq_lens", "block_tables")
 
 
 def call(function: Callable[..., Any], **arguments: Any) -> Any:
@@ -20,16 +22,20 @@ def call(function: Callable[..., Any], **arguments: Any) -> Any:
     return function(**arguments)
 
 
-def with_own_caches(inputs: Inputs) -> Inputs:
-    """A provider must leave its inputs as they are."""
-    return inputs | {name: copy.deepcopy(inputs[name]) for name in ("k_cache", "v_cache")}
+def writing_first(
+    write: Callable[..., None], attend: Callable[..., Any], places: Sequence[str], /, **inputs: Any
+) -> Inputs:
+    """Prepares `attend`, after `write` if there are new keys. The inputs `places` say where they go."""
+    if "k" not in inputs:
+        return {"function": attend, **inputs}
 
+    def write_and_attend(**given: Any) -> Any:
+        write(**{name: given[name] for name in (*_WRITTEN_WITH, *places)})
+        return attend(**{name: value for name, value in given.items() if name not in _ONLY_FOR_WRITING})
 
-def _append_and_decode(
-    append: Callable[..., None], decode: Callable[..., Any], k: Tensor, v: Tensor, **inputs: Any
-) -> Any:
-    append(k, v, **{name: inputs[name] for name in _APPENDED_WITH})
-    return decode(**inputs)
+    # A provider must leave its inputs as they are.
+    own_caches = {name: copy.deepcopy(inputs[name]) for name in ("k_cache", "v_cache")}
+    return {"function": write_and_attend, **inputs, **own_caches}
 
 
 def _colossalai_call(
@@ -65,20 +71,14 @@ def _colossalai_call(
     return lambda: decode().view(q.shape)
 
 
-def _prepare(append: Callable[..., None], decode: Callable[..., Any], inputs: Inputs) -> Inputs:
-    if "k" not in inputs:
-        return {"function": decode, **inputs}
-    return {"function": functools.partial(_append_and_decode, append, decode), **with_own_caches(inputs)}
-
-
 def _prepare_kernels(interface: str = "kcli", **inputs: Any) -> Inputs:
     if interface == "kcli":
-        return _prepare(append_kv, paged_decode, inputs)
+        return writing_first(append_kv, paged_decode, _PLACES, **inputs)
     return {"function": _colossalai_call(interface == "colossalai-chunked", **inputs)}
 
 
 def prepare_reference(interface: str = "kcli", **inputs: Any) -> Inputs:
-    return _prepare(references.append_kv, references.paged_decode, inputs)
+    return writing_first(references.append_kv, references.paged_decode, _PLACES, **inputs)
 
 
 def reference(**inputs: Any) -> Any:

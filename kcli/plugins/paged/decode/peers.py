@@ -27,14 +27,19 @@ _NOT_COMPARED = {
 _COMMON = ("q", "k_cache", "v_cache", "seq_lens", "block_tables", "prefix_len", "cu_seqlens_q", "causal")
 
 
-def refuse_buffer(inputs: Inputs) -> None:
+def _refuse_buffer(inputs: Inputs) -> None:
     if inputs.get("out") is not None:
         raise Unsupported("it takes no output buffer")
 
 
-def _prepare_eager(**inputs: Any) -> Inputs:
-    refuse_buffer(inputs)
-    return prepare_reference(**inputs)
+def eager(prepare: Callable[..., Inputs]) -> Provider:
+    """A reference as a peer."""
+
+    def without_buffer(**inputs: Any) -> Inputs:
+        _refuse_buffer(inputs)
+        return prepare(**inputs)
+
+    return Provider(call, without_buffer)
 
 
 def _has_bad_page(k_cache: Tensor, seq_lens: Tensor, block_tables: Tensor, **_: Any) -> bool:
@@ -51,7 +56,7 @@ def for_peer(prepare: Callable[..., Inputs], *options: str) -> Callable[..., Inp
     """
 
     def wrapped(return_lse: bool, scale: float | None, **inputs: Any) -> Inputs:
-        refuse_buffer(inputs)
+        _refuse_buffer(inputs)
         if return_lse:
             raise Unsupported("its log-sum-exp is not compared")
         for name, feature in _NOT_COMPARED.items():
@@ -175,7 +180,7 @@ def _prepare_colossalai(
 
 UNPAGED = "on an unpaged copy, whose making is not timed"
 
-EAGER = Provider(call, _prepare_eager)
+EAGER = eager(prepare_reference)
 SDPA = {
     "default": Provider(_sdpa, _prepare_sdpa, note=UNPAGED),
     "cudnn": Provider(_sdpa_cudnn, _prepare_sdpa, note=UNPAGED, gpu_only=True),

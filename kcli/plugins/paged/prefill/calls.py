@@ -1,36 +1,20 @@
 """The calls that a case stands for: `write_kv` if it has new keys, and then `paged_attention`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
-
-from torch import Tensor
 
 from kcli import references
 from kcli.api import Inputs, Provider
 from kcli.kernels import paged_attention, write_kv
 from kcli.kernels.paged.prefill.config import PrefillConfig
 from kcli.kernels.runtime.config import override
-from kcli.plugins.paged.decode.calls import call, with_own_caches
+from kcli.plugins.paged.decode.calls import call, writing_first
 
-_WRITTEN_WITH = ("k_cache", "v_cache", "k_scale", "v_scale")
-
-
-def _write_and_attend(
-    write: Callable[..., None], attend: Callable[..., Any], k: Tensor, v: Tensor, slots: Tensor, **inputs: Any
-) -> Any:
-    write(k, v, slots=slots, **{name: inputs[name] for name in _WRITTEN_WITH})
-    return attend(**inputs)
-
-
-def _prepare(write: Callable[..., None], attend: Callable[..., Any], **inputs: Any) -> Inputs:
-    if "k" not in inputs:
-        return {"function": attend, **inputs}
-    return {"function": functools.partial(_write_and_attend, write, attend), **with_own_caches(inputs)}
+_PLACES = ("slots",)
 
 
 def prepare_reference(**inputs: Any) -> Inputs:
-    return _prepare(references.write_kv, references.paged_attention, **inputs)
+    return writing_first(references.write_kv, references.paged_attention, _PLACES, **inputs)
 
 
 def reference(**inputs: Any) -> Any:
@@ -42,7 +26,7 @@ def _without_gluon(**arguments: Any) -> Any:
         return call(**arguments)
 
 
-KERNELS = Provider(call, functools.partial(_prepare, write_kv, paged_attention), triton=True)
+KERNELS = Provider(call, functools.partial(writing_first, write_kv, paged_attention, _PLACES), triton=True)
 PLAIN_TRITON = Provider(
     _without_gluon,
     KERNELS.prepare,

@@ -13,18 +13,12 @@ from torch.nn.functional import scaled_dot_product_attention
 from kcli.api import Inputs, Provider, Unsupported, require_one_of
 from kcli.kernels.runtime.integers import next_power_of_2
 from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths
-from kcli.plugins.paged.decode.calls import call
-from kcli.plugins.paged.decode.peers import UNPAGED, for_peer, planned, refuse_buffer, require_hopper
+from kcli.plugins.paged.decode.peers import UNPAGED, eager, for_peer, planned, require_hopper
 from kcli.plugins.paged.prefill.calls import prepare_reference
 from kcli.references.paged.decode import unpage
 
 # As vLLM's backend calls its Triton kernel: small batches of decodes are split into this many segments.
 _VLLM_SEGMENTS, _VLLM_MIN_GRID = 16, 128
-
-
-def _prepare_eager(**inputs: Any) -> Inputs:
-    refuse_buffer(inputs)
-    return prepare_reference(**inputs)
 
 
 def _packed(
@@ -142,7 +136,7 @@ def _cudnn(**arguments: Any) -> Tensor:
         return scaled_dot_product_attention(**arguments, enable_gqa=True)
 
 
-EAGER = Provider(call, _prepare_eager)
+EAGER = eager(prepare_reference)
 FA3 = {
     path: _packed(fa3_paths.plan, "vllm", "window_left", "softcap", splits=splits)
     for path, splits in fa3_paths.SPLITS.items()
