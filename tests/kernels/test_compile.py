@@ -38,8 +38,8 @@ BUDGETS = {
         ("several tokens", "decode_kernel"): Cost(72, 36, 0),
     },
     "prefill": {
-        ("chosen", "hopper_prefill_kernel"): Cost(323, 129, 112),
-        ("plain Triton", "prefill_kernel"): Cost(185, 61, 0),
+        ("chosen", "hopper_prefill_kernel"): Cost(237, 109, 0),
+        ("plain Triton", "prefill_kernel"): Cost(185, 63, 0),
     },
     "shared-prefix": {
         ("plain", "prefix_split_kernel"): Cost(148, 34, 0),

@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
     page_run: int  # see `gather.page_run`
     l2_tiles: int  # pairs of K and V tiles that stay in L2
     causal: bool
-    defers_scale: bool  # to the softmax, where it is free. That needs plain scores, and a positive scale
+    defers_scale: bool  # to the softmax, where it is free. That needs a positive one, and no ALiBi
     approximates_tanh: bool  # where the scores have only 16-bit inputs
     fp8: str | None
     has_fp8_cast: bool

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.softmax import SoftmaxState, finite_max
-from kcli.kernels.paged.prefill.call import Call, filled
-from kcli.kernels.paged.prefill.epilogue import store_output
+from kcli.kernels.paged.prefill.call import Call
+from kcli.kernels.paged.prefill.epilogue import empty_state, store_output
 from kcli.kernels.paged.prefill.item import Item
 from kcli.kernels.paged.prefill.workspace import (
     close_counter,
@@ -57,11 +57,7 @@ def combine(
     first_row, end_row = part_rows(item, part, SIZES)
     for first in tl.range(first_row, end_row, offsets.shape[0], num_stages=1):
         rows = first + offsets
-        row_max, row_sum, acc = (
-            filled(rows, float("-inf")),
-            filled(rows, 0.0),
-            filled(rows[:, None] + dims, 0.0),
-        )
+        acc, row_max, row_sum = empty_state(rows, dims)
         for first_split in tl.range(0, item.splits, SPLITS, num_stages=1):
             output_ptrs, lse_ptrs = partial_at(call, item.first_slot + first_split, rows, SIZES)
             outputs: tl.tuple = ()

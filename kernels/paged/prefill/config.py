@@ -16,14 +16,14 @@ class PrefillConfig(NamedTuple):
 
 class HopperConfig(NamedTuple):
     block_n: Annotated[int, powers_of_2(64, 128)]
-    q_stages: Annotated[int, (1, 2)]  # Q's buffer also takes the output on its way to memory
+    q_stages: Annotated[int, (1, 2)]
     k_stages: Annotated[int, range(2, 9)]
     v_stages: Annotated[int, range(2, 9)]
     fp8_stages: Stages  # of K and of V, before their conversion
 
 
 @heuristic
-def prefill_config(block_d: int, itemsize: int, is_fp8: bool, is_hopper: bool) -> PrefillConfig:
+def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfig:
     rows_in_16_kib = 16384 // (block_d * itemsize)
     if itemsize == 4:
         block_m, block_n, stages = min(rows_in_16_kib, 64), min(rows_in_16_kib, 32), 2
@@ -33,7 +33,7 @@ def prefill_config(block_d: int, itemsize: int, is_fp8: bool, is_hopper: bool) -
         if is_hopper:
             stages = 5
     return PrefillConfig(
-        gluon=int(not is_fp8),  # its fp8 path must first pass the repeated-call test on a GPU
+        gluon=1,
         block_m=block_m,
         block_n=block_n,
         ctas_per_sm=1,
@@ -44,10 +44,10 @@ def prefill_config(block_d: int, itemsize: int, is_fp8: bool, is_hopper: bool) -
 
 @heuristic
 def hopper_config(block_d: int, is_fp8: bool) -> HopperConfig:
-    """Each fills an SM's 227 KB of shared memory."""
+    """Each fits an SM's 227 KB of shared memory. More stages that would also fit are no faster."""
     block_n = 64 if block_d == 256 else 128
     if is_fp8:
         stages = {64: (2, 3, 3, 5), 128: (1, 2, 2, 2), 256: (1, 2, 2, 1)}[block_d]
     else:
-        stages = {64: (2, 6, 6, 1), 128: (2, 2, 3, 1), 256: (1, 2, 3, 1)}[block_d]
+        stages = {64: (2, 4, 4, 1), 128: (2, 2, 2, 1), 256: (1, 3, 2, 1)}[block_d]
     return HopperConfig(block_n, *stages)

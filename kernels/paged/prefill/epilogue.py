@@ -15,6 +15,11 @@ from kcli.kernels.paged.prefill.workspace import partial_at
 
 
 @triton.jit
+def empty_state(rows: tl.tensor, dims: tl.tensor) -> SoftmaxState:
+    return SoftmaxState(filled(rows[:, None] + dims, 0.0), filled(rows, float("-inf")), filled(rows, 0.0))
+
+
+@triton.jit
 def finish(state: SoftmaxState, queries: Queries, call: Call) -> tl.tensor:
     """Stores the LSE, and returns the output."""
     acc, row_max, row_sum = state

@@ -14,10 +14,10 @@ from kcli.kernels.common.softmax import SoftmaxState, softmax_step
 from kcli.kernels.paged.gather import first_invalid_key, gather_tile, locate_tile, upcast
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.combine import arrives_last, combine, expect_splits
-from kcli.kernels.paged.prefill.epilogue import clear_padding, store_state
+from kcli.kernels.paged.prefill.epilogue import clear_padding, empty_state, store_state
 from kcli.kernels.paged.prefill.item import Item, q_pointers, queries_at, table_of, unmasked_tiles
 from kcli.kernels.paged.prefill.repair import needs_repair, repair
-from kcli.kernels.paged.prefill.scheduler import for_each_item
+from kcli.kernels.paged.prefill.scheduler import for_each_item, leave
 from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, scoring_of, to_scores
 
 _STEP_ROWS, _COMBINE_SPLITS = tl.constexpr(16), tl.constexpr(4)
@@ -51,7 +51,7 @@ def _attend_tile(
         visible = is_visible(tile * SIZES.block_n, columns, call, scoring) & slots.is_valid[None, :]
         scores = tl.where(visible, scores, float("-inf"))
     weights, rescale, row_max, row_sum = softmax_step(
-        scores, state.row_max, state.row_sum, True, deferred_scale(scoring, SIZES)
+        scores, state.row_max, state.row_sum, True, deferred_scale(call, scoring, SIZES)
     )
     v = upcast(v, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)
     return SoftmaxState(dot(weights.to(q.dtype), v, state.acc * rescale[:, None]), row_max, row_sum)
@@ -77,10 +77,7 @@ def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.c
     )
     unmasked = tl.maximum(end_key // SIZES.block_n - first_unmasked, 0)
 
-    row_max = tl.full([SIZES.block_m], float("-inf"), tl.float32)
-    state = SoftmaxState(
-        tl.full([SIZES.block_m, SIZES.block_d], 0.0, tl.float32), row_max, tl.zeros_like(row_max)
-    )
+    state = empty_state(rows, dims)
     # Both count from 0. From another start, Triton 3.9 forgets the rows' alignment, and narrows the loads.
     for step in range(unmasked):
         state = _attend_tile(state, q, first_unmasked + step, call, item, scoring, False, SIZES)
@@ -115,6 +112,7 @@ def prefill_kernel(
     call = Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch)
     pdl_wait(PDL)
     _, first_token, end_token = for_each_item(call, tl.arange(0, SIZES.block_batch), _attend, None, SIZES)
+    leave(call)
     clear_padding(
         first_token, end_token, tl.arange(0, _STEP_ROWS), tl.arange(0, SIZES.block_d)[None, :], call, SIZES
     )

@@ -78,7 +78,7 @@ def _layouts(tensors: Tensors) -> list[Hashable]:
 def _prepare(tensors: Tensors, options: Options) -> _Prepared:
     check_call(tensors, options)
     q, k_cache, v_cache = tensors[:3]
-    config = prefill_config(mma_side(q.shape[2]), q.itemsize, k_cache.itemsize == 1, is_hopper(q.device))
+    config = prefill_config(mma_side(q.shape[2]), q.itemsize, is_hopper(q.device))
     suits_hopper = (
         is_hopper(q.device)
         and q.itemsize == 2
@@ -103,7 +103,11 @@ def _gluon(tensors: Tensors, options: Options) -> Callable[[int, int], _Kernel]:
     ctas, is_fp8 = sm_count(device), tensors.k_cache.itemsize == 1
     config = hopper_config(block_d, is_fp8)
     sizes = _sizes(tensors, options, 2 * _WARPGROUP_ROWS, config.block_n, block_d)
-    sizes = sizes._replace(part_rows=_WARPGROUP_ROWS, page_run=page_run(sizes.page_size, _MAX_BOX_ROWS))
+    sizes = sizes._replace(
+        block_batch=32,  # the scheduler is one warp
+        part_rows=_WARPGROUP_ROWS,
+        page_run=page_run(sizes.page_size, _MAX_BOX_ROWS),
+    )
     arguments = _arguments(tensors, options, sizes) | compiler_options()
     # An SM's registers, shared evenly among the warpgroups at the start.
     arguments |= {"CONFIG": as_constants(config), "num_warps": 4, "maxnreg": 128 if is_fp8 else 168}
@@ -128,7 +132,8 @@ def _allocator(ctas: int, sizes: Sizes, device: torch.device) -> Callable[[], Te
 def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block_d: int) -> Sizes:
     q, k_cache, v_cache = tensors[:3]
     _, kv_heads, page_size, head_dim = k_cache.shape
-    has_plain_scores = options.softcap is None and tensors.alibi_slopes is None and k_cache.itemsize > 1
+    scale = score_scale(head_dim, options.scale, options.k_factor)
+    has_positive_factor = options.softcap is not None or (k_cache.itemsize > 1 and scale >= SMALLEST_DIVISOR)
     return Sizes(
         kv_heads=kv_heads,
         group=q.shape[1] // kv_heads,
@@ -142,8 +147,7 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block
         page_run=page_run(page_size, block_n),
         l2_tiles=_L2_BYTES // (2 * block_n * head_dim * k_cache.itemsize),
         causal=options.causal,
-        defers_scale=has_plain_scores
-        and score_scale(head_dim, options.scale, options.k_factor) >= SMALLEST_DIVISOR,
+        defers_scale=has_positive_factor and tensors.alibi_slopes is None,
         approximates_tanh=q.itemsize == 2 and not INTERPRETING,
         fp8=FP8_FORMATS.get(k_cache.dtype),
         has_fp8_cast=has_fp8_cast(q.device),

@@ -10,9 +10,9 @@ import triton.language as tl
 from kcli.kernels.common.numerics import all_finite
 from kcli.kernels.common.softmax import SoftmaxState, softmax_step
 from kcli.kernels.paged.gather import in_cache, load_page_ids, upcast
-from kcli.kernels.paged.prefill.call import Call, filled
+from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.combine import part_rows
-from kcli.kernels.paged.prefill.epilogue import store_state
+from kcli.kernels.paged.prefill.epilogue import empty_state, store_state
 from kcli.kernels.paged.prefill.item import Item, Queries, q_pointers, queries_at, table_of
 from kcli.kernels.paged.prefill.scores import deferred_scale, is_visible, scoring_of, to_scores
 
@@ -54,11 +54,7 @@ def repair(
         queries = queries_at(rows, item, SIZES)
         pointers, mask = q_pointers(call, queries, dims, SIZES)
         q, scoring = tl.load(pointers, mask, 0.0).to(tl.float32), scoring_of(call, item, queries, 1.0, SIZES)
-        row_max, row_sum, acc = (
-            filled(rows, float("-inf")),
-            filled(rows, 0.0),
-            filled(rows[:, None] + dims, 0.0),
-        )
+        acc, row_max, row_sum = empty_state(rows, dims)
         for key in tl.range(first_key, end_key, num_stages=1):
             page = load_page_ids(table, key, None, SIZES.page_size)
             if in_cache(page, table.pages):
@@ -68,7 +64,7 @@ def repair(
                 scores = to_scores(tl.sum(q * k, 1)[:, None], key, 0, call, scoring, SIZES)
                 scores = tl.where(visible, scores, float("-inf"))
                 weights, rescale, row_max, row_sum = softmax_step(
-                    scores, row_max, row_sum, True, deferred_scale(scoring, SIZES)
+                    scores, row_max, row_sum, True, deferred_scale(call, scoring, SIZES)
                 )
                 acc = acc * rescale[:, None] + tl.where(visible, weights * v, 0.0)
         store_state(SoftmaxState(acc, row_max, row_sum), rows, dims, call, item, SIZES)

@@ -90,6 +90,12 @@ def _load_sequences(call: Call, sequences: tl.tensor, SIZES: tl.constexpr) -> _S
 
 
 @triton.jit
+def _total(work: tl.tensor) -> tl.tensor:
+    """Only after an integer reduction does ptxas know that all lanes agree, and that no branch diverges."""
+    return tl.max((work * 0 + tl.sum(work)).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _plan(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> _Plan:
     compute_work, memory_work, longest = filled(lanes, 0.0), filled(lanes, 0.0), lanes * 0
     DECREASES: tl.constexpr = 1 << 30
@@ -100,7 +106,7 @@ def _plan(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> _Plan:
         memory_work += tl.where(sequences.queue == _MEMORY_BOUND, tiles, 0.0)
         longest = tl.maximum(longest, tl.where(sequences.queries > 0, sequences.tiles, 0))
         longest = tl.where(sequences.queries < 0, DECREASES, longest)
-    compute_tiles, memory_tiles, most_tiles = tl.sum(compute_work), tl.sum(memory_work), tl.max(longest)
+    compute_tiles, memory_tiles, most_tiles = _total(compute_work), _total(memory_work), tl.max(longest)
 
     ctas, all_tiles = tl.num_programs(0), tl.maximum(compute_tiles + memory_tiles, 1.0)
     fair_share = all_tiles * SIZES.kv_heads / ctas
@@ -237,9 +243,13 @@ def for_each_item(
                 queue == _COMPUTE_BOUND, plan.compute_ctas, tl.num_programs(0) - plan.compute_ctas
             )
             ticket = dealt + increment(counter_at(call, queue))
+    return items, _start_of(call, 0), _start_of(call, plan.batch)
 
+
+@triton.jit
+def leave(call: Call) -> None:
+    """After `for_each_item`. The last CTA closes the scheduler's counters."""
     open_counter(counter_at(call, _FINISHED_CTAS))
     if increment(counter_at(call, _FINISHED_CTAS)) == tl.num_programs(0) - 1:
         for counter in tl.static_range(_FINISHED_CTAS + 1):
             close_counter(counter_at(call, counter))
-    return items, _start_of(call, 0), _start_of(call, plan.batch)

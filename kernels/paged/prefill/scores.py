@@ -38,6 +38,11 @@ def scoring_of(call: Call, item: Item, queries: Queries, q_unit: tl.tensor, SIZE
 
 
 @triton.jit
+def _last_factor(call: Call, scoring: Scoring) -> tl.tensor:
+    return (scoring.scale if call.factors.softcap is None else call.factors.softcap) * LOG2_E
+
+
+@triton.jit
 def to_scores(
     products: tl.tensor,
     first_key: tl.tensor,
@@ -50,11 +55,9 @@ def to_scores(
     softcap = call.factors.softcap
     if softcap is not None:
         products *= scoring.scale / softcap
-        products = (approximate_tanh(products) if SIZES.approximates_tanh else tanh(products)) * (
-            softcap * LOG2_E
-        )
-    elif not SIZES.defers_scale:
-        products *= scoring.scale * LOG2_E
+        products = approximate_tanh(products) if SIZES.approximates_tanh else tanh(products)
+    if not SIZES.defers_scale:
+        products *= _last_factor(call, scoring)
     if call.pointers.slopes is not None:
         products -= scoring.slopes * (
             (scoring.position - first_key).to(tl.float32) - tl.cast(columns, tl.float32)
@@ -71,6 +74,6 @@ def is_visible(first_key: tl.tensor, columns: tl.tensor, call: Call, scoring: Sc
 
 
 @triton.jit
-def deferred_scale(scoring: Scoring, SIZES: tl.constexpr) -> tl.tensor:
+def deferred_scale(call: Call, scoring: Scoring, SIZES: tl.constexpr) -> tl.tensor:
     """What the softmax must still multiply the scores by."""
-    return scoring.scale * LOG2_E if SIZES.defers_scale else 1.0
+    return _last_factor(call, scoring) if SIZES.defers_scale else 1.0

@@ -1,8 +1,10 @@
-"""A consumer warpgroup's main loop, over an item's tiles from the last to the first.
+"""One step of a consumer warpgroup's main loop, which takes an item's tiles from the last to the first.
 
-It issues a tile's Q·Kᵀ and the previous tile's P·V together, and finds the maxima while P·V runs. During its
-exponentials, the other warpgroup has the tensor cores.
+A step issues its tile's Q·Kᵀ and the previous tile's P·V together, and finds the maxima while P·V runs.
+During its exponentials, the other warpgroup has the tensor cores.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,59 +14,45 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from kcli.kernels.common.fp8 import as_fp16
 from kcli.kernels.common.softmax import SoftmaxState
-from kcli.kernels.paged.prefill.call import Call, filled
-from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, accumulator, as_boxes, axes, row_major
-from kcli.kernels.paged.prefill.hopper.ring import Ring, buffer_of, release, stage_of, wait_full
-from kcli.kernels.paged.prefill.hopper.softmax import (
-    add_weights,
-    computed_now,
-    rescaled,
-    subtract_max,
-    thread_sums,
-)
-from kcli.kernels.paged.prefill.item import Item, queries_at, unmasked_tiles
-from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, scoring_of, to_scores
+from kcli.kernels.paged.prefill.call import Call
+from kcli.kernels.paged.prefill.hopper.hints import computed_now, not_unrolled, packed, unpacked
+from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, accumulator, axes, row_major
+from kcli.kernels.paged.prefill.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
+from kcli.kernels.paged.prefill.hopper.softmax import rescaled, subtract_max, thread_sums
+from kcli.kernels.paged.prefill.item import Item, unmasked_tiles
+from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, to_scores
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 
 @gluon.jit
 def _clear_unused(v: Ring, step: gl.tensor, tile: gl.tensor, item: Item, SIZES: gl.constexpr) -> None:
     """TMA loads a page's unused slots too, and 0 · NaN is NaN. Both warpgroups write the same bits."""
-    ROWS: gl.constexpr = 64
+    ROWS: gl.constexpr = 32
     STEPS: gl.constexpr = SIZES.block_n // ROWS  # for one strip
     BOXES: gl.constexpr = STEPS * SIZES.block_d // BOX_COLUMNS
-    layout: gl.constexpr = row_major(BOX_COLUMNS, 8, 4)
+    PAIRS: gl.constexpr = BOX_COLUMNS // 2
+    layout: gl.constexpr = row_major(PAIRS, 4, 4)
+    boxes = reinterpret(
+        v.buffers, gl.int32, [v.buffers.shape[0] * BOXES, ROWS, PAIRS], gl.NVMMASharedLayout(128, 32)
+    )
     first, end = item.first_key - tile * SIZES.block_n, item.end_key - tile * SIZES.block_n
-    if (first > 0) | (end < SIZES.block_n):
-        wait_full(v, step)
-        for index in range(BOXES):
+    if ((first > 0) | (end < SIZES.block_n)) & (item.tiles > 0):
+        wait_for(v.full, step)
+        for index in range(not_unrolled(BOXES)):
             rows = index % STEPS * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-            box = as_boxes(v.buffers, ROWS).index(stage_of(v, step) * BOXES + index)
-            box.store(gl.where((rows >= first) & (rows < end), box.load(layout), 0.0))
+            box = boxes.index(stage_of(v, step) * BOXES + index)
+            box.store(gl.where((rows >= first) & (rows < end), box.load(layout), 0))
         fence_async_shared()
         thread_barrier()
-
-
-@gluon.jit
-def _convert_in_place(q: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.tuple:
-    """See `as_fp16`."""
-    scaled, unit = as_fp16(q.load(LAYOUT))
-    thread_barrier()
-    converted = reinterpret(q, gl.float16, q.shape, q.layout)
-    converted.store(scaled)
-    fence_async_shared()
-    thread_barrier()
-    return converted, unit
 
 
 @gluon.jit
 def _scores(
     products: gl.tensor,
     tile: gl.tensor,
-    is_edge: gl.tensor,
     call: Call,
+    item: Item,
     scoring: Scoring,
     SIZES: gl.constexpr,
 ) -> gl.tensor:
@@ -72,75 +60,83 @@ def _scores(
     # With the lane's offset moved over, each register's column is a constant. Otherwise they spill.
     first_key, columns = tile * SIZES.block_n + (columns & 6), columns & -7
     scores = to_scores(products, first_key, columns, call, scoring, SIZES)
-    if is_edge:
+    first_unmasked, end_unmasked = unmasked_tiles(call, item, SIZES)
+    if (tile < first_unmasked) | (tile >= end_unmasked):
         scores = gl.where(is_visible(first_key, columns, call, scoring), scores, float("-inf"))
     return scores
 
 
+class Progress(NamedTuple):
+    """What one step leaves to the next. `acc` is rescaled, but still lacks the tile's P·V."""
+
+    weights: gl.tensor  # P, see `packed`
+    row_max: gl.tensor
+    acc: gl.tensor
+    sums: gl.tensor  # see `thread_sums`
+
+
 @gluon.jit
-def attend(
+def no_progress(DTYPE: gl.constexpr, SIZES: gl.constexpr) -> Progress:
+    zeros = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, accumulator(SIZES.block_n))
+    ones = gl.full([SIZES.part_rows], 1.0, gl.float32, gl.SliceLayout(1, accumulator(SIZES.block_n)))
+    acc = gl.full([SIZES.part_rows, SIZES.block_d], 0.0, gl.float32, accumulator(SIZES.block_d))
+    return Progress(packed(zeros.to(DTYPE)), ones, acc, thread_sums(zeros))
+
+
+@gluon.jit
+def attend_tile(
+    last: Progress,
     q: gl.shared_memory_descriptor,
     k: Ring,
     v: Ring,
-    step: gl.tensor,
+    first_step: gl.tensor,
+    done: gl.tensor,
     call: Call,
     item: Item,
-    PART: gl.constexpr,
+    scoring: Scoring,
     SIZES: gl.constexpr,
-) -> SoftmaxState:
-    """`step` is that of the item's first K and V in their rings."""
-    S_LAYOUT: gl.constexpr = accumulator(SIZES.block_n)
-    O_LAYOUT: gl.constexpr = accumulator(SIZES.block_d)
-    P_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, O_LAYOUT, 2)
-    DTYPE: gl.constexpr = v.buffers.dtype
-    q_unit = 1.0
-    if q.dtype != DTYPE:
-        q, q_unit = _convert_in_place(q, S_LAYOUT)
-    rows = gl.arange(0, SIZES.part_rows, gl.SliceLayout(1, S_LAYOUT))
-    scoring = scoring_of(call, item, queries_at(PART * SIZES.part_rows + rows, item, SIZES), q_unit, SIZES)
-    scale, last_tile = deferred_scale(scoring, SIZES), item.first_tile + item.tiles - 1
-    first_unmasked, end_unmasked = unmasked_tiles(call, item, SIZES)
-    unused = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, S_LAYOUT)
-    acc = gl.full([SIZES.part_rows, SIZES.block_d], 0.0, gl.float32, O_LAYOUT)
-
-    wait_full(k, step)
-    scores = warpgroup_mma(q, buffer_of(k, step).permute((1, 0)), unused, use_acc=False)
-    release(k, step)
-    scores = _scores(scores, last_tile, True, call, scoring, SIZES)
-    scores, rescale, row_max = subtract_max(scores, filled(rows, float("-inf")), scale)
-    weights = gl.exp2(scores)
-    row_sums, p = thread_sums(weights), gl.convert_layout(weights.to(DTYPE), P_LAYOUT)
-    _clear_unused(v, step, last_tile, item, SIZES)
-
-    for done in range(1, item.tiles):
-        tile = last_tile - done
-        wait_full(k, step + 1)
-        products = warpgroup_mma(
-            q, buffer_of(k, step + 1).permute((1, 0)), unused, use_acc=False, is_async=True
-        )
-        acc = rescaled(acc, rescale)
-        wait_full(v, step)
-        sums = warpgroup_mma(p, buffer_of(v, step), acc, is_async=True)
-        scores = warpgroup_mma_wait(1, deps=[products])
-        scores = _scores(scores, tile, (tile < first_unmasked) | (tile >= end_unmasked), call, scoring, SIZES)
-        scores, rescale, row_max = subtract_max(scores, row_max, scale)
-        scores, rescale = computed_now(scores), computed_now(rescale)
-        wait_full(v, step)  # only to end the basic block, or ptxas moves the next wait above the maxima
-        acc, p = warpgroup_mma_wait(0, deps=[sums, p])
-        release(k, step + 1)
-        release(v, step)
-        weights = gl.exp2(scores)
-        row_sums, p = add_weights(row_sums, rescale, weights), gl.convert_layout(weights.to(DTYPE), P_LAYOUT)
-        step += 1
-
-    if call.window_left is not None:  # noqa: SIM102 - only the first is known at compile time
-        if item.tiles > 1:
-            _clear_unused(v, step, item.first_tile, item, SIZES)
-    acc = rescaled(acc, rescale)
-    wait_full(v, step)
-    acc = warpgroup_mma(p, buffer_of(v, step), acc)
-    release(v, step)
-    O_ROWS: gl.constexpr = gl.SliceLayout(1, O_LAYOUT)
-    return SoftmaxState(
-        acc, gl.convert_layout(row_max, O_ROWS), gl.convert_layout(gl.sum(row_sums, 1), O_ROWS)
+) -> Progress:
+    """One step, after `done` of the item's tiles. The first leaves the previous item's `acc` whole."""
+    step, tile = first_step + done, item.first_tile + item.tiles - 1 - done
+    # Before the first V and after the last K, the product goes unused, so any loaded tile will do.
+    k_step, v_step = step - (item.tiles == 0).to(gl.int32), gl.maximum(step - 1, 0)
+    p = gl.convert_layout(
+        unpacked(last.weights, q.dtype), gl.DotOperandLayout(0, accumulator(SIZES.block_d), 2)
     )
+    unused = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, accumulator(SIZES.block_n))
+    wait_for(k.full, k_step)
+    products = warpgroup_mma(q, buffer_of(k, k_step).permute((1, 0)), unused, use_acc=False, is_async=True)
+    wait_for(v.full, v_step)
+    acc = warpgroup_mma(p, buffer_of(v, v_step), last.acc, is_async=True)
+
+    products = warpgroup_mma_wait(1, deps=[products])
+    scores = _scores(products, tile, call, item, scoring, SIZES)
+    row_max = gl.where(done == 0, float("-inf"), last.row_max)
+    scores, rescale, row_max = subtract_max(scores, row_max, deferred_scale(call, scoring, SIZES))
+    # A quarter of the exponentials fits the time that P·V has left. More would hold up the release.
+    columns = axes(SIZES.part_rows, SIZES.block_n, accumulator(SIZES.block_n))[1]
+    is_early = (columns & -8) < SIZES.block_n // 4
+    scores = gl.where(is_early, gl.exp2(scores), scores)
+    scores, rescale = computed_now(scores), computed_now(gl.where(done == 0, 1.0, rescale))
+    _clear_unused(v, step, tile, item, SIZES)  # its branch also keeps ptxas from moving the next wait up
+    acc, p = warpgroup_mma_wait(0, deps=[acc, p])
+    release(k, step)
+
+    weights = gl.where(is_early, scores, gl.exp2(scores))
+    sums = gl.where(done == 0, 0.0, rescaled(last.sums, rescale)) + thread_sums(weights)
+    pairs = computed_now(packed(weights.to(q.dtype)))
+    return Progress(pairs, row_max, rescaled(acc, rescale), computed_now(sums))
+
+
+@gluon.jit
+def finished_state(before: Progress, after: Progress) -> SoftmaxState:
+    """The previous item's, from both sides of an item's first step."""
+    ROWS: gl.constexpr = gl.SliceLayout(1, after.acc.type.layout)
+    row_sum = gl.sum(before.sums, 1)
+    return SoftmaxState(after.acc, gl.convert_layout(before.row_max, ROWS), gl.convert_layout(row_sum, ROWS))
+
+
+@gluon.jit
+def with_empty_acc(progress: Progress) -> Progress:
+    zeros = computed_now(gl.zeros_like(progress.acc))  # or the old one keeps its registers through the store
+    return Progress(progress.weights, progress.row_max, zeros, progress.sums)

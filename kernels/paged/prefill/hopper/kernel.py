@@ -1,7 +1,7 @@
 """Paged attention on Hopper: one persistent CTA an SM, whose warps have different roles.
 
 A scheduler warp sends work items to the others. Three warps load Q, K and V into rings in shared memory, and
-two warpgroups consume them. The loads of the next item overlap the end of the last.
+two warpgroups consume them. Neither the loads nor the products pause between items.
 
 V's descriptor fills a page outside the cache with NaN, which sends its item to the exact path (repair.py).
 """
@@ -14,10 +14,11 @@ from kcli.kernels.common.dependent_launch import pdl_launch_dependents
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.hopper.consumer import consume
 from kcli.kernels.paged.prefill.hopper.layouts import swizzled
+from kcli.kernels.paged.prefill.hopper.mailbox import new_mailbox
 from kcli.kernels.paged.prefill.hopper.producers import convert, load_cache, load_queries, schedule
-from kcli.kernels.paged.prefill.hopper.ring import Ring, new_barriers, new_item_ring, new_ring
+from kcli.kernels.paged.prefill.hopper.ring import Ring, new_barriers
 
-_CONSUMERS, _LOADERS = gl.constexpr(2), gl.constexpr(3)
+_CONSUMERS = gl.constexpr(2)
 
 
 @gluon.jit
@@ -32,11 +33,10 @@ def _new_cache_ring(
     DTYPE: gl.constexpr,
     STAGES: gl.constexpr,
     COLUMNS: gl.constexpr,
-    CONSUMERS: gl.constexpr,
+    done: gl.shared_memory_descriptor,
     SIZES: gl.constexpr,
 ) -> Ring:
-    tiles = _new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS)
-    return new_ring(tiles, STAGES, CONSUMERS)  # type: ignore[no-any-return]
+    return Ring(_new_tiles(DTYPE, STAGES, SIZES.block_n, COLUMNS), new_barriers(STAGES, 1), done)
 
 
 @gluon.jit
@@ -51,15 +51,21 @@ def _run(
     q_tiles = _new_tiles(
         call.pointers.q.dtype.element_ty, CONFIG.q_stages * _CONSUMERS, SIZES.part_rows, SIZES.block_d
     )
-    q = new_ring(q_tiles, CONFIG.q_stages, _CONSUMERS)
-    k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.block_d, _CONSUMERS, SIZES)
-    v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_d, _CONSUMERS, SIZES)
-    items = new_item_ring(_CONSUMERS + _LOADERS + (SIZES.fp8 is not None))
+    q = Ring(q_tiles, new_barriers(CONFIG.q_stages, 1), new_barriers(CONFIG.q_stages, _CONSUMERS))
+    # A step uses its own K and the previous step's V, and one arrival frees both.
+    done = new_barriers(max(CONFIG.k_stages, CONFIG.v_stages), _CONSUMERS)
+    k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.block_d, done, SIZES)
+    v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_d, done, SIZES)
+    items = new_mailbox(CONFIG.k_stages + (0 if SIZES.fp8 is None else CONFIG.fp8_stages))
     wants_item = new_barriers(1, 1).index(0)
     loaded_k, loaded_v = k, v
     if SIZES.fp8 is not None:  # as pairs of channels
-        loaded_k = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
-        loaded_v = _new_cache_ring(gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, 1, SIZES)
+        loaded_k = _new_cache_ring(
+            gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, new_barriers(CONFIG.fp8_stages, 1), SIZES
+        )
+        loaded_v = _new_cache_ring(
+            gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, new_barriers(CONFIG.fp8_stages, 1), SIZES
+        )
     fence_async_shared()
     pdl_launch_dependents(PDL)  # so that the next kernel takes each SM as it falls idle
     # After the roles: the warps of each but the first, and their threads' registers.
@@ -70,8 +76,8 @@ def _run(
                 (consume, (call, items, q, k, v, gl.constexpr(1), SIZES)),
                 (schedule, (call, items, wants_item, SIZES, PDL)),
                 (load_queries, (call, items, q, SIZES)),
-                (load_cache, (call, items, k_cache, loaded_k, wants_item, SIZES)),
-                (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
+                (load_cache, (call, items, k_cache, loaded_k, wants_item, gl.constexpr(0), SIZES)),
+                (load_cache, (call, items, v_cache, loaded_v, None, gl.constexpr(1), SIZES)),
             ],
             [4, 1, 1, 1, 1],
             [232, 40, 40, 40, 40],
@@ -84,11 +90,11 @@ def _run(
                 (convert, (items, loaded_k, loaded_v, k, v, SIZES)),
                 (schedule, (call, items, wants_item, SIZES, PDL)),
                 (load_queries, (call, items, q, SIZES)),
-                (load_cache, (call, items, k_cache, loaded_k, wants_item, SIZES)),
-                (load_cache, (call, items, v_cache, loaded_v, None, SIZES)),
+                (load_cache, (call, items, k_cache, loaded_k, wants_item, gl.constexpr(0), SIZES)),
+                (load_cache, (call, items, v_cache, loaded_v, None, gl.constexpr(0), SIZES)),
             ],
             [4, 4, 1, 1, 1, 1],
-            [216, 40, 40, 40, 40, 40],
+            [224, 32, 32, 32, 32, 32],
         )
 
 

@@ -41,3 +41,16 @@ def axes(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
     return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[
         None, :
     ]
+
+
+@gluon.constexpr_function
+def by_sector(columns: int) -> gl.DistributedLinearLayout:
+    """An accumulator's layout after one swap between lanes, so that a quad holds 16 adjacent elements."""
+    in_a_thread = [[0, 1 << bit] for bit in range(columns.bit_length() - 1) if bit not in (2, 3)]
+    return gl.DistributedLinearLayout(
+        reg_bases=[*in_a_thread, [8, 0]],
+        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, columns],
+    )

@@ -12,20 +12,20 @@ from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.epilogue import clear_padding
+from kcli.kernels.paged.prefill.hopper.hints import not_unrolled
 from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
+from kcli.kernels.paged.prefill.hopper.mailbox import Mailbox, receive_item, send_item
 from kcli.kernels.paged.prefill.hopper.ring import (
     Ring,
+    barrier_of,
     buffer_of,
-    full_barrier,
-    receive_item,
     release,
-    send_item,
     stage_of,
+    wait_for,
     wait_free,
-    wait_full,
 )
 from kcli.kernels.paged.prefill.item import Item, q_pointers, queries_at, table_of
-from kcli.kernels.paged.prefill.scheduler import for_each_item
+from kcli.kernels.paged.prefill.scheduler import for_each_item, leave
 from kcli.kernels.runtime.compat import copy_async, reinterpret, thread_barrier, tma_load
 
 # The next ticket is taken this many tiles before K's last load. Any earlier would unbalance the CTAs.
@@ -43,22 +43,27 @@ def _offer(call: Call, item: Item, index: gl.tensor, context: gl.tuple, SIZES: g
 
 @gluon.jit
 def schedule(
-    call: Call, items: Ring, wants_item: gl.shared_memory_descriptor, SIZES: gl.constexpr, PDL: gl.constexpr
+    call: Call,
+    items: Mailbox,
+    wants_item: gl.shared_memory_descriptor,
+    SIZES: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     pdl_wait(PDL)  # for all warps: the others touch no memory before they get an item
     lanes = gl.arange(0, SIZES.block_batch, _ONE_WARP)
     count, first_token, end_token = for_each_item(call, lanes, _offer, (items, wants_item), SIZES)
     send_item(items, count, (count * 0,) * len(Item._fields))
+    leave(call)
     rows, dims = axes(4, SIZES.block_d, row_major(SIZES.block_d, 8, 1))
     clear_padding(first_token, end_token, rows, dims, call, SIZES)
 
 
 @gluon.jit
-def load_queries(call: Call, items: Ring, ring: Ring, SIZES: gl.constexpr) -> None:
+def load_queries(call: Call, items: Mailbox, ring: Ring, SIZES: gl.constexpr) -> None:
     """By cp.async, since a TMA box cannot hold the rows of every group size."""
     COLUMNS: gl.constexpr = SIZES.block_d // BOX_COLUMNS
     STEPS: gl.constexpr = SIZES.part_rows // _Q_ROWS  # for one warpgroup
-    rows, dims = axes(_Q_ROWS, BOX_COLUMNS, row_major(BOX_COLUMNS, 8, 1))
+    rows, dims = axes(_Q_ROWS, BOX_COLUMNS, row_major(32, 8, 1))  # two rows a thread
     boxes = as_boxes(ring.buffers, _Q_ROWS)
     index = gl.to_tensor(0)
     item = receive_item(items, index)
@@ -74,7 +79,7 @@ def load_queries(call: Call, items: Ring, ring: Ring, SIZES: gl.constexpr) -> No
         async_copy.wait_group(0)
         fence_async_shared()
         thread_barrier()
-        mbarrier.arrive(full_barrier(ring, index))
+        mbarrier.arrive(barrier_of(ring.full, index))
         index += 1
         item = receive_item(items, index)
 
@@ -89,18 +94,13 @@ def _pages_of(tile: gl.tensor, table: BlockTable, item: Item, SIZES: gl.constexp
 
 
 @gluon.jit
-def _not_unrolled(COUNT: gl.constexpr) -> gl.tensor:
-    """COUNT, as the compiler cannot know it. All roles' code competes for one small instruction cache."""
-    return gl.maximum(gl.num_programs(1) * COUNT, 1)
-
-
-@gluon.jit
 def load_cache(
     call: Call,
-    items: Ring,
+    items: Mailbox,
     cache: tma.tensor_descriptor,
     ring: Ring,
     wants_item: gl.shared_memory_descriptor,  # or None
+    LAG: gl.constexpr,  # steps from a tile's own to that which uses it
     SIZES: gl.constexpr,
 ) -> None:
     """K or V, from the last tile to the first. TMA reads nothing for page −1, and fills its box instead."""
@@ -123,10 +123,10 @@ def load_cache(
             tile = item.first_tile + left
             pages = gl.where(in_cache(next_pages, table.pages), next_pages, -1).to(gl.int32)
             next_pages = _pages_of(tile - 1, table, item, SIZES)
-            wait_free(ring, step)
-            full, first_box = full_barrier(ring, step), stage_of(ring, step) * COLUMNS * RUNS
+            wait_free(ring, step, LAG)
+            full, first_box = barrier_of(ring.full, step), stage_of(ring, step) * COLUMNS * RUNS
             mbarrier.expect(full, SIZES.block_n * COLUMNS * WIDTH * 2)
-            for run in range(_not_unrolled(RUNS)):
+            for run in range(not_unrolled(RUNS)):
                 page = gl.sum(gl.where(lanes == run, pages, 0))
                 slot = (tile * SIZES.block_n + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size
                 slot = slot.to(gl.int32) if SIZES.page_size > SIZES.page_run else 0
@@ -139,11 +139,13 @@ def load_cache(
 
 
 @gluon.jit
-def _convert_tile(stored: Ring, converted: Ring, step: gl.tensor, SIZES: gl.constexpr) -> None:
+def _convert_tile(
+    stored: Ring, converted: Ring, step: gl.tensor, LAG: gl.constexpr, SIZES: gl.constexpr
+) -> None:
     ROWS: gl.constexpr = 4096 // SIZES.block_d  # in one step, within the warpgroup's few registers
     layout: gl.constexpr = row_major(SIZES.block_d // 2, 4, 4)
-    wait_full(stored, step)
-    wait_free(converted, step)
+    wait_for(stored.full, step)
+    wait_free(converted, step, LAG)
     for first in gl.static_range(0, SIZES.block_n, ROWS):
         pairs = buffer_of(stored, step).slice(first, ROWS).load(layout).to(gl.uint16, bitcast=True)
         codes = gl.join(pairs, pairs >> 8).reshape(ROWS, SIZES.block_d)
@@ -151,17 +153,17 @@ def _convert_tile(stored: Ring, converted: Ring, step: gl.tensor, SIZES: gl.cons
     fence_async_shared()
     thread_barrier()
     release(stored, step)
-    mbarrier.arrive(full_barrier(converted, step))
+    mbarrier.arrive(barrier_of(converted.full, step))
 
 
 @gluon.jit
-def convert(items: Ring, stored_k: Ring, stored_v: Ring, k: Ring, v: Ring, SIZES: gl.constexpr) -> None:
+def convert(items: Mailbox, stored_k: Ring, stored_v: Ring, k: Ring, v: Ring, SIZES: gl.constexpr) -> None:
     index, step = gl.to_tensor(0), gl.to_tensor(0)
     item = receive_item(items, index)
     while item.tiles > 0:
         for _ in range(item.tiles):
-            _convert_tile(stored_k, k, step, SIZES)
-            _convert_tile(stored_v, v, step, SIZES)
+            _convert_tile(stored_k, k, step, 0, SIZES)
+            _convert_tile(stored_v, v, step, 1, SIZES)
             step += 1
         index += 1
         item = receive_item(items, index)

@@ -6,18 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kcli.kernels.paged.prefill.item import Item
-from kcli.kernels.runtime.compat import thread_barrier
-
-_FIELDS = gl.constexpr(len(Item._fields))
-_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_ITEM_STAGES = gl.constexpr(2)
-
 
 class Ring(NamedTuple):
     buffers: gl.shared_memory_descriptor  # indexed by stage
     full: gl.shared_memory_descriptor  # a barrier for each stage
-    free: gl.shared_memory_descriptor
+    done: gl.shared_memory_descriptor  # at least as many, on which the consumers end their steps in turn
 
 
 @gluon.jit
@@ -30,8 +23,21 @@ def new_barriers(BARRIERS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_me
 
 
 @gluon.jit
-def new_ring(buffers: gl.shared_memory_descriptor, STAGES: gl.constexpr, CONSUMERS: gl.constexpr) -> Ring:
-    return Ring(buffers, new_barriers(STAGES, 1), new_barriers(STAGES, CONSUMERS))
+def _in_turn(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tuple:
+    """The step's barrier, and the parity of its phase."""
+    turn, index = step.to(gl.uint32) // barriers.shape[0], step.to(gl.uint32) % barriers.shape[0]
+    return barriers.index(index.to(gl.int32)), (turn & 1).to(gl.int32)
+
+
+@gluon.jit
+def wait_for(barriers: gl.shared_memory_descriptor, step: gl.tensor, pred: gl.tensor = True) -> None:
+    barrier, parity = _in_turn(barriers, step)
+    mbarrier.wait(barrier, parity, pred)
+
+
+@gluon.jit
+def barrier_of(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> gl.shared_memory_descriptor:
+    return _in_turn(barriers, step)[0]
 
 
 @gluon.jit
@@ -40,23 +46,10 @@ def stage_of(ring: Ring, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _parity(ring: Ring, step: gl.tensor) -> gl.tensor:
-    return (step.to(gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
-
-
-@gluon.jit
-def wait_free(ring: Ring, step: gl.tensor) -> None:
-    mbarrier.wait(ring.free.index(stage_of(ring, step)), _parity(ring, step) ^ 1)
-
-
-@gluon.jit
-def wait_full(ring: Ring, step: gl.tensor) -> None:
-    mbarrier.wait(full_barrier(ring, step), _parity(ring, step))
-
-
-@gluon.jit
-def full_barrier(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
-    return ring.full.index(stage_of(ring, step))
+def wait_free(ring: Ring, step: gl.tensor, LAG: gl.constexpr = 0) -> None:
+    """Until the stage's previous contents are used, which is LAG steps after their own."""
+    if step >= ring.full.shape[0]:
+        wait_for(ring.done, step + (LAG - ring.full.shape[0]))
 
 
 @gluon.jit
@@ -66,35 +59,4 @@ def buffer_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def release(ring: Ring, step: gl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(stage_of(ring, step)))
-
-
-@gluon.jit
-def new_item_ring(READERS: gl.constexpr) -> Ring:
-    fields = gl.allocate_shared_memory(gl.int32, [_ITEM_STAGES * _FIELDS, 1], _UNSWIZZLED)
-    return new_ring(fields, _ITEM_STAGES, READERS)  # type: ignore[no-any-return]
-
-
-@gluon.jit
-def send_item(ring: Ring, step: gl.tensor, item: Item) -> None:
-    """An item without tiles says that there are no more."""
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    wait_free(ring, step)
-    for field in gl.static_range(_FIELDS):
-        ring.buffers.index(stage_of(ring, step) * _FIELDS + field).store(
-            gl.full([1], item[field], gl.int32, layout)
-        )
-    thread_barrier()
-    mbarrier.arrive(full_barrier(ring, step))
-
-
-@gluon.jit
-def receive_item(ring: Ring, step: gl.tensor) -> Item:
-    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    wait_full(ring, step)
-    fields: gl.tuple = ()
-    for field in gl.static_range(_FIELDS):
-        fields += (gl.sum(ring.buffers.index(stage_of(ring, step) * _FIELDS + field).load(layout)),)
-    thread_barrier()
-    release(ring, step)
-    return Item(*fields)
+    mbarrier.arrive(barrier_of(ring.done, step))

@@ -35,34 +35,5 @@ def thread_sums(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def add_weights(sums: gl.tensor, rescale: gl.tensor, weights: gl.tensor) -> gl.tensor:
-    return sums * _for_rows_of(sums, rescale)[:, None] + thread_sums(weights)
-
-
-@gluon.constexpr_function
-def _rescale_ptx(count: int) -> str:
-    factors = 2 * count  # after the results and the accumulator. The first and third are of the two rows
-    grew = f"setp.neu.f32 p, ${factors}, 1.0; setp.neu.or.f32 p, ${factors + 2}, 1.0, p;"
-    products = "".join(f"mul.f32 ${n}, ${n}, ${factors + n};" for n in range(count))
-    return f"{{ .reg .pred p; {grew} vote.sync.any.pred p, p, -1; @!p bra.uni done; {products} done: }}"
-
-
-@gluon.constexpr_function
-def _rescale_constraints(count: int) -> str:
-    return ",".join(["=f"] * count + [str(n) for n in range(count)] + ["f"] * count)
-
-
-@gluon.jit
-def rescaled(acc: gl.tensor, rescale: gl.tensor) -> gl.tensor:
-    """acc · rescale. A warp skips it if none of its rows' maxima grew, which is usual after a few tiles."""
-    COUNT: gl.constexpr = acc.shape[1] // 2  # a thread's elements
-    operands = acc, _for_rows_of(acc, rescale)[:, None]
-    return gl.inline_asm_elementwise(
-        _rescale_ptx(COUNT), _rescale_constraints(COUNT), operands, gl.float32, False, COUNT
-    )
-
-
-@gluon.jit
-def computed_now(x: gl.tensor) -> gl.tensor:
-    """LLVM would sink x's computation to its first use."""
-    return gl.inline_asm_elementwise("", "=f,0", [x], gl.float32, False, 1)
+def rescaled(tile: gl.tensor, rescale: gl.tensor) -> gl.tensor:
+    return tile * _for_rows_of(tile, rescale)[:, None]

@@ -98,6 +98,17 @@ def test_long_sequences_are_split_and_give_the_same_bits_every_time(batch):
 
 
 @gpu
+@pytest.mark.parametrize(
+    ("head_dim", "cache_dtype"), [(64, None), (128, None), (256, None), (128, FP8_DTYPES[0])]
+)
+def test_short_items_in_a_row(head_dim, cache_dtype):
+    """Each CTA takes many, with rows for one of its warpgroups or for both."""
+    choose = random.Random(0)
+    batch = [(choose.choice([0, 1, 1, 2, 33, 50, 70]), choose.randrange(200)) for _ in range(500)]
+    check(make(batch, 8, 4, head_dim, dtype=torch.bfloat16, cache_dtype=cache_dtype))
+
+
+@gpu
 def test_a_batch_of_many_sequences():
     choose = random.Random(0)
     batch = [(choose.choice([0, 1, 1, 1, 2, 50]), choose.randrange(300)) for _ in range(700)]

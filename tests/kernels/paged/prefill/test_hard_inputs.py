@@ -51,6 +51,26 @@ def test_a_bad_key_spoils_only_the_queries_that_see_it():
     torch.testing.assert_close(paged_attention(**inputs), expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_bad_value_is_also_hidden_from_rows_beside_bad_queries():
+    inputs = make([(16, 16)], 1, 1)
+    inputs["q"][:8] = torch.nan
+    expected = paged_attention(**inputs)
+    inputs["v_cache"][inputs["block_tables"][0, 0], 0, 15, 3] = expected[15, 0, 3] = torch.nan
+    torch.testing.assert_close(paged_attention(**inputs), expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_a_sequence_of_nan_spoils_no_other():
+    """Not even the next that its CTA takes."""
+    inputs = make([(40, 48), (40, 200)] * 300)
+    expected = paged_attention(**inputs).view(300, 80, -1)
+    inputs["q"].view(300, 80, -1)[:, :40] = expected[:, :40] = torch.nan
+    inputs["v_cache"][inputs["block_tables"][::2, :3]] = torch.nan
+    torch.testing.assert_close(
+        paged_attention(**inputs).view_as(expected), expected, rtol=0, atol=0, equal_nan=True
+    )
+
+
 def test_pages_outside_the_cache_are_not_seen():
     inputs = make([(1, 700), (40, 300), (3, 10)])
     table = inputs["block_tables"] = inputs["block_tables"].long()
