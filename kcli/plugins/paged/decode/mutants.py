@@ -73,6 +73,10 @@ def _truncated(values: Tensor, info: torch.finfo) -> Tensor:
     return (values / spacing).trunc() * spacing
 
 
+def _heads_rolled(cache: Tensor) -> Tensor:
+    return cache[:, torch.arange(cache.shape[1]) - 1]  # CUDA's `roll` takes no fp8
+
+
 def _bad_page_read(reference: Reference, block_tables: Tensor, k_cache: Tensor, **rest: Any) -> Any:
     return reference(block_tables=block_tables.clamp(0, len(k_cache) - 1), k_cache=k_cache, **rest)
 
@@ -86,7 +90,7 @@ def paged_mutants(reference: Reference) -> dict[str, Callable[..., Any]]:
         "dropped key at a split's start": dropping_key(512, reference),
         "one token too many": changing("seq_lens", lambda lengths: lengths + 1),
         "plain mean of V": changing("q", lambda q: q * 0),
-        "values of another KV head": changing("v_cache", lambda cache: cache.roll(1, dims=1)),
+        "values of another KV head": changing("v_cache", _heads_rolled),
         "given scale ignored": changing("scale", lambda scale: None),
         "log-sum-exp in base 2": functools.partial(_lse_in_base_2, reference),
         "window one key short": changing("window_left", lambda window: window - 1),
