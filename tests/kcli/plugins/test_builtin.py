@@ -119,6 +119,7 @@ def test_bench(kcli, line):
             "flashinfer",
             "prefill --kv-len 999 --new-tokens 99 --decodes 3 --lengths random --provider flashinfer",
         ),
+        ("flashinfer", "prefill --kv-len 999 --decodes 3 --kv-dtype e4m3 --provider flashinfer"),
         ("torch", "prefill --kv-len 999 --provider cudnn-unpaged"),
         ("liger_kernel", "mta --seq-len 100 --provider liger"),
     ],

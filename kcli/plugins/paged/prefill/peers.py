@@ -42,25 +42,27 @@ def _plan_flashinfer(
     scale: float,
     causal: bool,
     backend: str,
+    **fp8_scales: float,
 ) -> Callable[[], Tensor]:
     import flashinfer
 
     flashinfer_paths.require_case(q, k_cache, v_cache)
     (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     *pages, last_page = flashinfer_paths.page_lists(seq_lens, block_tables, page_size)
-    options = {"causal": causal, "sm_scale": scale, "q_data_type": q.dtype, "kv_data_type": q.dtype}
+    options = {"causal": causal, "sm_scale": scale, "q_data_type": q.dtype, "kv_data_type": k_cache.dtype}
     if backend == "holistic":  # its persistent kernel for mixed batches
         wrapper = flashinfer.BatchAttention("HND", device=q.device)
         wrapper.plan(
             cu_seqlens_q, *pages, seq_lens, heads, kv_heads, head_dim, head_dim, page_size, **options
         )
-        return lambda: wrapper.run(q, (k_cache, v_cache))[0]
+        return lambda: wrapper.run(q, (k_cache, v_cache), **fp8_scales)[0]
     if backend == "fa3":
         require_hopper(q)
+        require_one_of("the cache's dtype", k_cache.dtype, (q.dtype,))
     workspace = flashinfer_paths.workspace(q.device, backend)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
     wrapper.plan(cu_seqlens_q, *pages, last_page, heads, kv_heads, head_dim, page_size, **options)
-    return functools.partial(wrapper.run, q, (k_cache, v_cache))
+    return functools.partial(wrapper.run, q, (k_cache, v_cache), **fp8_scales)
 
 
 def _plan_vllm_triton(
@@ -142,7 +144,8 @@ FA3 = {
     for path, splits in fa3_paths.SPLITS.items()
 }
 FLASHINFER = {
-    path: _packed(_plan_flashinfer, "flashinfer", backend=path) for path in ("fa2", "fa3", "holistic")
+    path: _packed(_plan_flashinfer, "flashinfer", "k_scale", "v_scale", backend=path)
+    for path in ("fa2", "fa3", "holistic")
 }
 VLLM_TRITON = dataclasses.replace(_packed(_plan_vllm_triton, "vllm", "window_left", "softcap"), note="")
 CUDNN = Provider(

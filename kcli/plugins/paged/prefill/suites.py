@@ -80,5 +80,12 @@ _BATCHES = [
     Case(64, 4096, 1),
     Case(1, 65536, 1, decodes=63, lengths="random"),
 ]
-BENCH_CASES = [replace(case, page_size=page_size) for page_size in (16, 128) for case in _BATCHES]
+BENCH_CASES = [
+    *(replace(case, page_size=page_size) for page_size in (16, 128) for case in _BATCHES),
+    Case(head_dim=64),
+    Case(head_dim=256, heads=16),
+    Case(softcap=50.0),
+    Case(kv_dtype="e4m3"),
+    Case(1, 8192, 1024, decodes=64, kv_dtype="e4m3"),
+]
 CPU_BENCH_CASES = [Case(2, 256, heads=8, kv_heads=2)]
