@@ -43,6 +43,22 @@ class CacheStrides(NamedTuple):
     dim: int
 
 
+def is_contiguous_cache(block_tables: Tensor) -> bool:
+    """Whether a page is a whole sequence. Such a cache grows, so its size must not be compiled in."""
+    return block_tables.shape[1] == 1
+
+
+def compiled_page_size(v_cache: Tensor, block_tables: Tensor) -> int:
+    """Any size that no key reaches serves a contiguous cache."""
+    return int(MAX_LENGTH.value) if is_contiguous_cache(block_tables) else v_cache.shape[2]
+
+
+def capacity_of(v_cache: Tensor, block_tables: Tensor, key_mask: Tensor | None) -> int:
+    """The most keys of a sequence that can be seen."""
+    capacity = block_tables.shape[1] * v_cache.shape[2]
+    return min(capacity, int(MAX_LENGTH.value), capacity if key_mask is None else key_mask.shape[1])
+
+
 def check_new_tokens(name: str, tensor: Tensor) -> None:
     several = getattr(tensor, "ndim", 0) > 3
     axes = ("batch", "tokens", "heads", "head_dim") if several else ("batch", "heads", "head_dim")
@@ -138,6 +154,8 @@ def check_options(tensors: Any, options: Any) -> None:
     for name, given in (("alibi_slopes", tensors.alibi_slopes), ("sinks", tensors.sinks)):
         if given is not None:
             check_tensor(name, given, (q.shape[-2],), FLOAT_DTYPES, q.device)
+    if tensors.key_mask is not None:
+        check_tensor("key_mask", tensors.key_mask, (len(tensors.seq_lens), "keys"), (torch.bool,), q.device)
     if options.softcap is not None:
         check_divisor("softcap", options.softcap, ", or None for no cap")
 

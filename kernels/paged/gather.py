@@ -80,9 +80,21 @@ def locate_tile(
 
 
 @triton.jit
-def gather_tile(head_ptrs: tl.tensor, strides: tl.tuple, slots: Slots, has_dim: tl.tensor) -> tl.tensor:
-    """[keys, channels], with zeros where not valid. `head_ptrs` [1, channels] point into page 0, slot 0."""
-    offsets = slots.page * strides.page + slots.slot * strides.slot
+def apply_key_mask(slots: Slots, keys: tl.tensor, row_ptr: tl.tensor, stride: tl.tensor) -> Slots:
+    """The keys that this row of the mask hides are no longer valid."""
+    is_shown = tl.load(row_ptr + keys.to(tl.int64) * stride, slots.is_valid, 0) != 0
+    return Slots(slots.page, slots.slot, is_shown)
+
+
+@triton.jit
+def gather_tile(
+    head_ptrs: tl.tensor, strides: tl.tuple, slots: Slots, has_dim: tl.tensor, stride_page: tl.tensor = None
+) -> tl.tensor:
+    """[keys, channels], with zeros where not valid. `head_ptrs` [1, channels] point into page 0, slot 0.
+
+    `stride_page` replaces the constant one, for a contiguous cache.
+    """
+    offsets = slots.page * (strides.page if stride_page is None else stride_page) + slots.slot * strides.slot
     return tl.load(head_ptrs + offsets, slots.is_valid[:, None] & has_dim, 0)
 
 
@@ -102,9 +114,10 @@ def first_invalid_key(
 ) -> tl.tensor:
     """Where the first page outside the cache begins, or else `end`."""
     BLOCK_PAGES: tl.constexpr = 256
-    invalid = tl.full([BLOCK_PAGES], end, tl.int32)
-    for first in tl.range(begin // PAGE_SIZE, tl.cdiv(end, PAGE_SIZE), BLOCK_PAGES, num_stages=1):
+    end_column = tl.cdiv(end, PAGE_SIZE)
+    invalid = tl.full([BLOCK_PAGES], end_column, tl.int32)
+    for first in tl.range(begin // PAGE_SIZE, end_column, BLOCK_PAGES, num_stages=1):
         columns = first + tl.arange(0, BLOCK_PAGES)
-        page = tl.load(table.row_ptr + columns.to(tl.int64) * table.stride, columns * PAGE_SIZE < end, -1)
-        invalid = tl.where(in_cache(page, table.pages), invalid, tl.minimum(invalid, columns * PAGE_SIZE))
-    return tl.min(invalid)
+        page = tl.load(table.row_ptr + columns.to(tl.int64) * table.stride, columns < end_column, -1)
+        invalid = tl.where(in_cache(page, table.pages), invalid, tl.minimum(invalid, columns))
+    return tl.minimum(tl.min(invalid) * PAGE_SIZE, end)

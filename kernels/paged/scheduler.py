@@ -29,12 +29,18 @@ class Schedule(NamedTuple):
 
 @triton.jit
 def visible_keys(
-    length: tl.tensor, capacity: tl.tensor, window: tl.tensor, BLOCK_N: tl.constexpr
+    length: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    first_key: tl.tensor = None,
 ) -> KeyRange:
-    """The block table holds `capacity` keys. Only the last `window` are seen, unless that is None."""
+    """The block table holds `capacity` keys. Only the last `window` are seen, and none before `first_key`."""
     length = tl.minimum(tl.maximum(length, 0), MAX_LENGTH).to(tl.int32)
     end = tl.minimum(length, capacity)
     first = end * 0 if window is None else tl.minimum(tl.maximum(length - window, 0), end)
+    if first_key is not None:
+        first = tl.minimum(tl.maximum(first, first_key), end).to(tl.int32)
     return KeyRange(length, first, end, tl.maximum(tl.cdiv(end, BLOCK_N) - first // BLOCK_N, 1))
 
 

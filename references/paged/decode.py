@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kcli.references.fp8 import unscaled, usable_scale
 
@@ -20,6 +21,7 @@ def paged_decode(
     sinks: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    key_mask: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """q [B, H, D] or [B, T, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, B·T]."""
@@ -37,6 +39,7 @@ def paged_decode(
         sinks=sinks,
         k_scale=k_scale,
         v_scale=v_scale,
+        key_mask=key_mask,
         return_lse=return_lse,
     )
     return out.reshape(q.shape) if lse is None else (out.reshape(q.shape), lse)
@@ -56,6 +59,7 @@ def attend(
     sinks: Tensor | None,
     k_scale: float | Tensor | None,
     v_scale: float | Tensor | None,
+    key_mask: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Each of the queries [B, T, H, D] sees the keys up to its position [B, T]."""
@@ -71,6 +75,8 @@ def attend(
     visible = in_cache[:, None, None, None, key // page_size] & (distance >= 0)
     if window_left is not None:
         visible &= distance <= window_left
+    if key_mask is not None:
+        visible &= pad(key_mask, (0, len(key) - key_mask.shape[1]))[:, None, None, None]
     k = _dequantise(unpage(k_cache, block_tables), k_scale, q.dtype)
     v = _dequantise(unpage(v_cache, block_tables), v_scale, q.dtype)
 

@@ -24,6 +24,8 @@ def paged_attention(
     sinks: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    key_mask: Tensor | None = None,
+    first_keys: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """q [tokens, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, tokens]."""
@@ -34,6 +36,10 @@ def paged_attention(
     lse = q.new_full((heads, tokens), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
     starts = cu_seqlens_q.clamp(0, tokens).tolist()
     lengths = seq_lens.tolist() if starts == sorted(starts) else []
+    if first_keys is not None:
+        keys = block_tables.shape[1] * k_cache.shape[2] if key_mask is None else key_mask.shape[1]
+        from_first = torch.arange(keys, device=q.device) >= first_keys[:, None]
+        key_mask = from_first if key_mask is None else key_mask & from_first
     for sequence, length in enumerate(lengths):
         start, end = starts[sequence : sequence + 2]
         step = max(1, _MAX_SCORES // (heads * max(length, 1)))
@@ -54,6 +60,7 @@ def paged_attention(
                 sinks=sinks,
                 k_scale=k_scale,
                 v_scale=v_scale,
+                key_mask=None if key_mask is None else key_mask[None, sequence],
                 return_lse=return_lse,
             )
             out[rows] = block_out[0]

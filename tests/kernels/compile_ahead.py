@@ -70,6 +70,18 @@ def prefill_with_every_option():
     )
 
 
+def padded_batch(queries, **options):
+    """A contiguous cache."""
+    cache, table = torch.empty(2, 2, 37, 128, dtype=bf16), torch.empty(2, 1, dtype=torch.int32)
+    q, lengths = torch.empty(2 * queries, 8, 128, dtype=bf16), table[:, 0]
+    if queries == 1:
+        kernels.paged_decode(q, cache, cache, lengths, table, **options)
+    else:
+        kernels.paged_attention(
+            q, cache, cache, table.new_empty(3), lengths, table, first_keys=lengths, **options
+        )
+
+
 def shared_prefix(dtype, head_dim, batch):
     cache = torch.empty(4, 1, 16, head_dim, dtype=dtype)
     table = torch.empty(batch, 9, dtype=torch.int32)
@@ -105,6 +117,7 @@ def video(dtype, grid, head_dim, moment):
 
 
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
+KEY_MASK = torch.empty(2, 37, dtype=torch.bool)
 
 # A kernel's named calls are its hot paths, which test_compile.py holds to budgets. The others are corners.
 CALLS = {
@@ -113,6 +126,7 @@ CALLS = {
         ("fp8", lambda: decode(bf16, 128, 4, batch=64, cache_dtype=torch.float8_e4m3fn)),
         ("large batch", lambda: decode(fp16, 128, 1, batch=200)),
         ("several tokens", lambda: decode(bf16, 128, 4, tokens=4)),
+        ("key mask", lambda: padded_batch(1, key_mask=KEY_MASK)),
         (None, lambda: decode(bf16, 256, 128, batch=64)),
         (None, lambda: decode(bf16, 16, 70, page_size=5)),
         (None, lambda: decode(fp32, 256, 7)),
@@ -123,6 +137,8 @@ CALLS = {
         ("chosen", lambda: prefill(bf16, 128)),
         ("plain Triton", lambda: prefill(bf16, 128, gluon=0)),
         (None, prefill_with_every_option),
+        (None, lambda: padded_batch(5)),
+        (None, lambda: padded_batch(5, key_mask=KEY_MASK)),
         (None, lambda: prefill(fp16, 256, gluon=0)),
         (None, lambda: prefill(fp32, 256)),
     ],

@@ -34,8 +34,8 @@ class DecodeConfig(NamedTuple):
 
 
 @heuristic
-def decode_config(q: Tensor, v_cache: Tensor) -> DecodeConfig:
-    batch, (heads, head_dim), (_, kv_heads, page_size, _) = len(q), q.shape[-2:], v_cache.shape
+def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool) -> DecodeConfig:
+    batch, (heads, head_dim), kv_heads = len(q), q.shape[-2:], v_cache.shape[1]
     block_d = mma_side(head_dim)
     is_16_bit = q.itemsize == v_cache.itemsize == 2
 
@@ -53,8 +53,8 @@ def decode_config(q: Tensor, v_cache: Tensor) -> DecodeConfig:
     # Each sequence starts with a memory stall. With many sequences, higher occupancy hides it.
     high_occupancy = batch > _LARGE_BATCH and is_16_bit and block_d <= 128 and queries <= 8
     stages = 3  # two K and V tiles in flight
-    if is_16_bit and not page_run(page_size, block_n):
-        stages = 5  # the same, since the page ids' loads take stages too
+    if is_16_bit and (has_key_mask or not page_run(page_size, block_n)):
+        stages = 5  # the same, since the loads of the mask or page ids take stages too
     elif is_16_bit and batch > _SMALL_BATCH and not high_occupancy:
         stages = 4  # a third tile pays only in a long launch
     elif q.itemsize == 4:

@@ -35,6 +35,7 @@ def paged_decode(
     sinks: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    key_mask: Tensor | None = None,
     return_lse: Literal[False] = False,
     out: Tensor | None = None,
 ) -> Tensor: ...
@@ -53,6 +54,7 @@ def paged_decode(
     sinks: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    key_mask: Tensor | None = None,
     return_lse: Literal[True],
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -70,6 +72,7 @@ def paged_decode(
     sinks: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    key_mask: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -97,6 +100,7 @@ def paged_decode(
         sinks,
         k_scale,
         v_scale,
+        key_mask,
         scale=None if scale is None else float(scale),
         window_left=None if window_left is None else check_window(window_left),
         softcap=None if softcap is None else check_number("softcap", softcap),
@@ -119,6 +123,7 @@ def decode_into(
     sinks: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    key_mask: Tensor | None = None,
     scale: float | None = None,
     window_left: int | None = None,
     softcap: float | None = None,
@@ -129,7 +134,7 @@ def decode_into(
 ) -> None:
     """`lse` is contiguous. A factor is a cache's scale given as a number."""
     tensors = Tensors(
-        q, k_cache, v_cache, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale
+        q, k_cache, v_cache, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale, key_mask
     )
     v_is_even = isinstance(v_cache, Tensor) and v_cache.data_ptr() % 2 == 0
     options = Options(scale, window_left, softcap, k_factor, v_factor, chunked_keys, fp32_out, v_is_even)

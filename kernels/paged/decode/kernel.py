@@ -23,7 +23,7 @@ from kcli.kernels.common.softmax import LOG2_E, SoftmaxState, softmax_step
 from kcli.kernels.paged.cache import TokenStrides
 from kcli.kernels.paged.combine import combine_if_last, store_partial
 from kcli.kernels.paged.decode.epilogue import Output, queries_at, store_output
-from kcli.kernels.paged.gather import BlockTable, gather_tile, locate_tile, upcast
+from kcli.kernels.paged.gather import BlockTable, apply_key_mask, gather_tile, locate_tile, upcast
 from kcli.kernels.paged.scheduler import cta_of, first_tile_of, sequence_of, stream_k, visible_keys
 from kcli.kernels.paged.workspace import close_counter, open_counter
 from kcli.kernels.runtime.compat import as_mask
@@ -54,7 +54,9 @@ def _next_retry(
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.
-@triton.jit(do_not_specialize=["batch", "pages", "capacity", "window_left", "stride_table_batch"])
+@triton.jit(
+    do_not_specialize=["batch", "pages", "capacity", "window_left", "stride_table_batch", "stride_mask_batch"]
+)
 def decode_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -67,6 +69,7 @@ def decode_kernel(
     sinks_ptr: tl.tensor,
     k_scale_ptr: tl.tensor,
     v_scale_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
     workspace_ptr: tl.tensor,  # None if grid axis 1 has one CTA
     scale: tl.tensor,
     v_scale: tl.tensor,
@@ -78,6 +81,8 @@ def decode_kernel(
     capacity: tl.tensor,
     q_strides: TokenStrides,
     out_strides: TokenStrides,
+    stride_k_page: tl.tensor,  # see `gather_tile`
+    stride_v_page: tl.tensor,
     stride_k_head: tl.tensor,
     stride_v_head: tl.tensor,
     stride_lens: tl.tensor,
@@ -85,6 +90,8 @@ def decode_kernel(
     stride_table_page: tl.tensor,
     stride_slopes: tl.tensor,
     stride_sinks: tl.tensor,
+    stride_mask_batch: tl.tensor,
+    stride_mask_key: tl.tensor,
     K_STRIDES: tl.constexpr,  # TileStrides
     V_STRIDES: tl.constexpr,
     K_CHUNK: tl.constexpr,
@@ -162,8 +169,10 @@ def decode_kernel(
             slots = locate_tile(
                 table, tile, window_start, end_key, SIZES.block_n, SIZES.page_size, SIZES.page_run
             )
-            k = gather_tile(k_ptr, K_STRIDES, slots, has_dim)
-            v = gather_tile(v_ptr, V_STRIDES, slots, has_v_dim)
+            if mask_ptr is not None:
+                slots = apply_key_mask(slots, keys, mask_ptr + sequence * stride_mask_batch, stride_mask_key)
+            k = gather_tile(k_ptr, K_STRIDES, slots, has_dim, stride_k_page)
+            v = gather_tile(v_ptr, V_STRIDES, slots, has_v_dim, stride_v_page)
 
             scores = dot(q, tl.trans(upcast(k, q.dtype, FP8, HAS_FP8_CAST)), None)
             if softcap is None:

@@ -11,11 +11,14 @@ from torch import Tensor
 from kcli.kernels.common.fp8 import FP8_FORMATS
 from kcli.kernels.paged.cache import (
     CacheStrides,
+    capacity_of,
     check_caches,
     check_heads,
     check_new_tokens,
     check_options,
     check_tables,
+    compiled_page_size,
+    is_contiguous_cache,
     score_scale,
     token_count,
     token_strides,
@@ -23,7 +26,6 @@ from kcli.kernels.paged.cache import (
 from kcli.kernels.paged.decode.config import decode_config
 from kcli.kernels.paged.decode.kernel import TileStrides, decode_kernel
 from kcli.kernels.paged.gather import page_run
-from kcli.kernels.paged.scheduler import MAX_LENGTH
 from kcli.kernels.paged.sizes import Sizes
 from kcli.kernels.paged.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import (
@@ -50,6 +52,7 @@ class Tensors(NamedTuple):
     sinks: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
+    key_mask: Tensor | None
 
 
 class Options(NamedTuple):
@@ -68,10 +71,12 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
     """The launch, and a function that allocates its workspace."""
     _check(tensors, options)
     q, k_cache, v_cache, table = tensors.q, tensors.k_cache, tensors.v_cache, tensors.block_tables
-    pages, kv_heads, page_size, head_dim = v_cache.shape
+    pages, kv_heads, _, head_dim = v_cache.shape
+    page_size, is_contiguous = compiled_page_size(v_cache, table), is_contiguous_cache(table)
+    mask = tensors.key_mask
     tokens, group = token_count(q), q.shape[-2] // kv_heads
 
-    config = decode_config(q, v_cache)
+    config = decode_config(q, v_cache, page_size, mask is not None)
     sizes = Sizes(
         kv_heads=kv_heads,
         group=group,
@@ -104,9 +109,11 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
         batch=len(q),
         tokens=tokens,
         pages=pages,
-        capacity=min(table.shape[1] * page_size, MAX_LENGTH.value),
+        capacity=capacity_of(v_cache, table, mask),
         q_strides=token_strides(q),
         out_strides=token_strides(tensors.out),
+        stride_k_page=k_strides[0] if is_contiguous else None,
+        stride_v_page=v_strides.page // v_width if is_contiguous else None,
         stride_k_head=k_strides[1],
         stride_v_head=v_strides.head,
         stride_lens=tensors.seq_lens.stride(0),
@@ -114,13 +121,19 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
         stride_table_page=table.stride(1),
         stride_slopes=None if tensors.alibi_slopes is None else tensors.alibi_slopes.stride(0),
         stride_sinks=None if tensors.sinks is None else tensors.sinks.stride(0),
+        stride_mask_batch=None if mask is None else mask.stride(0),
+        stride_mask_key=None if mask is None else mask.stride(1),
         K_STRIDES=TileStrides(
-            page=k_strides[0],
+            page=0 if is_contiguous else k_strides[0],
             slot=k_strides[-2],
             dim=k_strides[-1],
             chunk=k_strides[2] if options.chunked_keys else 0,
         ),
-        V_STRIDES=TileStrides(v_strides.page // v_width, v_strides.slot // v_width, v_strides.dim),
+        V_STRIDES=TileStrides(
+            page=0 if is_contiguous else v_strides.page // v_width,
+            slot=v_strides.slot // v_width,
+            dim=v_strides.dim,
+        ),
         K_CHUNK=k_cache.shape[-1] if options.chunked_keys else sizes.block_d,
         V_WIDTH=v_width,
         SEVERAL_TOKENS=tokens > 1,

@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
     approximates_tanh: bool  # where the scores have only 16-bit inputs
     fp8: str | None
     has_fp8_cast: bool
-    k_strides: CacheStrides
+    k_strides: CacheStrides  # see `OuterStrides`
     v_strides: CacheStrides
 
 
@@ -44,17 +44,30 @@ class Pointers(NamedTuple):
     sinks: tl.tensor
     k_scale: tl.tensor
     v_scale: tl.tensor
+    mask: tl.tensor
+    first_keys: tl.tensor
     workspace: tl.tensor
+
+
+class OuterStrides(NamedTuple):
+    """Of a contiguous cache, whose constant ones are 0. For a paged cache, these are None."""
+
+    page: int | None
+    head: int | None
 
 
 class Strides(NamedTuple):
     q: PackedStrides
     out: PackedStrides
+    k: OuterStrides
+    v: OuterStrides
     starts: int
     lens: int
     table_page: int
     slopes: int | None
     sinks: int | None
+    mask_key: int | None
+    first_keys: int | None
 
 
 class Factors(NamedTuple):
@@ -73,6 +86,7 @@ class Call(NamedTuple):
     capacity: tl.tensor  # keys that a row of the table holds
     window_left: tl.tensor
     stride_table_batch: tl.tensor
+    stride_mask_batch: tl.tensor
 
 
 # They change from one serving step to the next, and must not each compile a variant.

@@ -26,6 +26,8 @@ class Tensors(NamedTuple):
     sinks: Tensor | None
     k_scale: Tensor | None
     v_scale: Tensor | None
+    key_mask: Tensor | None
+    first_keys: Tensor | None
 
 
 class Options(NamedTuple):
@@ -50,6 +52,8 @@ def check_call(tensors: Tensors, options: Options) -> None:
     check_tensor("seq_lens", seq_lens, ("batch",), INDEX_DTYPES, q.device)
     check_tables(len(seq_lens), seq_lens, tensors.block_tables, q.device)
     check_tensor("cu_seqlens_q", starts, (len(seq_lens) + 1,), INDEX_DTYPES, q.device)
+    if tensors.first_keys is not None:
+        check_tensor("first_keys", tensors.first_keys, (len(seq_lens),), INDEX_DTYPES, q.device)
     check_tensor("out", tensors.out, q.shape, (q.dtype,), q.device)
     check_writable("out", tensors.out)
     check_options(tensors, options)

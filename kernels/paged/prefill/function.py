@@ -26,6 +26,8 @@ def paged_attention(
     sinks: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    key_mask: Tensor | None = None,
+    first_keys: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -55,6 +57,8 @@ def paged_attention(
         sinks,
         k_scale,
         v_scale,
+        key_mask,
+        first_keys,
         causal=check_flag("causal", causal),
         scale=None if scale is None else float(scale),
         window_left=None if window_left is None else check_window(window_left),
@@ -79,6 +83,8 @@ def _attend_into(
     sinks: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    first_keys: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
     window_left: int | None = None,
@@ -100,5 +106,7 @@ def _attend_into(
         sinks,
         k_scale,
         v_scale,
+        key_mask,
+        first_keys,
     )
     run(tensors, Options(causal, scale, window_left, softcap, k_factor, v_factor))

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from kcli.kernels.paged.cache import PackedStrides
 from kcli.kernels.paged.gather import BlockTable
-from kcli.kernels.paged.prefill.call import Call
+from kcli.kernels.paged.prefill.call import Call, OuterStrides
 
 
 class Item(NamedTuple):
@@ -64,6 +64,17 @@ def q_pointers(call: Call, queries: Queries, dims: tl.tensor, SIZES: tl.constexp
 def table_of(call: Call, item: Item) -> BlockTable:
     row_ptr = call.pointers.table + item.sequence.to(tl.int64) * call.stride_table_batch
     return BlockTable(row_ptr, call.strides.table_page, call.pages)
+
+
+@triton.jit
+def head_offset(item: Item, STRIDES: tl.constexpr, outer: OuterStrides) -> tl.tensor:
+    """Of the item's KV head in a cache."""
+    return item.kv_head.to(tl.int64) * (STRIDES.head if outer.head is None else outer.head)
+
+
+@triton.jit
+def mask_row(call: Call, item: Item) -> tl.tensor:
+    return call.pointers.mask + item.sequence.to(tl.int64) * call.stride_mask_batch
 
 
 @triton.jit

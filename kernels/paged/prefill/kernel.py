@@ -11,11 +11,19 @@ from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.common.fp8 import as_fp16
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.common.softmax import SoftmaxState, softmax_step
-from kcli.kernels.paged.gather import first_invalid_key, gather_tile, locate_tile, upcast
+from kcli.kernels.paged.gather import apply_key_mask, first_invalid_key, gather_tile, locate_tile, upcast
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.combine import arrives_last, combine, expect_splits
 from kcli.kernels.paged.prefill.epilogue import clear_padding, empty_state, store_state
-from kcli.kernels.paged.prefill.item import Item, q_pointers, queries_at, table_of, unmasked_tiles
+from kcli.kernels.paged.prefill.item import (
+    Item,
+    head_offset,
+    mask_row,
+    q_pointers,
+    queries_at,
+    table_of,
+    unmasked_tiles,
+)
 from kcli.kernels.paged.prefill.repair import needs_repair, repair
 from kcli.kernels.paged.prefill.scheduler import for_each_item, leave
 from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, scoring_of, to_scores
@@ -35,15 +43,19 @@ def _attend_tile(
     SIZES: tl.constexpr,
 ) -> SoftmaxState:
     dims, columns = tl.arange(0, SIZES.block_d).to(tl.int64)[None, :], tl.arange(0, SIZES.block_n)[None, :]
-    first_key = item.first_key if MASKED and call.window_left is not None else None
+    STARTS_LATE: tl.constexpr = call.window_left is not None or call.pointers.first_keys is not None
+    first_key = item.first_key if MASKED and STARTS_LATE else None
     end_key = item.end_key if MASKED else None
     slots = locate_tile(
         table_of(call, item), tile, first_key, end_key, SIZES.block_n, SIZES.page_size, SIZES.page_run
     )
-    k_ptrs = call.pointers.k + item.kv_head.to(tl.int64) * SIZES.k_strides.head + dims * SIZES.k_strides.dim
-    v_ptrs = call.pointers.v + item.kv_head.to(tl.int64) * SIZES.v_strides.head + dims * SIZES.v_strides.dim
-    k = gather_tile(k_ptrs, SIZES.k_strides, slots, dims < SIZES.head_dim)
-    v = gather_tile(v_ptrs, SIZES.v_strides, slots, dims < SIZES.head_dim)
+    if call.pointers.mask is not None:
+        keys = tile * SIZES.block_n + tl.arange(0, SIZES.block_n)
+        slots = apply_key_mask(slots, keys, mask_row(call, item), call.strides.mask_key)
+    k_ptrs = call.pointers.k + head_offset(item, SIZES.k_strides, call.strides.k) + dims * SIZES.k_strides.dim
+    v_ptrs = call.pointers.v + head_offset(item, SIZES.v_strides, call.strides.v) + dims * SIZES.v_strides.dim
+    k = gather_tile(k_ptrs, SIZES.k_strides, slots, dims < SIZES.head_dim, call.strides.k.page)
+    v = gather_tile(v_ptrs, SIZES.v_strides, slots, dims < SIZES.head_dim, call.strides.v.page)
 
     products = dot(q, tl.trans(upcast(k, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)), None)
     scores = to_scores(products, tile * SIZES.block_n, columns, call, scoring, SIZES)
@@ -75,7 +87,7 @@ def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.c
     end_key = first_invalid_key(
         table_of(call, item), first_unmasked * SIZES.block_n, end_key, SIZES.page_size
     )
-    unmasked = tl.maximum(end_key // SIZES.block_n - first_unmasked, 0)
+    unmasked = tl.maximum(end_key // SIZES.block_n - first_unmasked, 0) if call.pointers.mask is None else 0
 
     state = empty_state(rows, dims)
     # Both count from 0. From another start, Triton 3.9 forgets the rows' alignment, and narrows the loads.
@@ -104,12 +116,24 @@ def prefill_kernel(
     capacity: tl.tensor,
     window_left: tl.tensor,
     stride_table_batch: tl.tensor,
+    stride_mask_batch: tl.tensor,
     strides: Strides,
     factors: Factors,
     SIZES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    call = Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch)
+    call = Call(
+        pointers,
+        strides,
+        factors,
+        tokens,
+        batch,
+        pages,
+        capacity,
+        window_left,
+        stride_table_batch,
+        stride_mask_batch,
+    )
     pdl_wait(PDL)
     _, first_token, end_token = for_each_item(call, tl.arange(0, SIZES.block_batch), _attend, None, SIZES)
     leave(call)

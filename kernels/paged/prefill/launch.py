@@ -12,16 +12,22 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.common.fp8 import FP8_FORMATS
-from kcli.kernels.paged.cache import CacheStrides, PackedStrides, score_scale
+from kcli.kernels.paged.cache import (
+    CacheStrides,
+    PackedStrides,
+    capacity_of,
+    compiled_page_size,
+    is_contiguous_cache,
+    score_scale,
+)
 from kcli.kernels.paged.gather import page_run
-from kcli.kernels.paged.prefill.call import Factors, Pointers, Sizes, Strides
+from kcli.kernels.paged.prefill.call import Factors, OuterStrides, Pointers, Sizes, Strides
 from kcli.kernels.paged.prefill.checks import Options, Tensors, check_call, limits
 from kcli.kernels.paged.prefill.config import PrefillConfig, hopper_config, prefill_config
-from kcli.kernels.paged.prefill.hopper.descriptors import describe, has_aligned_rows
+from kcli.kernels.paged.prefill.hopper.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.prefill.hopper.kernel import hopper_prefill_kernel
 from kcli.kernels.paged.prefill.kernel import prefill_kernel
 from kcli.kernels.paged.prefill.workspace import workspace_floats
-from kcli.kernels.paged.scheduler import MAX_LENGTH
 from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR
 from kcli.kernels.runtime.compat import INTERPRETING, as_constants
 from kcli.kernels.runtime.config import mma_side
@@ -57,6 +63,8 @@ def run(tensors: Tensors, options: Options) -> None:
     q, k_cache, v_cache, starts, seq_lens, table, out = tensors[:7]
     tokens, batch = q.shape[0], seq_lens.shape[0]
     counts_agree = out.shape[0] == tokens and starts.shape[0] - 1 == table.shape[0] == batch
+    for per_sequence in (tensors.key_mask, tensors.first_keys):
+        counts_agree &= per_sequence is None or per_sequence.shape[0] == batch
     if not counts_agree or tokens > max_tokens or batch > max_batch:
         check_call(tensors, options)
     if gluon:
@@ -82,8 +90,9 @@ def _prepare(tensors: Tensors, options: Options) -> _Prepared:
     suits_hopper = (
         is_hopper(q.device)
         and q.itemsize == 2
+        and tensors.key_mask is None
         and len(k_cache) > 0
-        and page_run(k_cache.shape[2], _MAX_BOX_ROWS) > 0
+        and page_run(compiled_page_size(k_cache, tensors.block_tables), _MAX_BOX_ROWS) > 0
         and all(map(has_aligned_rows, (q, k_cache, v_cache)))
     )
     gluon = _gluon(tensors, options) if config.gluon and suits_hopper else None
@@ -111,13 +120,13 @@ def _gluon(tensors: Tensors, options: Options) -> Callable[[int, int], _Kernel]:
     arguments = _arguments(tensors, options, sizes) | compiler_options()
     # An SM's registers, shared evenly among the warpgroups at the start.
     arguments |= {"CONFIG": as_constants(config), "num_warps": 4, "maxnreg": 128 if is_fp8 else 168}
-    pages, dtype = len(tensors.k_cache), tensors.k_cache.dtype
+    k_layout, v_layout = layout_of(tensors.k_cache), layout_of(tensors.v_cache)
 
     @functools.lru_cache(maxsize=1024)  # a model has caches for each layer
     def at(k_address: int, v_address: int) -> _Kernel:
         caches = {
-            "k_cache": describe(k_address, dtype, pages, sizes.k_strides, sizes, padding="zero"),
-            "v_cache": describe(v_address, dtype, pages, sizes.v_strides, sizes, padding="nan"),
+            "k_cache": describe(k_address, k_layout, sizes, padding="zero"),
+            "v_cache": describe(v_address, v_layout, sizes, padding="nan"),
         }
         launch = Launch(hopper_prefill_kernel, (ctas,), Pointers, **caches, **arguments)
         return _Kernel(launch, _allocator(ctas, sizes, device))
@@ -131,7 +140,8 @@ def _allocator(ctas: int, sizes: Sizes, device: torch.device) -> Callable[[], Te
 
 def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block_d: int) -> Sizes:
     q, k_cache, v_cache = tensors[:3]
-    _, kv_heads, page_size, head_dim = k_cache.shape
+    _, kv_heads, _, head_dim = k_cache.shape
+    page_size = compiled_page_size(k_cache, tensors.block_tables)
     scale = score_scale(head_dim, options.scale, options.k_factor)
     has_positive_factor = options.softcap is not None or (k_cache.itemsize > 1 and scale >= SMALLEST_DIVISOR)
     return Sizes(
@@ -151,27 +161,41 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block
         approximates_tanh=q.itemsize == 2 and not INTERPRETING,
         fp8=FP8_FORMATS.get(k_cache.dtype),
         has_fp8_cast=has_fp8_cast(q.device),
-        k_strides=CacheStrides(*k_cache.stride()),
-        v_strides=CacheStrides(*v_cache.stride()),
+        k_strides=_constant_strides(k_cache, tensors.block_tables),
+        v_strides=_constant_strides(v_cache, tensors.block_tables),
     )
+
+
+def _constant_strides(cache: Tensor, table: Tensor) -> CacheStrides:
+    strides = CacheStrides(*cache.stride())
+    return strides._replace(page=0, head=0) if is_contiguous_cache(table) else strides
+
+
+def _outer_strides(cache: Tensor, table: Tensor) -> OuterStrides:
+    return OuterStrides(*cache.stride()[:2]) if is_contiguous_cache(table) else OuterStrides(None, None)
 
 
 def _arguments(tensors: Tensors, options: Options, sizes: Sizes) -> dict[str, Any]:
     """Those that both kernels take."""
-    table = tensors.block_tables
+    table, mask = tensors.block_tables, tensors.key_mask
     return {
         "pages": len(tensors.k_cache),
-        "capacity": min(table.shape[1] * sizes.page_size, MAX_LENGTH.value),
+        "capacity": capacity_of(tensors.v_cache, table, mask),
         "window_left": options.window_left,
         "stride_table_batch": table.stride(0),
+        "stride_mask_batch": None if mask is None else mask.stride(0),
         "strides": Strides(
             q=PackedStrides(*tensors.q.stride()),
             out=PackedStrides(*tensors.out.stride()),
+            k=_outer_strides(tensors.k_cache, table),
+            v=_outer_strides(tensors.v_cache, table),
             starts=tensors.cu_seqlens_q.stride(0),
             lens=tensors.seq_lens.stride(0),
             table_page=table.stride(1),
             slopes=None if tensors.alibi_slopes is None else tensors.alibi_slopes.stride(0),
             sinks=None if tensors.sinks is None else tensors.sinks.stride(0),
+            mask_key=None if mask is None else mask.stride(1),
+            first_keys=None if tensors.first_keys is None else tensors.first_keys.stride(0),
         ),
         "factors": Factors(
             score_scale(sizes.head_dim, options.scale, options.k_factor),

@@ -10,10 +10,18 @@ import triton.language as tl
 from kcli.kernels.common.numerics import all_finite
 from kcli.kernels.common.softmax import SoftmaxState, softmax_step
 from kcli.kernels.paged.gather import in_cache, load_page_ids, upcast
-from kcli.kernels.paged.prefill.call import Call
+from kcli.kernels.paged.prefill.call import Call, OuterStrides
 from kcli.kernels.paged.prefill.combine import part_rows
 from kcli.kernels.paged.prefill.epilogue import empty_state, store_state
-from kcli.kernels.paged.prefill.item import Item, Queries, q_pointers, queries_at, table_of
+from kcli.kernels.paged.prefill.item import (
+    Item,
+    Queries,
+    head_offset,
+    mask_row,
+    q_pointers,
+    queries_at,
+    table_of,
+)
 from kcli.kernels.paged.prefill.scores import deferred_scale, is_visible, scoring_of, to_scores
 
 
@@ -28,13 +36,15 @@ def needs_repair(state: SoftmaxState, queries: Queries, dims: tl.tensor, SIZES: 
 def _load_key(
     cache_ptr: tl.tensor,
     STRIDES: tl.constexpr,
+    outer: OuterStrides,
     page: tl.tensor,
     key: tl.tensor,
     item: Item,
     dims: tl.tensor,
     SIZES: tl.constexpr,
 ) -> tl.tensor:
-    cache_ptr += page.to(tl.int64) * STRIDES.page + item.kv_head.to(tl.int64) * STRIDES.head
+    cache_ptr += page.to(tl.int64) * (STRIDES.page if outer.page is None else outer.page)
+    cache_ptr += head_offset(item, STRIDES, outer)
     cache_ptr += tl.cast(key % SIZES.page_size, tl.int64) * STRIDES.slot
     stored = tl.load(cache_ptr + dims.to(tl.int64) * STRIDES.dim, dims < SIZES.head_dim, 0)
     return upcast(stored, tl.float32, SIZES.fp8, SIZES.has_fp8_cast).to(tl.float32)
@@ -57,9 +67,12 @@ def repair(
         acc, row_max, row_sum = empty_state(rows, dims)
         for key in tl.range(first_key, end_key, num_stages=1):
             page = load_page_ids(table, key, None, SIZES.page_size)
+            if call.pointers.mask is not None:
+                is_shown = tl.load(mask_row(call, item) + tl.cast(key, tl.int64) * call.strides.mask_key) != 0
+                page = tl.where(is_shown, page, -1)
             if in_cache(page, table.pages):
-                k = _load_key(call.pointers.k, SIZES.k_strides, page, key, item, dims, SIZES)
-                v = _load_key(call.pointers.v, SIZES.v_strides, page, key, item, dims, SIZES)
+                k = _load_key(call.pointers.k, SIZES.k_strides, call.strides.k, page, key, item, dims, SIZES)
+                v = _load_key(call.pointers.v, SIZES.v_strides, call.strides.v, page, key, item, dims, SIZES)
                 visible = is_visible(key, rows[:, None] * 0, call, scoring)
                 scores = to_scores(tl.sum(q * k, 1)[:, None], key, 0, call, scoring, SIZES)
                 scores = tl.where(visible, scores, float("-inf"))

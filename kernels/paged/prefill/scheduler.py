@@ -76,11 +76,15 @@ def _start_of(call: Call, sequences: tl.tensor) -> tl.tensor:
 def _load_sequences(call: Call, sequences: tl.tensor, SIZES: tl.constexpr) -> _Sequences:
     first_token = _start_of(call, sequences)
     queries = _start_of(call, sequences + 1) - first_token
-    length = tl.load(
-        call.pointers.lens + sequences.to(tl.int64) * call.strides.lens, sequences < call.batch, 0
-    )
+    index, exists = sequences.to(tl.int64), sequences < call.batch
+    length = tl.load(call.pointers.lens + index * call.strides.lens, exists, 0)
+    given_first = None
+    if call.pointers.first_keys is not None:
+        given_first = tl.load(call.pointers.first_keys + index * call.strides.first_keys, exists, 0)
     window = None if call.window_left is None else call.window_left + queries
-    length, first_key, end_key, tiles = visible_keys(length, call.capacity, window, SIZES.block_n)
+    length, first_key, end_key, tiles = visible_keys(
+        length, call.capacity, window, SIZES.block_n, given_first
+    )
     if call.window_left is not None:
         tiles = tl.minimum(tiles, (call.window_left + SIZES.block_m // SIZES.group) // SIZES.block_n + 2)
     rows = queries * SIZES.group

@@ -17,6 +17,7 @@ class Scoring(NamedTuple):
 
     scale: tl.tensor  # a scalar, or [rows, 1]
     position: tl.tensor
+    first_key: tl.tensor
     end_key: tl.tensor
     slopes: tl.tensor
 
@@ -32,9 +33,8 @@ def scoring_of(call: Call, item: Item, queries: Queries, q_unit: tl.tensor, SIZE
         slopes_ptr = call.pointers.slopes + queries.head.to(tl.int64) * call.strides.slopes
         slopes = tl.load(slopes_ptr).to(tl.float32)[:, None] * LOG2_E
     position = queries.position[:, None]
-    return Scoring(
-        scale, position, tl.minimum(item.end_key, position + 1) if SIZES.causal else item.end_key, slopes
-    )
+    end_key = tl.minimum(item.end_key, position + 1) if SIZES.causal else item.end_key
+    return Scoring(scale, position, item.first_key, end_key, slopes)
 
 
 @triton.jit
@@ -70,6 +70,8 @@ def is_visible(first_key: tl.tensor, columns: tl.tensor, call: Call, scoring: Sc
     visible = columns < scoring.end_key - first_key
     if call.window_left is not None:
         visible &= columns >= scoring.position - call.window_left - first_key
+    if call.pointers.first_keys is not None:
+        visible &= columns >= scoring.first_key - first_key
     return visible
 
 

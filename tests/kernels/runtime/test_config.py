@@ -73,7 +73,7 @@ def test_overrides_nest_and_end_with_their_block():
     inputs = make([9])
 
     def chosen():
-        return decode_config(inputs["q"], inputs["v_cache"])
+        return decode_config(inputs["q"], inputs["v_cache"], 16, False)
 
     default = chosen()
     with override(DecodeConfig, block_n=16, num_stages=1), override(PairConfig, num_warps=1):
@@ -103,7 +103,7 @@ def test_a_bad_override_is_refused(fields, message):
 def test_only_a_register_limit_may_be_none():
     with override(DecodeConfig, maxnreg=None):
         inputs = make([9])
-        assert decode_config(inputs["q"], inputs["v_cache"]).maxnreg is None
+        assert decode_config(inputs["q"], inputs["v_cache"], 16, False).maxnreg is None
     with (
         pytest.raises(ValueError, match="workspace_bytes is None"),
         override(BandConfig, workspace_bytes=None),

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kcli.kernels.paged.cache import CacheStrides
 from kcli.kernels.paged.prefill.call import Sizes
 from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, swizzled
 
@@ -29,16 +28,19 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     return inner == 1 and not any(size % _ALIGNMENT or size == 0 for size in (*outer, tensor.shape[-1]))
 
 
-def describe(
-    address: int, dtype: torch.dtype, pages: int, strides: CacheStrides, sizes: Sizes, padding: str
-) -> TensorDescriptor:
+def layout_of(cache: Tensor) -> Tensor:
+    """Its shape, strides and dtype, without its memory."""
+    return torch.empty_strided(cache.shape, cache.stride(), dtype=cache.dtype, device="meta")
+
+
+def describe(address: int, cache: Tensor, sizes: Sizes, padding: str) -> TensorDescriptor:
     """A box is one strip of a run of keys. fp8 goes in pairs as fp16, which TMA can pad with NaN."""
-    dtype, pack = (dtype, 1) if dtype.itemsize == 2 else (torch.float16, 2)
+    dtype, pack = (cache.dtype, 1) if cache.itemsize == 2 else (torch.float16, 2)
     columns = min(BOX_COLUMNS.value, sizes.block_d // pack)
     return TensorDescriptor(
         _Address(address, dtype),
-        shape=[pages, sizes.kv_heads, sizes.page_size, sizes.head_dim // pack],
-        strides=[strides.page // pack, strides.head // pack, strides.slot // pack, 1],
+        shape=[*cache.shape[:3], sizes.head_dim // pack],
+        strides=[*(stride // pack for stride in cache.stride()[:3]), 1],
         block_shape=[1, 1, sizes.page_run, columns],
         layout=swizzled(columns, rank=4),
         padding=padding,

@@ -109,6 +109,7 @@ def hopper_prefill_kernel(
     capacity: gl.tensor,
     window_left: gl.tensor,
     stride_table_batch: gl.tensor,
+    stride_mask_batch: gl.tensor,  # None: this kernel takes no mask
     strides: Strides,
     factors: Factors,
     SIZES: gl.constexpr,
@@ -117,7 +118,18 @@ def hopper_prefill_kernel(
 ) -> None:
     # Not through a variable: under Triton 3.6, strides of 1 would then be no constants to the other warps.
     _run(
-        Call(pointers, strides, factors, tokens, batch, pages, capacity, window_left, stride_table_batch),
+        Call(
+            pointers,
+            strides,
+            factors,
+            tokens,
+            batch,
+            pages,
+            capacity,
+            window_left,
+            stride_table_batch,
+            stride_mask_batch,
+        ),
         k_cache,
         v_cache,
         SIZES,

@@ -9,6 +9,7 @@ import torch
 
 from kcli import references
 from kcli.kernels import merge_attn_states, paged_decode
+from kcli.kernels.paged.decode.kernel import decode_kernel
 from tests.kernels.paged.support import FP8_DTYPES, assert_matches_reference, check, make
 from tests.support import DEVICE, DTYPES, scrambled
 
@@ -99,6 +100,45 @@ def test_a_query_that_sees_nothing_gives_its_sink():
     assert_matches_reference((out, lse), inputs, sinks=sinks)
 
 
+@pytest.mark.parametrize("function", [paged_decode, references.paged_decode])
+def test_a_key_mask_hides_its_false_keys_and_those_beyond_it(function):
+    inputs = make([9], 1, 1, page_size=9)
+    inputs["q"].zero_()
+    inputs["v_cache"][:] = torch.arange(9, device=DEVICE)[:, None]
+    out = function(**inputs, key_mask=torch.tensor([[False, True, False, True]], device=DEVICE))
+    assert out.unique().tolist() == [2]
+
+
+@pytest.mark.parametrize("seed", range(12 if DEVICE.type == "cuda" else 3))
+def test_random_key_masks_over_paged_and_contiguous_caches(seed):
+    rng = random.Random(seed)
+    longest = rng.randint(100, 5000 if DEVICE.type == "cuda" else 500)
+    lengths, page_size = [longest, rng.randrange(longest)], 16 if seed % 3 == 2 else longest
+    inputs = make(lengths, page_size=page_size, tokens=3 if seed % 3 == 1 else None)
+    table = inputs["block_tables"]
+    key_mask = torch.rand(2, table.shape[1] * page_size, device=DEVICE) < 0.7
+    key_mask[0, : longest // 2] = False
+    for name in ("k_cache", "v_cache"):
+        inputs[name][table] = inputs[name][table].masked_fill(
+            ~key_mask.view(2, -1, 1, page_size, 1), torch.nan
+        )
+    check(
+        inputs,
+        key_mask=scrambled(key_mask, rng) if seed < 2 else key_mask,
+        window_left=300 if seed % 2 else None,
+    )
+
+
+@pytest.mark.gpu
+def test_a_growing_contiguous_cache_compiles_nothing():
+    counts = set()
+    for length in (5, 1, 16, 17, 300):
+        key_mask = torch.rand(2, length, device=DEVICE) < 0.7
+        check(make([length, length], page_size=length), key_mask=key_mask)
+        counts.add(len(decode_kernel.device_caches[DEVICE.index][0]))
+    assert len(counts) == 1
+
+
 def test_states_merge_with_the_sinks_in_one_of_them():
     inputs, sinks = make([64, 64], dtype=torch.float32, tokens=2), torch.randn(4, device=DEVICE) + 4
     states = []
@@ -145,6 +185,7 @@ def test_bf16_queries_beyond_fp16s_range_over_an_fp8_cache(magnitude):
         ({"softcap": math.inf}, "softcap is inf, but must be finite"),
         ({"alibi_slopes": torch.ones(2, 4)}, "alibi_slopes has shape [2, 4], but must be [4]"),
         ({"sinks": [0.0] * 4}, "sinks is a list, but must be a tensor"),
+        ({"key_mask": torch.ones(1, 5)}, "key_mask has dtype torch.float32, but must be torch.bool"),
         ({"k_scale": 0}, "k_scale is 0.0, but must be positive"),
         ({"v_scale": torch.ones(2)}, "v_scale has shape [2], but must be [1]"),
         ({"v_scale": "1"}, "v_scale is a str, but must be a number"),

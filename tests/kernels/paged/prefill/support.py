@@ -6,6 +6,8 @@ import torch
 
 from kcli import references
 from kcli.kernels import paged_attention
+from kcli.kernels.paged.prefill import launch
+from kcli.kernels.runtime.device import is_hopper
 from tests.kernels.paged import support
 from tests.support import DEVICE, assert_right, upcast
 
@@ -30,6 +32,27 @@ def positions(inputs):
     """Of a sequence's slots, [width, S]."""
     width, page_size = inputs["block_tables"].shape[1], inputs["k_cache"].shape[2]
     return torch.arange(width * page_size, device=DEVICE).view(width, page_size)
+
+
+def counting(batch, **sizes):
+    """q = 0 and V[j] = j, so a row's result is the mean position of the keys that it sees."""
+    inputs = make(batch, 1, 1, **sizes)
+    inputs["q"].zero_()
+    values = inputs["v_cache"][inputs["block_tables"]]
+    inputs["v_cache"][inputs["block_tables"]] = values * 0 + positions(inputs)[:, None, :, None]
+    return inputs
+
+
+def means(out):
+    assert torch.equal(out, out[..., :1].expand_as(out))
+    return out[:, 0, 0].tolist()
+
+
+def compiled_variants(kernel):
+    function = (
+        launch.hopper_prefill_kernel if kernel == "gluon" and is_hopper(DEVICE) else launch.prefill_kernel
+    )
+    return len(function.device_caches[DEVICE.index][0])
 
 
 def assert_matches_reference(results, inputs, **options):

@@ -6,27 +6,19 @@ import torch
 
 from kcli import references
 from kcli.kernels import paged_attention
-from tests.kernels.paged.prefill.support import assert_matches_reference, check, make, positions
+from tests.kernels.paged.prefill.support import (
+    assert_matches_reference,
+    check,
+    counting,
+    make,
+    means,
+)
 from tests.kernels.paged.support import FP8_DTYPES
 from tests.support import DEVICE, DTYPES, scrambled
 
 gpu = pytest.mark.gpu
 MIX = [(1, 300), (70, 70), (0, 9), (37, 200), (3, 2)]
 BOTH = [paged_attention, references.paged_attention]
-
-
-def counting(batch, padding=0):
-    """q = 0 and V[j] = j, so a row's result is the mean position of the keys that it sees."""
-    inputs = make(batch, 1, 1, padding=padding)
-    inputs["q"].zero_()
-    values = inputs["v_cache"][inputs["block_tables"]]
-    inputs["v_cache"][inputs["block_tables"]] = values * 0 + positions(inputs)[:, None, :, None]
-    return inputs
-
-
-def means(out):
-    assert torch.equal(out, out[..., :1].expand_as(out))
-    return out[:, 0, 0].tolist()
 
 
 @pytest.mark.parametrize("function", BOTH)

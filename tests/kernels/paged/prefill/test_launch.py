@@ -8,7 +8,7 @@ from kcli import references
 from kcli.kernels import paged_attention
 from kcli.kernels.paged.prefill import checks, launch
 from kcli.kernels.runtime.device import is_hopper
-from tests.kernels.paged.prefill.support import check, make
+from tests.kernels.paged.prefill.support import check, compiled_variants, make
 from tests.support import DEVICE
 
 
@@ -52,13 +52,10 @@ def test_new_numbers_of_tokens_and_sequences_prepare_nothing(launched):
 
 @pytest.mark.gpu
 def test_table_widths_and_cache_sizes_compile_nothing(kernel):
-    function = (
-        launch.hopper_prefill_kernel if kernel == "gluon" and is_hopper(DEVICE) else launch.prefill_kernel
-    )
     counts = set()
-    for width in (1, 2, 16, 17):
-        paged_attention(**make([(1, 9)] * width, width=width), window_left=width)
-        counts.add(len(function.device_caches[DEVICE.index][0]))
+    for size in (1, 2, 16, 17):
+        paged_attention(**make([(1, 9)] * size, width=max(size, 2)), window_left=size)
+        counts.add(compiled_variants(kernel))
     assert len(counts) == 1
 
 
