@@ -12,12 +12,13 @@ PYTHON = $(VENV_PYTHON)
 RUN = $(PYTHON) -P -m
 KERNELS = $(PYTHON) -c 'import importlib.metadata as m; print(*sorted(m.entry_points(group="kcli.plugins").names))'
 
-.PHONY: help install test lint bench-all figures
+.PHONY: help install test lint bench-all bench-engines figures
 
 help:
 	@echo "make test       run the tests"
 	@echo "make lint       run ruff, mypy and import-linter"
 	@echo "make bench-all  verify, sweep and plot every installed kernel, into results/report.md"
+	@echo "make bench-engines  time vLLM and transformers on kcli and on their own attention"
 	@echo "make figures    write docs/performance.md from rows exported to docs/results"
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
@@ -62,6 +63,10 @@ bench-all: install
 	$(KERNELS) | TERM=dumb xargs -n 1 -P $(VERIFY_JOBS) $(RUN) kcli verify || failed=1; \
 	$(RUN) kcli sweep --all --mode $(MODES) --tag "$$TAG" || failed=1; \
 	$(RUN) kcli report --tag "$$TAG" && exit $$failed
+
+bench-engines: install
+	$(PYTHON) benchmarks/vllm_throughput.py
+	$(PYTHON) benchmarks/transformers_generate.py
 
 figures: install
 	$(RUN) kcli report --results docs/results --no-pictures --output docs/performance.md

@@ -1,0 +1,147 @@
+"""Real models in vLLM, against its own backends. They need vLLM, and most a GPU too."""
+
+import importlib.util
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.kcli.integrations.models import FAMILIES, VOCABULARY, tiny_model
+from tests.support import DEVICE, run_python
+
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+
+STEPS = 12
+ENGINE = {
+    "skip_tokenizer_init": True, "disable_log_stats": False, "max_logprobs": -1, "max_model_len": 1024,
+    "max_num_seqs": 8, "max_num_batched_tokens": 192,  # so that prompts go in chunks, beside decoded tokens
+    "gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 1 << 26,
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 16, 64, 192]},
+}  # fmt: skip
+OFFLINE = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+SCENARIOS = {
+    "compiled": ("llama", {"compilation_config": {"cudagraph_capture_sizes": [4, 16, 64]}}),
+    "qwen": ("qwen3", {"block_size": 48}),
+    "window-and-cap": ("gemma2", {}),
+    "gemma3": ("gemma3_text", {}),
+    "sinks": ("gpt_oss", {}),
+    "alibi": ("bloom", {}),
+    "fp8": ("llama", {"kv_cache_dtype": "fp8"}),
+    "speculative": ("llama", {"speculative_config": NGRAM}),
+}
+
+
+def waves():
+    """The second's prompts begin as the first's do."""
+    rng = random.Random(0)
+
+    def tokens(count):
+        return rng.choices(range(1, VOCABULARY), k=count)
+
+    first = [tokens(length) for length in (3, 7, 700, 1, 16, 130, 333, 49, 191, 64, 17, 500)]
+    return [first, [prompt[:200] + tokens(rng.randint(1, 70)) for prompt in first]]
+
+
+def in_vllm(folder, backend, options):
+    job, result = folder / f"{backend}.job", folder / f"{backend}.result"
+    options = ENGINE | options | {"model": str(folder / "model"), "attention_backend": backend}
+    torch.save({"options": options, "waves": waves(), "steps": STEPS}, job)
+    done = run_python(Path(__file__).with_name("in_vllm.py"), job, result, **OFFLINE)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return torch.load(result)
+
+
+@torch.no_grad()
+def in_eager_attention(model):
+    sequences = [prompt + prompt[-1:] * (STEPS - 1) for wave in waves() for prompt in wave]
+    logits = [model(torch.tensor([ids], device=DEVICE)).logits[0, -STEPS:] for ids in sequences]
+    return torch.stack(logits).log_softmax(-1).cpu()
+
+
+@needs_vllm
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_log_probabilities_are_nearer_to_the_peers_than_those_are_to_eager_attentions(tmp_path, scenario):
+    family, options = SCENARIOS[scenario]
+    window = {"sliding_window": 40} if "sliding_window" in FAMILIES.get(family, {}) else {}
+    model = tiny_model(family, **window).bfloat16()
+    model.save_pretrained(tmp_path / "model")
+    peer = "TRITON_ATTN" if scenario == "alibi" else "FLASH_ATTN"  # FlashAttention-3 has no ALiBi
+    with ThreadPoolExecutor() as pool:
+        ours, theirs = pool.map(lambda backend: in_vllm(tmp_path, backend, options), ("CUSTOM", peer))
+    assert ours["layers"] == ["KcliImpl"] * 2 != theirs["layers"]
+    assert ours["graphs"] == ("FULL_AND_PIECEWISE" if scenario == "compiled" else "FULL")
+    assert ours["cached"] > 0
+    assert (ours["drafted"] > 0) == (scenario == "speculative")
+
+    truth = in_eager_attention(model.float())
+    distance, allowed = (ours["logprobs"] - theirs["logprobs"]).norm(), (theirs["logprobs"] - truth).norm()
+    spread = (truth - truth.mean()).norm()
+    print(f"{scenario}: {distance / spread:.4f} from the peer, which is {allowed / spread:.4f} from eager")
+    assert distance <= allowed < (0.25 if scenario == "fp8" else 0.05) * spread
+
+
+def in_a_new_vllm(code):
+    imports = (
+        "from vllm.v1.attention.backends.registry import AttentionBackendEnum as Slots, register_backend"
+    )
+    done = run_python("-c", f"import sys; from vllm.plugins import load_general_plugins; {imports}\n{code}")
+    assert done.returncode == 0, done.stderr
+
+
+@needs_vllm
+def test_vllm_finds_the_backend_and_imports_it_only_when_asked():
+    in_a_new_vllm("""
+load_general_plugins()
+assert "kcli.kernels" not in sys.modules
+for name in ["CUSTOM", "KCLI"] if hasattr(Slots, "register") else ["CUSTOM"]:
+    assert Slots[name].get_class().get_name() == name
+""")
+
+
+@needs_vllm
+def test_another_plugin_keeps_its_slot():
+    in_a_new_vllm("""
+register_backend(Slots.CUSTOM, "other.Backend")
+load_general_plugins()
+assert Slots.CUSTOM.get_path() == "other.Backend"
+""")
+
+
+@needs_vllm
+def test_what_the_backend_cannot_do_is_refused_by_name():
+    in_a_new_vllm("""
+import pytest, torch
+from vllm.platforms.interface import DeviceCapability
+load_general_plugins()
+backend = Slots.CUSTOM.get_class()
+flags = "use_mla", "has_sink", "use_sparse", "use_mm_prefix", "use_per_head_quant_scales"
+usual = dict(head_size=128, dtype=torch.bfloat16, kv_cache_dtype="fp8", block_size=16, attn_type="decoder")
+usual |= dict.fromkeys(flags, False) | {"device_capability": DeviceCapability(8, 0)}
+assert backend.validate_configuration(**usual) == []
+for name, value, word in [
+    ("head_size", 512, "head_size"), ("use_mla", True, "MLA"), ("use_mm_prefix", True, "multimodal"),
+    ("attn_type", "encoder_only", "encoder_only"), ("kv_cache_dtype", "nvfp4", "kv_cache_dtype"),
+    ("device_capability", DeviceCapability(7, 5), "capability"),
+]:
+    (reason,) = backend.validate_configuration(**usual | {name: value})
+    assert word in reason
+with pytest.raises(NotImplementedError, match="dual_chunk_attention_config"):
+    backend.get_impl_cls()(4, 128, 1.0, dual_chunk_attention_config={})
+""")
+
+
+def test_the_plugin_never_stops_vllms_start(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.registry", None)
+    entry_points(group="vllm.general_plugins")["kcli"].load()()
+    assert "kcli's attention backend does not fit this vLLM" in caplog.text
