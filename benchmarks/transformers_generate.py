@@ -22,9 +22,10 @@ WORKLOADS = {
 
 def seconds(model: PreTrainedModel, implementation: str, ids: torch.Tensor, **options: Any) -> float:
     model.set_attn_implementation(implementation)
+    mask = (ids != 0).long()
     torch.cuda.synchronize()
     start = time.perf_counter()
-    model.generate(ids, attention_mask=ids != 0, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
+    model.generate(ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
     torch.cuda.synchronize()
     return time.perf_counter() - start
 

@@ -44,9 +44,9 @@ def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool
 
     max_queries = rows_in(16384 if is_16_bit else 8192, q.itemsize, at_most=64)
     queries = min(next_power_of_2(token_count(q) * heads // kv_heads), max_queries)
-    # An fp8 or fp32 tile costs more arithmetic, which a larger tile hides. The scores must fit in registers.
+    # fp8, fp32 and a mask add instructions, which a larger tile hides. The scores must fit in registers.
     block_n = rows_in(
-        8192 if is_16_bit else 16384,
+        8192 if is_16_bit and not has_key_mask else 16384,
         4 if q.itemsize == 4 else v_cache.itemsize,
         at_most=2048 // max(MIN_MMA_SIDE, queries),
     )

@@ -14,7 +14,7 @@ _SHARED = {
 }  # fmt: skip
 _GQA = {"intermediate_size": 256, "num_key_value_heads": 2, "head_dim": 64}
 _WINDOWED = _GQA | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
-_GEMMA = _WINDOWED | {"query_pre_attn_scalar": 16, "tie_word_embeddings": False}
+_GEMMA = _WINDOWED | {"query_pre_attn_scalar": 16}
 FAMILIES = {
     "llama": _GQA,
     "qwen2": _GQA,

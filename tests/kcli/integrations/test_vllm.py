@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.kcli.integrations.models import FAMILIES, VOCABULARY, tiny_model
 from tests.support import DEVICE, run_python
@@ -20,7 +21,6 @@ ENGINE = {
     "skip_tokenizer_init": True, "disable_log_stats": False, "max_logprobs": -1, "max_model_len": 1024,
     "max_num_seqs": 8, "max_num_batched_tokens": 192,  # so that prompts go in chunks, beside decoded tokens
     "gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 1 << 26,
-    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 16, 64, 192]},
 }  # fmt: skip
 OFFLINE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -39,6 +39,12 @@ SCENARIOS = {
     "fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "speculative": ("llama", {"speculative_config": NGRAM}),
 }
+
+
+def graphs(mode):
+    return {
+        "compilation_config": {"mode": 0, "cudagraph_mode": mode, "cudagraph_capture_sizes": [4, 16, 64, 192]}
+    }
 
 
 def waves():
@@ -62,10 +68,13 @@ def in_vllm(folder, backend, options):
 
 
 @torch.no_grad()
-def in_eager_attention(model):
+def in_eager_attention(folder, dtype):
+    model = AutoModelForCausalLM.from_pretrained(
+        folder / "model", dtype=dtype, attn_implementation="eager"
+    ).to(DEVICE)
     sequences = [prompt + prompt[-1:] * (STEPS - 1) for wave in waves() for prompt in wave]
     logits = [model(torch.tensor([ids], device=DEVICE)).logits[0, -STEPS:] for ids in sequences]
-    return torch.stack(logits).log_softmax(-1).cpu()
+    return torch.stack(logits).float().log_softmax(-1).cpu()
 
 
 @needs_vllm
@@ -74,21 +83,33 @@ def in_eager_attention(model):
 def test_log_probabilities_are_nearer_to_the_peers_than_those_are_to_eager_attentions(tmp_path, scenario):
     family, options = SCENARIOS[scenario]
     window = {"sliding_window": 40} if "sliding_window" in FAMILIES.get(family, {}) else {}
-    model = tiny_model(family, **window).bfloat16()
-    model.save_pretrained(tmp_path / "model")
+    tiny_model(family, **window).bfloat16().save_pretrained(tmp_path / "model")
     peer = "TRITON_ATTN" if scenario == "alibi" else "FLASH_ATTN"  # FlashAttention-3 has no ALiBi
     with ThreadPoolExecutor() as pool:
-        ours, theirs = pool.map(lambda backend: in_vllm(tmp_path, backend, options), ("CUSTOM", peer))
+        # In vLLM 0.26, FLASH_ATTN is wrong for some of these models in full graphs of mixed batches.
+        jobs = [
+            (tmp_path, "CUSTOM", graphs("FULL") | options),
+            (tmp_path, peer, graphs("FULL_DECODE_ONLY") | options),
+        ]
+        ours, theirs = pool.map(lambda job: in_vllm(*job), jobs)
     assert ours["layers"] == ["KcliImpl"] * 2 != theirs["layers"]
     assert ours["graphs"] == ("FULL_AND_PIECEWISE" if scenario == "compiled" else "FULL")
     assert ours["cached"] > 0
     assert (ours["drafted"] > 0) == (scenario == "speculative")
 
-    truth = in_eager_attention(model.float())
-    distance, allowed = (ours["logprobs"] - theirs["logprobs"]).norm(), (theirs["logprobs"] - truth).norm()
-    spread = (truth - truth.mean()).norm()
-    print(f"{scenario}: {distance / spread:.4f} from the peer, which is {allowed / spread:.4f} from eager")
-    assert distance <= allowed < (0.25 if scenario == "fp8" else 0.05) * spread
+    eager, truth = (in_eager_attention(tmp_path, dtype) for dtype in (torch.bfloat16, torch.float32))
+    ours, theirs = ours["logprobs"], theirs["logprobs"]
+
+    def distance(a, b):
+        return ((a - b).norm() / (truth - truth.mean()).norm()).item()
+
+    print(
+        "DIST",
+        scenario,
+        *(f"{distance(*p):.4f}" for p in ((ours, theirs), (theirs, eager), (ours, truth), (theirs, truth))),
+    )
+    assert distance(ours, theirs) <= distance(theirs, eager) < (0.25 if scenario == "fp8" else 0.05)
+    assert distance(ours, truth) <= 1.1 * distance(theirs, truth)
 
 
 def in_a_new_vllm(code):
