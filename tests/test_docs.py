@@ -17,6 +17,7 @@ from kcli.report.timings import case_options
 from kcli.results import read_results
 from kcli.results.schema import to_rows
 from kcli.results.store import RunWriter
+from tests.kcli.integrations.models import tiny_model
 from tests.support import ROOT
 
 README = ROOT / "README.md"
@@ -152,9 +153,13 @@ def test_the_manuals_comparison_finds_a_slower_case_among_the_published_rows(tmp
 
 
 @pytest.mark.gpu
-def test_the_library_examples_run():
-    names, shapes = {}, []
-    for example in re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL):
+def test_the_library_examples_run(tmp_path):
+    in_transformers, *examples = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
+    tiny_model("llama").save_pretrained(tmp_path)
+    names, shapes = {"MODEL": tmp_path}, []
+    exec(in_transformers, names)
+    assert names["model"].generate(max_new_tokens=2, bos_token_id=1).shape == (1, 3)
+    for example in examples:
         exec(example, names)
         assert names["out"].isfinite().all()
         shapes.append(names["out"].shape)

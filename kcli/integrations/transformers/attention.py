@@ -15,7 +15,6 @@ _REFUSED = {
     "indices": "sparse attention over chosen keys",
     "block_indices": "sparse attention over chosen blocks",
     "sinks": "this model's form of sinks",
-    "read_index": "continuous batching",
 }
 
 
