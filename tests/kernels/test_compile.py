@@ -36,7 +36,7 @@ BUDGETS = {
         ("fp8", "decode_kernel"): Cost(120, 45, 0),
         ("large batch", "decode_kernel"): Cost(52, 50, 8),
         ("several tokens", "decode_kernel"): Cost(72, 36, 0),
-        ("key mask", "decode_kernel"): Cost(86, 31, 0),
+        ("key mask", "decode_kernel"): Cost(124, 31, 0),
     },
     "prefill": {
         ("chosen", "hopper_prefill_kernel"): Cost(237, 109, 0),

@@ -103,11 +103,6 @@ def test_log_probabilities_are_nearer_to_the_peers_than_those_are_to_eager_atten
     def distance(a, b):
         return ((a - b).norm() / (truth - truth.mean()).norm()).item()
 
-    print(
-        "DIST",
-        scenario,
-        *(f"{distance(*p):.4f}" for p in ((ours, theirs), (theirs, eager), (ours, truth), (theirs, truth))),
-    )
     assert distance(ours, theirs) <= distance(theirs, eager) < (0.25 if scenario == "fp8" else 0.05)
     assert distance(ours, truth) <= 1.1 * distance(theirs, truth)
 

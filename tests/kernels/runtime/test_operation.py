@@ -132,7 +132,7 @@ def test_the_operations_pass_opcheck():
     outputs, lses = torch.randn(2, 4, 4, 32, device=DEVICE), torch.randn(2, 4, 4, device=DEVICE)
     merged, starts = torch.zeros_like(outputs[0]), torch.tensor([0, 3, 4], device=DEVICE)
     calls = {
-        "paged_decode": (q, *paged, out, lse, heads, heads * 2, None, None, 0.2, 9, 30.0),
+        "paged_decode": (q, *paged, out, lse, heads, heads * 2, None, None, None, 0.2, 9, 30.0),
         "append_kv": (q[:, :, :2].clone(), q[:, :, 2:].clone(), *paged, None, None, None, None),
         "paged_attention": (
             q.flatten(0, 1),
