@@ -97,3 +97,12 @@ def test_a_bad_argument_is_named_also_after_a_good_call(monkeypatch, name, chang
     paged_attention(**inputs)
     with pytest.raises(ValueError, match=re.escape(message)):
         paged_attention(**inputs | {name: change(inputs[name])})
+
+
+@pytest.mark.parametrize(("name", "for_one"), [("first_keys", [0]), ("key_mask", [[True] * 20])])
+def test_a_batch_that_outgrows_an_argument_is_refused(monkeypatch, name, for_one):
+    monkeypatch.setattr(launch.Launch, "__call__", lambda *tensors, counts: None)
+    inputs = make([(3, 20), (2, 9)]) | {name: tensor(for_one)}
+    paged_attention(**inputs | {n: inputs[n][:-1] for n in ("cu_seqlens_q", "seq_lens", "block_tables")})
+    with pytest.raises(ValueError, match=f"{name} has shape"):
+        paged_attention(**inputs)
