@@ -55,7 +55,8 @@ def main() -> None:
     if not inputs.attention_mask.any(1).all():
         parser.error("a prompt has no tokens")
 
-    greedy = {"do_sample": False, "max_new_tokens": args.new_tokens, **inputs.to(device)}
+    greedy = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": args.new_tokens}
+    greedy.update(inputs.to(device))
     answers = model.generate(**greedy)[:, inputs.input_ids.shape[1] :]
     for prompt, answer in zip(args.prompts, answers, strict=True):
         print(f"> {prompt}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
