@@ -116,6 +116,11 @@ def all_gather(gathered: Tensor, own: Tensor, group: "dist.ProcessGroup | None")
     getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(gathered, own, group=group)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Without making the host wait, so also in a graph."""
+    torch._assert_async(condition, message)
+
+
 def flatten(nested: object) -> list[Any]:
     return tree_leaves(nested)
 

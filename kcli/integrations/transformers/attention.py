@@ -9,7 +9,7 @@ from kcli.integrations.transformers.mask import Mask, unpadded_mask
 from kcli.integrations.transformers.pattern import Pattern, refuse
 from kcli.kernels import paged_attention, paged_decode
 
-# Options with which some models change the scores. Others, such as `position_ids`, only pass through.
+# Options with which some models change the scores. Others, such as `use_cache`, only pass through.
 _REFUSED = {
     "position_bias": "a position bias",
     "indices": "sparse attention over chosen keys",
@@ -50,6 +50,7 @@ def attend(
         refuse("a 4-D attention mask, or one that the model has changed")
     if mask.sizes != sizes:
         refuse(f"a mask for [batch, queries, keys] = {list(mask.sizes)} in a layer with {list(sizes)}")
+    mask.refuse_unnoticed_packing(options.get("position_ids"))
     if mask.seq_lens.device != query.device:  # the model is spread over several
         mask = mask.moved_to(query.device)
 

@@ -13,11 +13,13 @@ from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
 from kcli.integrations.transformers.pattern import Pattern, read_pattern, refuse
+from kcli.kernels.runtime.compat import assert_on_device
 
 _USED_AS_TENSOR = "a model that works on the attention mask itself"
+_PACKED_WITH_CACHE = "kcli does not support packed position_ids with a cache: pass use_cache=False"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Mask:
     sizes: tuple[int, int, int]  # B, T and L
     causal: bool
@@ -27,6 +29,17 @@ class Mask:
     block_tables: Tensor
     key_mask: Tensor | None = None
     first_keys: Tensor | None = None
+    may_be_packed: bool = False  # unknown to transformers, which does not look where there is a cache
+
+    def refuse_unnoticed_packing(self, position_ids: Tensor | None) -> None:
+        """Only the layers get the positions. The first one checks them, since that waits for the GPU."""
+        if self.may_be_packed and position_ids is not None and position_ids.ndim == 2:
+            self.may_be_packed = False
+            is_one_sequence = (position_ids.diff() > 0).all()
+            if is_tracing(position_ids):
+                assert_on_device(is_one_sequence, _PACKED_WITH_CACHE)
+            elif not is_one_sequence:
+                raise NotImplementedError(_PACKED_WITH_CACHE)
 
     def moved_to(self, device: torch.device) -> Self:
         moved: dict[str, Any] = {
@@ -70,7 +83,7 @@ def create_mask(
     if pattern.sequence_ids is not None:
         return _packed(mask, pattern.sequence_ids)
     if attention_mask is None:
-        return mask
+        return replace(mask, may_be_packed=pattern.causal and q_length > 1)
     if attention_mask.ndim != 2:
         refuse(f"a {attention_mask.ndim}-D attention mask")
     return _padded(mask, pad(attention_mask, (-kv_offset, kv_offset + kv_length - attention_mask.shape[1])))

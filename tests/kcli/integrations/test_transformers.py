@@ -147,6 +147,19 @@ def test_packed_sequences_do_not_see_each_other():
     assert_close(packed[:1, 3:], model(ids[:1, 3:]).logits)
 
 
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.no_gpu)]
+)  # a GPU would assert
+def test_packed_sequences_with_a_cache_are_refused(compiled):
+    model, ids = tiny_model("llama"), tokens(1, 4)
+    expected = model(ids).logits
+    torch.compiler.reset()
+    run = torch.compile(under("kcli", model), fullgraph=True, backend="aot_eager", disable=not compiled)
+    assert_close(run(ids, position_ids=torch.arange(4, device=DEVICE)[None]).logits, expected)
+    with pytest.raises(RuntimeError, match="packed position_ids with a cache"):
+        run(ids, position_ids=torch.tensor([[0, 1, 0, 1]], device=DEVICE))
+
+
 def test_an_encoder_and_cross_attention():
     sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
     model = tiny_model("bart", AutoModelForSeq2SeqLM, init_std=0.08, **sizes)
