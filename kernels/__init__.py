@@ -10,6 +10,7 @@ from kcli.kernels.paged.append import append_kv, write_kv
 from kcli.kernels.paged.decode.colossal import flash_decoding_attention
 from kcli.kernels.paged.decode.context_parallel import context_parallel_decode
 from kcli.kernels.paged.decode.function import paged_decode
+from kcli.kernels.paged.mla.function import mla_decode
 from kcli.kernels.paged.prefill.function import paged_attention
 from kcli.kernels.paged.prefix.function import shared_prefix_decode
 from kcli.kernels.video.layout import BlockLayout
@@ -31,6 +32,7 @@ __all__ = [
     "landmark_single_direction_factor",
     "merge_attn_states",
     "merge_states",
+    "mla_decode",
     "mta_attention",
     "multi_token_attention",
     "paged_attention",

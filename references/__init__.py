@@ -4,6 +4,7 @@ from kcli.references.merge import merge_attn_states, merge_states
 from kcli.references.mta.layer import gated_norm, mta_attention
 from kcli.references.mta.scores import multi_token_attention
 from kcli.references.paged.decode import append_kv, paged_decode, write_kv
+from kcli.references.paged.mla import mla_decode
 from kcli.references.paged.prefill import paged_attention
 from kcli.references.paged.prefix import shared_prefix_decode
 from kcli.references.video.reblock import (
@@ -24,6 +25,7 @@ __all__ = [
     "landmark_single_direction_factor",
     "merge_attn_states",
     "merge_states",
+    "mla_decode",
     "mta_attention",
     "multi_token_attention",
     "paged_attention",

@@ -61,10 +61,16 @@ def from_fp8(code: tl.tensor, FORMAT: tl.constexpr, HAS_FP8_CAST: tl.constexpr) 
 
 
 @triton.jit
+def fp16_unit(q: tl.tensor) -> tl.tensor:
+    """[rows, 1]: the powers of two that bring each row into fp16's range."""
+    return power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1))[:, None] * 2.0**-14
+
+
+@triton.jit
 def as_fp16(q: tl.tensor) -> tl.tuple:
     """Scale each bf16 row into fp16's range by a power of two. Returns the rows, and those powers.
 
     One instruction converts fp8 to fp16, and none to bf16, so fp8 keys meet their queries in fp16.
     """
-    unit = power_of_2_below(tl.max(tl.abs(q.to(tl.float32)), 1)) * 2.0**-14
-    return (q / unit[:, None]).to(tl.float16), unit[:, None]
+    unit = fp16_unit(q)
+    return (q / unit).to(tl.float16), unit

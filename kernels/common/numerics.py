@@ -25,6 +25,11 @@ def all_finite(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def zero_unless_finite(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0).to(x.dtype)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Accurate to fp32. `tanh.approx` has 11 bits, and the interpreter lacks libdevice."""
     square = x * x

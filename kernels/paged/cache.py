@@ -15,11 +15,12 @@ from kcli.kernels.runtime.arguments import (
     check_divisor,
     check_number,
     check_tensor,
+    check_writable,
 )
 
 Scale = float | Tensor | None
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 CHUNK_BYTES = 16  # of channels, in ColossalAI's chunked K cache
 
 
@@ -82,7 +83,7 @@ def check_caches(
     fp8_dtypes: Sequence[torch.dtype] = tuple(FP8_FORMATS),
     chunked_keys: bool = False,
 ) -> None:
-    """`new` is the new tokens' queries or keys, already checked."""
+    """`new` is the new tokens' queries or keys, already checked. V may have a head size of its own."""
     head_dim, device, dtypes = new.shape[-1], new.device, (new.dtype, *fp8_dtypes)
     shape = ("pages", "kv_heads", "page_size", head_dim)
     if chunked_keys:
@@ -96,7 +97,7 @@ def check_caches(
         check_tensor("k_cache", k_cache, chunked, (v_cache.dtype,), device)
     else:
         check_tensor("k_cache", k_cache, shape, dtypes, device)
-        check_tensor("v_cache", v_cache, k_cache.shape, (k_cache.dtype,), device)
+        check_tensor("v_cache", v_cache, (*k_cache.shape[:3], "v_head_dim"), (k_cache.dtype,), device)
     if v_cache.shape[2] == 0:
         raise ValueError("k_cache has pages of 0 tokens, but they must hold at least 1")
 
@@ -110,18 +111,44 @@ def check_heads(q: Tensor, v_cache: Tensor) -> None:
     (heads, head_dim), kv_heads = q.shape[-2:], v_cache.shape[1]
     if not 0 < kv_heads <= heads or heads % kv_heads:
         raise ValueError(f"k_cache has {kv_heads} heads, which does not divide q's {heads}")
-    if not 0 < head_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"q has head size {head_dim}, but it must be from 1 to {MAX_HEAD_DIM}")
+    check_head_dim("q", head_dim)
+    check_head_dim("v_cache", v_cache.shape[3])
+
+
+def check_head_dim(name: str, head_dim: int, most: int = MAX_HEAD_DIM) -> None:
+    if not 0 < head_dim <= most:
+        raise ValueError(f"{name} has head size {head_dim}, but it must be from 1 to {most}")
+
+
+def check_same_head_dim(q: Tensor, v_cache: Tensor) -> None:
+    if v_cache.shape[3] != q.shape[-1]:
+        raise ValueError(
+            f"v_cache has head size {v_cache.shape[3]}, but must have q's {q.shape[-1]}: "
+            "only paged_decode and paged_attention take two sizes"
+        )
+
+
+def new_output(q: Tensor, v_cache: Tensor) -> Tensor:
+    """q's shape, with V's head size. A `v_cache` that has none is left for the checks to name."""
+    if isinstance(v_cache, Tensor) and v_cache.ndim == 4 and v_cache.shape[3] != q.shape[-1]:
+        return q.new_empty((*q.shape[:-1], v_cache.shape[3]))
+    return torch.empty_like(q, memory_format=torch.contiguous_format)  # which is quicker
+
+
+def check_output(out: Tensor, q: Tensor, v_head_dim: int, dtype: torch.dtype) -> None:
+    check_tensor("out", out, (*q.shape[:-1], v_head_dim), (dtype,), q.device)
+    check_writable("out", out)
 
 
 def check_plain_call(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, seq_lens: Tensor, block_tables: Tensor
 ) -> None:
-    """One new token a sequence, and caches in q's dtype."""
+    """One new token a sequence, and caches in q's dtype and head size."""
     check_tensor("q", q, ("batch", "heads", "head_dim"), FLOAT_DTYPES)
     check_caches(q, k_cache, v_cache, fp8_dtypes=())
     check_tables(len(q), seq_lens, block_tables, q.device)
     check_heads(q, v_cache)
+    check_same_head_dim(q, v_cache)
 
 
 def split_scale(name: str, scale: Scale) -> tuple[float | None, Tensor | None]:

@@ -29,7 +29,7 @@ def store_partial(
     output_ptr, lse_ptr = partial_at(workspace_ptr, first_cta, split, SIZES)
     kept = rows < SIZES.partial_rows
     tl.store(
-        output_ptr + rows[:, None] * SIZES.block_d + dims, state.acc * normaliser[:, None], kept[:, None]
+        output_ptr + rows[:, None] * SIZES.block_dv + dims, state.acc * normaliser[:, None], kept[:, None]
     )
     tl.store(lse_ptr + rows, lse, kept)
 
@@ -87,7 +87,7 @@ def _merge_partials(
 ) -> tl.tuple:
     """Merge `count` partials, `step` apart. Returns the state, and its rows [n] and channels [n, m]."""
     ROWS: tl.constexpr = SIZES.partial_rows
-    DIM: tl.constexpr = SIZES.block_d
+    DIM: tl.constexpr = SIZES.block_dv
     # A thread takes a few vectors of one row from every split, so the sum needs no shuffles.
     THREADS_PER_ROW: tl.constexpr = min(DIM, max(SIZES.threads // ROWS, 1))
     VECTOR: tl.constexpr = min(4, DIM // THREADS_PER_ROW)

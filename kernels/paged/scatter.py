@@ -92,6 +92,7 @@ def scatter_kernel(
     stride_table_page: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    V_HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     FP8: tl.constexpr,
     ROUNDS_TO_FP8: tl.constexpr,
@@ -103,11 +104,12 @@ def scatter_kernel(
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
     dims = tl.arange(0, BLOCK_DIM).to(tl.int64)[None, :]
     exists = tl.program_id(0) < rows
-    mask = (heads < KV_HEADS) & (dims < HEAD_DIM) & as_mask(exists)
+    mask = (heads < KV_HEADS) & as_mask(exists)
+    in_k, in_v = dims < HEAD_DIM, dims < V_HEAD_DIM
 
     pdl_wait(PDL)
-    k = tl.load(k_ptr + _offsets(sequence, token, heads, dims, k_strides), mask=mask)
-    v = tl.load(v_ptr + _offsets(sequence, token, heads, dims, v_strides), mask=mask)
+    k = tl.load(k_ptr + _offsets(sequence, token, heads, dims, k_strides), mask=mask & in_k)
+    v = tl.load(v_ptr + _offsets(sequence, token, heads, dims, v_strides), mask=mask & in_v)
     position = tl.load(places_ptr + sequence * stride_places, mask=exists, other=0).to(tl.int64)
     if table_ptr is None:
         page = tl.where(position < 0, -1, position // PAGE_SIZE)
@@ -120,8 +122,8 @@ def scatter_kernel(
         v = to_fp8(_unscale(v, v_scale, v_scale_ptr), FP8, ROUNDS_TO_FP8)
     mask &= as_mask(in_cache(page, pages))
     slot = position % PAGE_SIZE
-    tl.store(k_cache_ptr + _cache_offsets(page, heads, slot, dims, k_cache_strides), k, mask=mask)
-    tl.store(v_cache_ptr + _cache_offsets(page, heads, slot, dims, v_cache_strides), v, mask=mask)
+    tl.store(k_cache_ptr + _cache_offsets(page, heads, slot, dims, k_cache_strides), k, mask=mask & in_k)
+    tl.store(v_cache_ptr + _cache_offsets(page, heads, slot, dims, v_cache_strides), v, mask=mask & in_v)
 
 
 class Tensors(NamedTuple):
@@ -171,8 +173,8 @@ def check_write(tensors: Tensors, options: Options) -> None:
 
 def _check(tensors: Tensors, options: Options) -> None:
     k, v, k_cache, v_cache = tensors[:4]
-    check_tensor("v", v, k.shape, (k.dtype,), k.device)
     check_caches(k, k_cache, v_cache)
+    check_tensor("v", v, (*k.shape[:-1], v_cache.shape[3]), (k.dtype,), k.device)
     if k.shape[-2] != k_cache.shape[1]:
         raise ValueError(f"k has {k.shape[-2]} heads, but k_cache has {k_cache.shape[1]}")
     check_writable("k_cache", k_cache)
@@ -184,7 +186,7 @@ def _check(tensors: Tensors, options: Options) -> None:
 def _launch(tensors: Tensors, options: Options) -> Launch:
     k, v, k_cache, v_cache, places, table = tensors[:6]
     pages, kv_heads, page_size, head_dim = k_cache.shape
-    block_dim = next_power_of_2(head_dim)
+    block_dim = next_power_of_2(max(head_dim, v_cache.shape[3]))
     config = scatter_config(kv_heads, block_dim)
     return Launch(
         scatter_kernel,
@@ -203,6 +205,7 @@ def _launch(tensors: Tensors, options: Options) -> Launch:
         stride_table_page=0 if table is None else table.stride(1),
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
+        V_HEAD_DIM=v_cache.shape[3],
         PAGE_SIZE=page_size,
         FP8=FP8_FORMATS.get(k_cache.dtype),
         ROUNDS_TO_FP8=rounds_to_fp8(k.device),

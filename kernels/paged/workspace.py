@@ -9,14 +9,12 @@ waits for an earlier CTA to start, so it cannot deadlock.
 import triton
 import triton.language as tl
 
-from kcli.kernels.paged.sizes import Sizes
-
 _TAG = tl.constexpr(-0x0009_C3A5_7E61)  # as fp32 or fp64, a NaN that no arithmetic gives
 _COUNT_BITS = tl.constexpr(16)
 
 
-def workspace_floats(ctas: int, sizes: Sizes) -> int:
-    return ctas * (4 + 2 * sizes.partial_rows * (sizes.block_d + 1))
+def workspace_floats(ctas: int, partial_rows: int, block_dv: int) -> int:
+    return ctas * (4 + 2 * partial_rows * (block_dv + 1))
 
 
 @triton.jit
@@ -54,12 +52,12 @@ def arrive(workspace_ptr: tl.tensor, cta: tl.tensor) -> tl.tensor:
 def partial_at(
     workspace_ptr: tl.tensor, first_cta: tl.tensor, split: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
-    """Pointers to a split's output [partial_rows, block_d] and LSE [partial_rows].
+    """Pointers to a split's output [partial_rows, block_dv] and LSE [partial_rows].
 
     Split 0 ends its CTA's range, and uses that CTA's second slot. Every later split uses its CTA's first.
     """
     ROWS: tl.constexpr = SIZES.partial_rows
-    DIM: tl.constexpr = SIZES.block_d
+    DIM: tl.constexpr = SIZES.block_dv
     ctas = (tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)).to(tl.int64)
     base, slot = 2 * _linear_id(first_cta).to(tl.int64), tl.maximum(2 * split, 1)
     outputs_ptr = workspace_ptr.to(tl.pointer_type(tl.float32)) + 4 * ctas

@@ -29,6 +29,7 @@ INTERPRETING: bool = _knobs.interpret
 
 # Triton 3.9 warns unless this is stated, since its default is about to change.
 FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}
+NO_FUSED_MULTIPLY_ADD = {"enable_fp_fusion": False}
 
 # Gluon renamed these after Triton 3.6.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -24,7 +24,10 @@ def paged_decode(
     key_mask: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """q [B, H, D] or [B, T, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, B·T]."""
+    """q [B, H, D] or [B, T, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, B·T].
+
+    V's head size, and so the output's, may differ from D.
+    """
     queries = q if q.ndim == 4 else q[:, None]
     out, lse = attend(
         queries,
@@ -42,7 +45,8 @@ def paged_decode(
         key_mask=key_mask,
         return_lse=return_lse,
     )
-    return out.reshape(q.shape) if lse is None else (out.reshape(q.shape), lse)
+    out = out.reshape(*q.shape[:-1], v_cache.shape[3])
+    return out if lse is None else (out, lse)
 
 
 def attend(

@@ -28,11 +28,11 @@ def paged_attention(
     first_keys: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """q [tokens, H, D] and caches [pages, Hkv, S, D] give out like q, and lse [H, tokens]."""
+    """q [tokens, H, D] and caches [pages, Hkv, S, D] give out [tokens, H, V's D] and lse [H, tokens]."""
     if not causal and (window_left is not None or alibi_slopes is not None):
         raise ValueError("window_left and alibi_slopes cannot go with causal=False")
     tokens, heads, _ = q.shape
-    out = q.new_zeros(q.shape)
+    out = q.new_zeros((tokens, heads, v_cache.shape[3]))
     lse = q.new_full((heads, tokens), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
     starts = cu_seqlens_q.clamp(0, tokens).tolist()
     lengths = seq_lens.tolist() if starts == sorted(starts) else []

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kcli.kernels.paged.cache import check_caches, check_heads, check_tables
+from kcli.kernels.paged.cache import check_caches, check_heads, check_same_head_dim, check_tables
 from kcli.kernels.paged.decode.function import decode_into
 from kcli.kernels.runtime.arguments import (
     FLOAT_DTYPES,
@@ -45,6 +45,7 @@ def flash_decoding_attention(
     check_caches(by_sequence, k_cache, v_cache, chunked_keys=chunked_keys)
     check_tables(len(by_sequence), kv_seq_len, block_tables, q.device)
     check_heads(q, v_cache)
+    check_same_head_dim(q, v_cache)
     _, kv_heads, page_size, _ = v_cache.shape
     if block_size != page_size:
         raise ValueError(f"block_size is {block_size}, but k_cache has pages of {page_size} tokens")

@@ -36,7 +36,7 @@ class DecodeConfig(NamedTuple):
 @heuristic
 def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool) -> DecodeConfig:
     batch, (heads, head_dim), kv_heads = len(q), q.shape[-2:], v_cache.shape[1]
-    block_d = mma_side(head_dim)
+    block_d = mma_side(max(head_dim, v_cache.shape[3]))
     is_16_bit = q.itemsize == v_cache.itemsize == 2
 
     def rows_in(tile_bytes: int, itemsize: int, at_most: int) -> int:
@@ -59,6 +59,8 @@ def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool
         stages = 4  # a third tile pays only in a long launch
     elif q.itemsize == 4:
         stages = 2  # within sm_86's 99 KB of shared memory
+    if block_d > 256:  # where the smallest tile is already twice as large
+        stages = 1 if q.itemsize == 4 else 3
     # With a multiple of 8 CTAs, equal sequences are rarely split. That is worth a few idle SMs.
     sms = sm_count(q.device)
     return DecodeConfig(

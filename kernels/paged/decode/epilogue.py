@@ -8,6 +8,8 @@ import triton.language as tl
 from kcli.kernels.common.softmax import LN_2, LOG2_E, SoftmaxState, softmax_finish, softmax_step
 from kcli.kernels.paged.cache import TokenStrides
 
+NO_ROW = tl.constexpr(1 << 30)  # stands for a row that is not to be stored
+
 
 class Output(NamedTuple):
     """What the epilogue needs."""
@@ -58,7 +60,7 @@ def store_output(
         sequence * strides.batch + token.to(tl.int64) * strides.token + head * strides.head
     )
     out = acc * (normaliser * output.v_scale)[:, None]
-    tl.store(out_ptrs[:, None] + dims * strides.dim, out, mask=exists[:, None] & (dims < SIZES.head_dim))
+    tl.store(out_ptrs[:, None] + dims * strides.dim, out, mask=exists[:, None] & (dims < SIZES.v_head_dim))
     if output.lse_ptr is not None:
         tl.store(
             output.lse_ptr + (head * output.batch + sequence) * output.tokens + token, lse * LN_2, exists

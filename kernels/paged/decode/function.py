@@ -9,13 +9,13 @@ from kcli.kernels.paged.cache import (
     Scale,
     check_new_tokens,
     check_window,
+    new_output,
     split_scale,
     token_count,
 )
+from kcli.kernels.paged.decode.invariant import decode_as_prefill
 from kcli.kernels.paged.decode.launch import Options, Tensors, prepare_decode
-from kcli.kernels.runtime.arguments import (
-    check_number,
-)
+from kcli.kernels.runtime.arguments import check_flag, check_number
 from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.operation import operation
 
@@ -36,6 +36,7 @@ def paged_decode(
     k_scale: Scale = None,
     v_scale: Scale = None,
     key_mask: Tensor | None = None,
+    batch_invariant: bool = False,
     return_lse: Literal[False] = False,
     out: Tensor | None = None,
 ) -> Tensor: ...
@@ -55,6 +56,7 @@ def paged_decode(
     k_scale: Scale = None,
     v_scale: Scale = None,
     key_mask: Tensor | None = None,
+    batch_invariant: bool = False,
     return_lse: Literal[True],
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -73,18 +75,20 @@ def paged_decode(
     k_scale: Scale = None,
     v_scale: Scale = None,
     key_mask: Tensor | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each sequence's new tokens over a paged KV cache. There is no backward pass.
 
     q is [B, H, D], or [B, T, H, D] for T new tokens, which are already in the caches [pages, Hkv, S, D].
-    Returns q's shape, and with `return_lse` the LSE [H, B·T]. docs/kernels.md describes the arguments.
+    Returns q's shape with V's head size, and with `return_lse` the LSE [H, B·T]. docs/kernels.md describes
+    the arguments.
     """
     if not isinstance(q, Tensor) or not 3 <= q.ndim <= 4:
         check_new_tokens("q", q)
     if out is None:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        out = new_output(q, v_cache)
     lse = q.new_empty((q.shape[-2], q.shape[0] * token_count(q)), dtype=torch.float32) if return_lse else None
     k_factor, k_scale = split_scale("k_scale", k_scale)
     v_factor, v_scale = split_scale("v_scale", v_scale)
@@ -106,6 +110,7 @@ def paged_decode(
         softcap=None if softcap is None else check_number("softcap", softcap),
         k_factor=k_factor,
         v_factor=v_factor,
+        batch_invariant=check_flag("batch_invariant", batch_invariant),
     )
     return out if lse is None else (out, lse)
 
@@ -131,6 +136,7 @@ def decode_into(
     v_factor: float | None = None,
     chunked_keys: bool = False,
     fp32_out: bool = False,
+    batch_invariant: bool = False,
 ) -> None:
     """`lse` is contiguous. A factor is a cache's scale given as a number."""
     tensors = Tensors(
@@ -140,4 +146,7 @@ def decode_into(
     options = Options(scale, window_left, softcap, k_factor, v_factor, chunked_keys, fp32_out, v_is_even)
     launch, new_workspace = prepare_decode(tensors, options)
     with launch_guard("q", q):
-        launch(*tensors, new_workspace())
+        if batch_invariant:
+            decode_as_prefill(tensors, options)
+        else:
+            launch(*tensors, new_workspace())

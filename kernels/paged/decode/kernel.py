@@ -22,13 +22,13 @@ from kcli.kernels.common.numerics import all_finite, dot, tanh
 from kcli.kernels.common.softmax import LOG2_E, SoftmaxState, softmax_step
 from kcli.kernels.paged.cache import TokenStrides
 from kcli.kernels.paged.combine import combine_if_last, store_partial
-from kcli.kernels.paged.decode.epilogue import Output, queries_at, store_output
+from kcli.kernels.paged.decode.epilogue import NO_ROW, Output, queries_at, store_output
 from kcli.kernels.paged.gather import BlockTable, apply_key_mask, gather_tile, locate_tile, upcast
 from kcli.kernels.paged.scheduler import cta_of, first_tile_of, sequence_of, stream_k, visible_keys
 from kcli.kernels.paged.workspace import close_counter, open_counter
 from kcli.kernels.runtime.compat import as_mask
 
-_ALL_TOKENS, _NO_ROW = tl.constexpr(-1), tl.constexpr(1 << 30)
+_ALL_TOKENS = tl.constexpr(-1)
 
 
 class TileStrides(NamedTuple):
@@ -44,13 +44,13 @@ class TileStrides(NamedTuple):
 def _next_retry(
     retry: tl.tensor, is_finite: tl.tensor, rows: tl.tensor, tokens: tl.tensor, SIZES: tl.constexpr
 ) -> tl.tuple:
-    """Returns the rows, with _NO_ROW for those not yet to be stored, and the token to retry next."""
+    """Returns the rows, with NO_ROW for those not yet to be stored, and the token to retry next."""
     first_token = queries_at(tl.full([], 0, tl.int32), tokens, SIZES).token
     last_token = min(queries_at(tl.full([], SIZES.block_m - 1, tl.int32), tokens, SIZES).token, tokens - 1)
     all_done = (retry == _ALL_TOKENS) & is_finite
     is_ready = as_mask(all_done) | (queries_at(rows, tokens, SIZES).token == retry)
     next_retry = tl.where(all_done | (retry == last_token), _ALL_TOKENS, max(retry + 1, first_token))
-    return tl.where(is_ready, rows, _NO_ROW), next_retry
+    return tl.where(is_ready, rows, NO_ROW), next_retry
 
 
 # Sizes that change from one serving step to the next must not each compile a variant.
@@ -106,8 +106,9 @@ def decode_kernel(
     rows = tl.arange(0, SIZES.block_m)
     token, heads, is_query = queries_at(rows, tokens, SIZES)
     dims = tl.arange(0, SIZES.block_d).to(tl.int64)[None, :]
-    v_dims = tl.arange(0, SIZES.block_d // V_WIDTH).to(tl.int64)[None, :]
-    has_dim, has_v_dim = dims < SIZES.head_dim, v_dims < SIZES.head_dim // V_WIDTH
+    out_dims = tl.arange(0, SIZES.block_dv).to(tl.int64)[None, :]
+    v_dims = tl.arange(0, SIZES.block_dv // V_WIDTH).to(tl.int64)[None, :]
+    has_dim, has_v_dim = dims < SIZES.head_dim, v_dims < SIZES.v_head_dim // V_WIDTH
     q_ptr += (
         token.to(tl.int64)[:, None] * q_strides.token + heads[:, None] * q_strides.head + dims * q_strides.dim
     )
@@ -161,7 +162,7 @@ def decode_kernel(
         row_max = tl.full([SIZES.block_m], float("-inf"), tl.float32)
         # Reduced over the keys only after the loop, since that reduction crosses warps.
         sums = tl.full([SIZES.block_m, SIZES.block_n], 0.0, tl.float32)
-        acc = tl.full([SIZES.block_m, SIZES.block_d // V_WIDTH], 0.0, tl.float32)
+        acc = tl.full([SIZES.block_m, SIZES.block_dv // V_WIDTH], 0.0, tl.float32)
         odd_acc = acc
         window_start = None if window_left is None else first_key
         for tile in range(first_tile, end_tile):
@@ -199,10 +200,10 @@ def decode_kernel(
         if SEVERAL_TOKENS:
             ready_rows, retry = _next_retry(retry, all_finite(state.acc), rows, tokens, SIZES)
         if workspace_ptr is None or (start >= begin and start + tiles <= end):
-            store_output(state, ready_rows, dims, sequence, output, SIZES)
+            store_output(state, ready_rows, out_dims, sequence, output, SIZES)
         else:
             first_cta, last_cta = cta_of(start, schedule), cta_of(start + tiles - 1, schedule)
-            store_partial(workspace_ptr, first_cta, cta - first_cta, state, ready_rows, dims, SIZES)
+            store_partial(workspace_ptr, first_cta, cta - first_cta, state, ready_rows, out_dims, SIZES)
             if retry == _ALL_TOKENS:
                 counter_in_use = combine_if_last(
                     workspace_ptr, first_cta, last_cta, sequence, output, store_output, SIZES

@@ -16,6 +16,7 @@ from kcli.kernels.paged.cache import (
     check_heads,
     check_new_tokens,
     check_options,
+    check_output,
     check_tables,
     compiled_page_size,
     is_contiguous_cache,
@@ -28,10 +29,6 @@ from kcli.kernels.paged.decode.kernel import TileStrides, decode_kernel
 from kcli.kernels.paged.gather import page_run
 from kcli.kernels.paged.sizes import Sizes
 from kcli.kernels.paged.workspace import workspace_floats
-from kcli.kernels.runtime.arguments import (
-    check_tensor,
-    check_writable,
-)
 from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import has_fp8_cast
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
@@ -71,7 +68,7 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
     """The launch, and a function that allocates its workspace."""
     _check(tensors, options)
     q, k_cache, v_cache, table = tensors.q, tensors.k_cache, tensors.v_cache, tensors.block_tables
-    pages, kv_heads, _, head_dim = v_cache.shape
+    (pages, kv_heads, _, v_head_dim), head_dim = v_cache.shape, q.shape[-1]
     page_size, is_contiguous = compiled_page_size(v_cache, table), is_contiguous_cache(table)
     mask = tensors.key_mask
     tokens, group = token_count(q), q.shape[-2] // kv_heads
@@ -81,11 +78,13 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
         kv_heads=kv_heads,
         group=group,
         head_dim=head_dim,
+        v_head_dim=v_head_dim,
         page_size=page_size,
         block_m=config.block_m,
         partial_rows=min(next_power_of_2(tokens * group), config.block_m),
         block_n=config.block_n,
         block_d=mma_side(head_dim),
+        block_dv=mma_side(v_head_dim),
         block_batch=config.block_batch,
         block_splits=config.block_splits,
         page_run=page_run(page_size, config.block_n),
@@ -96,9 +95,9 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
 
     k_strides, v_strides = k_cache.stride(), CacheStrides(*v_cache.stride())
     all_even = options.v_is_even and not any(
-        n % 2 for n in (v_strides.page, v_strides.head, v_strides.slot, head_dim)
+        n % 2 for n in (v_strides.page, v_strides.head, v_strides.slot, v_head_dim)
     )
-    v_width = 2 if v_cache.itemsize == 1 and all_even and v_strides.dim == 1 and sizes.block_d >= 32 else 1
+    v_width = 2 if v_cache.itemsize == 1 and all_even and v_strides.dim == 1 and sizes.block_dv >= 32 else 1
     launch = Launch(
         decode_kernel,
         grid,
@@ -145,7 +144,7 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
     )
     if grid[1] == 1:  # nothing is split
         return launch, lambda: None
-    floats = workspace_floats(math.prod(grid), sizes)
+    floats = workspace_floats(math.prod(grid), sizes.partial_rows, sizes.block_dv)
     return launch, functools.partial(torch.empty, floats, dtype=torch.float32, device=q.device)
 
 
@@ -155,6 +154,5 @@ def _check(tensors: Tensors, options: Options) -> None:
     check_caches(q, tensors.k_cache, v_cache, chunked_keys=options.chunked_keys)
     check_tables(len(q), tensors.seq_lens, tensors.block_tables, q.device)
     check_heads(q, v_cache)
-    check_tensor("out", tensors.out, q.shape, (torch.float32 if options.fp32_out else q.dtype,), q.device)
-    check_writable("out", tensors.out)
+    check_output(tensors.out, q, v_cache.shape[3], torch.float32 if options.fp32_out else q.dtype)
     check_options(tensors, options)

@@ -14,14 +14,17 @@ class Sizes(NamedTuple):
     kv_heads: int
     group: int  # query heads for each KV head
     head_dim: int
+    v_head_dim: int
     page_size: int
     block_m: int  # rows in a work item
     block_n: int  # keys in a tile
-    block_d: int  # the head size, padded
+    block_d: int  # the head sizes, padded
+    block_dv: int
     block_batch: int  # sequences that the scheduler looks at together
     part_rows: int  # of a work item, that one group of warps attends for
     page_run: int  # see `gather.page_run`
     l2_tiles: int  # pairs of K and V tiles that stay in L2
+    segment_tiles: int  # 0 unless the call is batch-invariant; see segments.py
     causal: bool
     defers_scale: bool  # to the softmax, where it is free. That needs a positive one, and no ALiBi
     approximates_tanh: bool  # where the scores have only 16-bit inputs

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kcli.kernels.paged.cache import check_caches, check_heads, check_options, check_tables
+from kcli.kernels.paged.cache import check_caches, check_heads, check_options, check_output, check_tables
 from kcli.kernels.paged.prefill.workspace import MAX_COUNT
-from kcli.kernels.runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_writable
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 
 _MAX_ROWS = 1 << 27  # tokens · heads. Even in items of 16 rows, their tickets fit a counter
 
@@ -37,6 +37,7 @@ class Options(NamedTuple):
     softcap: float | None
     k_factor: float | None
     v_factor: float | None
+    batch_invariant: bool
 
 
 def limits(q: Tensor, k_cache: Tensor) -> tuple[int, int]:
@@ -54,8 +55,7 @@ def check_call(tensors: Tensors, options: Options) -> None:
     check_tensor("cu_seqlens_q", starts, (len(seq_lens) + 1,), INDEX_DTYPES, q.device)
     if tensors.first_keys is not None:
         check_tensor("first_keys", tensors.first_keys, (len(seq_lens),), INDEX_DTYPES, q.device)
-    check_tensor("out", tensors.out, q.shape, (q.dtype,), q.device)
-    check_writable("out", tensors.out)
+    check_output(tensors.out, q, v_cache.shape[3], q.dtype)
     check_options(tensors, options)
     for name, given in (("window_left", options.window_left), ("alibi_slopes", tensors.alibi_slopes)):
         if given is not None and not options.causal:

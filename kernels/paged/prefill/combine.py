@@ -8,11 +8,12 @@ import triton.language as tl
 
 from kcli.kernels.common.softmax import SoftmaxState, finite_max
 from kcli.kernels.paged.prefill.call import Call
-from kcli.kernels.paged.prefill.epilogue import empty_state, store_output
+from kcli.kernels.paged.prefill.epilogue import empty_state, normalised, store_output, store_partial
 from kcli.kernels.paged.prefill.item import Item
 from kcli.kernels.paged.prefill.workspace import (
     close_counter,
     increment,
+    is_chained,
     open_counter,
     partial_at,
     slot_counter,
@@ -20,20 +21,28 @@ from kcli.kernels.paged.prefill.workspace import (
 
 
 @triton.jit
-def expect_splits(call: Call, item: Item, part: tl.tensor) -> None:
+def _is_shared(item: Item, SIZES: tl.constexpr) -> tl.tensor:
+    """Among several CTAs."""
+    return (item.splits > 1) & ~is_chained(item.first_slot) if SIZES.segment_tiles else item.splits > 1
+
+
+@triton.jit
+def expect_splits(call: Call, item: Item, part: tl.tensor, SIZES: tl.constexpr) -> None:
     """Before `arrives_last`, and best while the item's first loads are in flight."""
-    if item.splits > 1:
+    if _is_shared(item, SIZES):
         open_counter(slot_counter(call, item.first_slot, part))
 
 
 @triton.jit
-def arrives_last(call: Call, item: Item, part: tl.tensor) -> tl.tensor:
-    """After `store_partial`."""
+def arrives_last(call: Call, item: Item, part: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """After `store_partial`. In a chain, each segment but the first is combined with those before it."""
     counter_ptr = slot_counter(call, item.first_slot, part)
     tl.debug_barrier()  # one thread's atomic releases all threads' stores
-    is_last = increment(counter_ptr, tl.constexpr("acq_rel")) == item.splits - 1
-    if is_last:
-        close_counter(counter_ptr)
+    is_last = item.split > 0
+    if SIZES.segment_tiles == 0 or _is_shared(item, SIZES):
+        is_last = increment(counter_ptr, tl.constexpr("acq_rel")) == item.splits - 1
+        if is_last:
+            close_counter(counter_ptr)
     return is_last
 
 
@@ -41,6 +50,20 @@ def arrives_last(call: Call, item: Item, part: tl.tensor) -> tl.tensor:
 def part_rows(item: Item, part: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
     """The range of the part's rows that exist."""
     return part * SIZES.part_rows, tl.minimum((part + 1) * SIZES.part_rows, item.end_row - item.first_row)
+
+
+@triton.jit
+def _merge(state: SoftmaxState, outputs: tl.tuple, lses: tl.tuple) -> SoftmaxState:
+    new_max = state.row_max
+    for step in tl.static_range(len(lses)):
+        new_max = tl.maximum(new_max, lses[step])
+    shift = finite_max(new_max)
+    rescale = tl.exp2(state.row_max - shift)
+    row_sum, acc = state.row_sum * rescale, state.acc * rescale[:, None]
+    for step in tl.static_range(len(lses)):
+        weights = tl.exp2(lses[step] - shift)
+        row_sum, acc = row_sum + weights, acc + weights[:, None] * outputs[step]
+    return SoftmaxState(acc, new_max, row_sum)
 
 
 @triton.jit
@@ -55,26 +78,28 @@ def combine(
 ) -> None:
     """In steps of `offsets` rows. The loads of SPLITS partials are in flight together."""
     first_row, end_row = part_rows(item, part, SIZES)
+    splits = tl.where(is_chained(item.first_slot), 2, item.splits) if SIZES.segment_tiles else item.splits
     for first in tl.range(first_row, end_row, offsets.shape[0], num_stages=1):
         rows = first + offsets
-        acc, row_max, row_sum = empty_state(rows, dims)
-        for first_split in tl.range(0, item.splits, SPLITS, num_stages=1):
+        state = empty_state(rows, dims)
+        for first_split in tl.range(0, splits, SPLITS, num_stages=1):
             output_ptrs, lse_ptrs = partial_at(call, item.first_slot + first_split, rows, SIZES)
             outputs: tl.tuple = ()
             lses: tl.tuple = ()
-            new_max = row_max
             for step in tl.static_range(SPLITS):
-                exists = rows < tl.where(first_split + step < item.splits, end_row, 0)
-                pointers = output_ptrs[:, None] + dims + step * SIZES.block_m * SIZES.block_d
+                exists = rows < tl.where(first_split + step < splits, end_row, 0)
+                pointers = output_ptrs[:, None] + dims + step * SIZES.block_m * SIZES.block_dv
                 outputs += (tl.load(pointers, exists[:, None], 0.0, cache_modifier=".cg"),)
                 lses += (
                     tl.load(lse_ptrs + step * SIZES.block_m, exists, float("-inf"), cache_modifier=".cg"),
                 )
-                new_max = tl.maximum(new_max, lses[step])
-            shift = finite_max(new_max)
-            rescale = tl.exp2(row_max - shift)
-            row_max, row_sum, acc = new_max, row_sum * rescale, acc * rescale[:, None]
-            for step in tl.static_range(SPLITS):
-                weights = tl.exp2(lses[step] - shift)
-                row_sum, acc = row_sum + weights, acc + weights[:, None] * outputs[step]
-        store_output(SoftmaxState(acc, row_max, row_sum), rows, dims, call, item, SIZES)
+            if SIZES.segment_tiles:  # one at a time, as a chain must
+                for step in tl.static_range(SPLITS):
+                    state = normalised(_merge(state, (outputs[step],), (lses[step],)))
+            else:
+                state = _merge(state, outputs, lses)
+        if SIZES.segment_tiles > 0 and is_chained(item.first_slot) & (item.split < item.splits - 1):
+            tl.debug_barrier()  # other threads read the same LSEs
+            store_partial(state, rows, dims, call, item, SIZES, 0)
+        else:
+            store_output(state, rows, dims, call, item, SIZES)

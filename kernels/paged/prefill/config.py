@@ -10,6 +10,7 @@ class PrefillConfig(NamedTuple):
     block_m: MmaSide  # rows in a work item
     block_n: MmaSide  # keys in a tile
     ctas_per_sm: Annotated[int, range(1, 5)]  # no more than fit at once, or some start their long items last
+    segment_keys: Annotated[int, powers_of_2(256, 16384)]  # for both kernels; see segments.py
     num_warps: Warps
     num_stages: Stages
 
@@ -24,8 +25,11 @@ class HopperConfig(NamedTuple):
 
 @heuristic
 def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfig:
+    """`block_d` is the larger of the two head sizes, padded."""
     rows_in_16_kib = 16384 // (block_d * itemsize)
-    if itemsize == 4:
+    if block_d > 256:
+        block_m, block_n, stages = (16, 16, 1) if itemsize == 4 else (64, 32, 2) if is_hopper else (32, 16, 2)
+    elif itemsize == 4:
         block_m, block_n, stages = min(rows_in_16_kib, 64), min(rows_in_16_kib, 32), 2
     else:
         block_m, block_n = min(2 * rows_in_16_kib, 128), min(rows_in_16_kib, 64)
@@ -37,7 +41,8 @@ def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfi
         block_m=block_m,
         block_n=block_n,
         ctas_per_sm=1,
-        num_warps=8 if block_m == 128 else 4,
+        segment_keys=4096,
+        num_warps=8 if block_m == 128 or block_m * block_d > 16384 else 4,
         num_stages=stages,
     )
 

@@ -11,7 +11,7 @@ from kcli.kernels.common.fp8 import load_scale
 from kcli.kernels.common.softmax import LN_2, LOG2_E, SoftmaxState, softmax_finish, softmax_step
 from kcli.kernels.paged.prefill.call import Call, filled
 from kcli.kernels.paged.prefill.item import Item, Queries, queries_at, row_pointers
-from kcli.kernels.paged.prefill.workspace import partial_at
+from kcli.kernels.paged.prefill.workspace import is_chained, partial_at
 
 
 @triton.jit
@@ -20,8 +20,17 @@ def empty_state(rows: tl.tensor, dims: tl.tensor) -> SoftmaxState:
 
 
 @triton.jit
-def finish(state: SoftmaxState, queries: Queries, call: Call) -> tl.tensor:
+def normalised(state: SoftmaxState) -> SoftmaxState:
+    """The same state with a sum of 1: the output, and the LSE as its max. Doing it twice changes no bit."""
+    normaliser, lse = softmax_finish(state.row_max, state.row_sum, BASE_2=True)
+    return SoftmaxState(state.acc * normaliser[:, None], lse, filled(lse.to(tl.int32, bitcast=True), 1.0))
+
+
+@triton.jit
+def finish(state: SoftmaxState, queries: Queries, call: Call, SIZES: tl.constexpr) -> tl.tensor:
     """Stores the LSE, and returns the output."""
+    if SIZES.segment_tiles:  # round it as if it had been through a partial
+        state = normalised(state)
     acc, row_max, row_sum = state
     head, factor = queries.head.to(tl.int64), call.factors.v_scale
     if call.pointers.v_scale is not None:
@@ -39,7 +48,7 @@ def finish(state: SoftmaxState, queries: Queries, call: Call) -> tl.tensor:
 @triton.jit
 def store_rows(out: tl.tensor, queries: Queries, dims: tl.tensor, call: Call, SIZES: tl.constexpr) -> None:
     pointers = row_pointers(call.pointers.out, call.strides.out, queries.token, queries.head, dims)
-    tl.store(pointers, out, queries.exists[:, None] & (dims < SIZES.head_dim))
+    tl.store(pointers, out, queries.exists[:, None] & (dims < SIZES.v_head_dim))
 
 
 @triton.jit
@@ -47,17 +56,28 @@ def store_output(
     state: SoftmaxState, rows: tl.tensor, dims: tl.tensor, call: Call, item: Item, SIZES: tl.constexpr
 ) -> None:
     queries = queries_at(rows, item, SIZES)
-    store_rows(finish(state, queries, call), queries, dims, call, SIZES)
+    store_rows(finish(state, queries, call, SIZES), queries, dims, call, SIZES)
 
 
 @triton.jit
 def store_partial(
-    state: SoftmaxState, rows: tl.tensor, dims: tl.tensor, call: Call, item: Item, SIZES: tl.constexpr
+    state: SoftmaxState,
+    rows: tl.tensor,
+    dims: tl.tensor,
+    call: Call,
+    item: Item,
+    SIZES: tl.constexpr,
+    split: tl.tensor = None,
 ) -> None:
-    normaliser, lse = softmax_finish(state.row_max, state.row_sum, BASE_2=True)
-    output_ptrs, lse_ptrs = partial_at(call, item.first_slot + item.split, rows, SIZES)
+    """As the item's own split, unless another is given."""
+    if split is None:
+        split = item.split
+        if SIZES.segment_tiles:
+            split = tl.where(is_chained(item.first_slot), tl.minimum(split, 1), split)
+    output, lse, _ = normalised(state)
+    output_ptrs, lse_ptrs = partial_at(call, item.first_slot + split, rows, SIZES)
     exists = rows < item.end_row - item.first_row
-    tl.store(output_ptrs[:, None] + dims, state.acc * normaliser[:, None], exists[:, None])
+    tl.store(output_ptrs[:, None] + dims, output, exists[:, None])
     tl.store(lse_ptrs, lse, exists)
 
 

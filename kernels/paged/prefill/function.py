@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kcli.kernels.paged.cache import Scale, check_window, split_scale
+from kcli.kernels.paged.cache import Scale, check_window, new_output, split_scale
 from kcli.kernels.paged.prefill.checks import Options, Tensors
 from kcli.kernels.paged.prefill.launch import run
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, check_flag, check_number, check_tensor
@@ -28,19 +28,20 @@ def paged_attention(
     v_scale: Scale = None,
     key_mask: Tensor | None = None,
     first_keys: Tensor | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of any mix of prompts, chunks and single tokens over a paged KV cache. It has no backward.
 
     q is [tokens, H, D]. Sequence b owns rows `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`, which are its last
-    positions in the caches [pages, Hkv, S, D]. Returns q's shape, and with `return_lse` the LSE [H, tokens].
-    docs/kernels.md describes the arguments.
+    positions in the caches [pages, Hkv, S, D]. Returns q's shape with V's head size, and with `return_lse` the
+    LSE [H, tokens]. docs/kernels.md describes the arguments.
     """
     if not isinstance(q, Tensor) or q.ndim != 3:
         check_tensor("q", q, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)
     if out is None:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        out = new_output(q, v_cache)
     lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32) if return_lse else None
     k_factor, k_scale = split_scale("k_scale", k_scale)
     v_factor, v_scale = split_scale("v_scale", v_scale)
@@ -65,6 +66,7 @@ def paged_attention(
         softcap=None if softcap is None else check_number("softcap", softcap),
         k_factor=k_factor,
         v_factor=v_factor,
+        batch_invariant=check_flag("batch_invariant", batch_invariant),
     )
     return out if lse is None else (out, lse)
 
@@ -91,6 +93,7 @@ def _attend_into(
     softcap: float | None = None,
     k_factor: float | None = None,
     v_factor: float | None = None,
+    batch_invariant: bool = False,
 ) -> None:
     """`lse` is contiguous. A factor is a cache's scale given as a number."""
     tensors = Tensors(
@@ -109,4 +112,4 @@ def _attend_into(
         key_mask,
         first_keys,
     )
-    run(tensors, Options(causal, scale, window_left, softcap, k_factor, v_factor))
+    run(tensors, Options(causal, scale, window_left, softcap, k_factor, v_factor, batch_invariant))

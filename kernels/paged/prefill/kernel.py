@@ -28,7 +28,7 @@ from kcli.kernels.paged.prefill.repair import needs_repair, repair
 from kcli.kernels.paged.prefill.scheduler import for_each_item, leave
 from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, scoring_of, to_scores
 
-_STEP_ROWS, _COMBINE_SPLITS = tl.constexpr(16), tl.constexpr(4)
+_STEP_ROWS = tl.constexpr(16)
 
 
 @triton.jit
@@ -43,6 +43,7 @@ def _attend_tile(
     SIZES: tl.constexpr,
 ) -> SoftmaxState:
     dims, columns = tl.arange(0, SIZES.block_d).to(tl.int64)[None, :], tl.arange(0, SIZES.block_n)[None, :]
+    v_dims = tl.arange(0, SIZES.block_dv).to(tl.int64)[None, :]
     STARTS_LATE: tl.constexpr = call.window_left is not None or call.pointers.first_keys is not None
     first_key = item.first_key if MASKED and STARTS_LATE else None
     end_key = item.end_key if MASKED else None
@@ -53,9 +54,11 @@ def _attend_tile(
         keys = tile * SIZES.block_n + tl.arange(0, SIZES.block_n)
         slots = apply_key_mask(slots, keys, mask_row(call, item), call.strides.mask_key)
     k_ptrs = call.pointers.k + head_offset(item, SIZES.k_strides, call.strides.k) + dims * SIZES.k_strides.dim
-    v_ptrs = call.pointers.v + head_offset(item, SIZES.v_strides, call.strides.v) + dims * SIZES.v_strides.dim
+    v_ptrs = (
+        call.pointers.v + head_offset(item, SIZES.v_strides, call.strides.v) + v_dims * SIZES.v_strides.dim
+    )
     k = gather_tile(k_ptrs, SIZES.k_strides, slots, dims < SIZES.head_dim, call.strides.k.page)
-    v = gather_tile(v_ptrs, SIZES.v_strides, slots, dims < SIZES.head_dim, call.strides.v.page)
+    v = gather_tile(v_ptrs, SIZES.v_strides, slots, v_dims < SIZES.v_head_dim, call.strides.v.page)
 
     products = dot(q, tl.trans(upcast(k, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)), None)
     scores = to_scores(products, tile * SIZES.block_n, columns, call, scoring, SIZES)
@@ -72,13 +75,14 @@ def _attend_tile(
 @triton.jit
 def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.constexpr) -> None:
     rows, dims = tl.arange(0, SIZES.block_m), tl.arange(0, SIZES.block_d)[None, :]
+    v_dims = tl.arange(0, SIZES.block_dv)[None, :]
     queries = queries_at(rows, item, SIZES)
     pointers, mask = q_pointers(call, queries, dims, SIZES)
     q, q_unit = tl.load(pointers, mask, 0.0), 1.0
     if SIZES.fp8 is not None and q.dtype == tl.bfloat16:
         q, q_unit = as_fp16(q)
     scoring = scoring_of(call, item, queries, q_unit, SIZES)
-    expect_splits(call, item, 0)
+    expect_splits(call, item, 0, SIZES)
 
     end_tile = item.first_tile + item.tiles
     first_unmasked, end_unmasked = unmasked_tiles(call, item, SIZES)
@@ -87,9 +91,11 @@ def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.c
     end_key = first_invalid_key(
         table_of(call, item), first_unmasked * SIZES.block_n, end_key, SIZES.page_size
     )
-    unmasked = tl.maximum(end_key // SIZES.block_n - first_unmasked, 0) if call.pointers.mask is None else 0
+    # A second loop would also put the tiles in an order that depends on the block.
+    MASKS_ALL: tl.constexpr = call.pointers.mask is not None or SIZES.segment_tiles > 0
+    unmasked = 0 if MASKS_ALL else tl.maximum(end_key // SIZES.block_n - first_unmasked, 0)
 
-    state = empty_state(rows, dims)
+    state = empty_state(rows, v_dims)
     # Both count from 0. From another start, Triton 3.9 forgets the rows' alignment, and narrows the loads.
     for step in range(unmasked):
         state = _attend_tile(state, q, first_unmasked + step, call, item, scoring, False, SIZES)
@@ -98,13 +104,14 @@ def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.c
         tile += tl.where(tile < first_unmasked, 0, unmasked)
         state = _attend_tile(state, q, tile, call, item, scoring, True, SIZES)
 
-    if needs_repair(state, queries, dims, SIZES):
-        repair(call, item, 0, tl.arange(0, _STEP_ROWS), dims, SIZES)
+    if needs_repair(state, queries, v_dims, SIZES):
+        repair(call, item, 0, tl.arange(0, _STEP_ROWS), dims, v_dims, SIZES)
     else:
-        store_state(state, rows, dims, call, item, SIZES)
+        store_state(state, rows, v_dims, call, item, SIZES)
     if item.splits > 1:  # noqa: SIM102 - Triton's `and` does not short-circuit
-        if arrives_last(call, item, 0):
-            combine(call, item, 0, tl.arange(0, _STEP_ROWS), dims, _COMBINE_SPLITS, SIZES)
+        if arrives_last(call, item, 0, SIZES):
+            SPLITS: tl.constexpr = min(4, 1024 // SIZES.block_dv)
+            combine(call, item, 0, tl.arange(0, _STEP_ROWS), v_dims, SPLITS, SIZES)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -138,5 +145,5 @@ def prefill_kernel(
     _, first_token, end_token = for_each_item(call, tl.arange(0, SIZES.block_batch), _attend, None, SIZES)
     leave(call)
     clear_padding(
-        first_token, end_token, tl.arange(0, _STEP_ROWS), tl.arange(0, SIZES.block_d)[None, :], call, SIZES
+        first_token, end_token, tl.arange(0, _STEP_ROWS), tl.arange(0, SIZES.block_dv)[None, :], call, SIZES
     )

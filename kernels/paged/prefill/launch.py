@@ -21,15 +21,15 @@ from kcli.kernels.paged.cache import (
     score_scale,
 )
 from kcli.kernels.paged.gather import page_run
+from kcli.kernels.paged.hopper.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.prefill.call import Factors, OuterStrides, Pointers, Sizes, Strides
 from kcli.kernels.paged.prefill.checks import Options, Tensors, check_call, limits
 from kcli.kernels.paged.prefill.config import PrefillConfig, hopper_config, prefill_config
-from kcli.kernels.paged.prefill.hopper.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.prefill.hopper.kernel import hopper_prefill_kernel
 from kcli.kernels.paged.prefill.kernel import prefill_kernel
 from kcli.kernels.paged.prefill.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR
-from kcli.kernels.runtime.compat import INTERPRETING, as_constants
+from kcli.kernels.runtime.compat import INTERPRETING, NO_FUSED_MULTIPLY_ADD, as_constants
 from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard, sm_count
 from kcli.kernels.runtime.launch import (
@@ -43,6 +43,7 @@ from kcli.kernels.runtime.launch import (
 
 _L2_BYTES = 20 << 20  # that K and V may take
 _WARPGROUP_ROWS = 64
+_MAX_HOPPER_HEAD_DIM = 256  # a warpgroup's registers hold no wider accumulator
 _MAX_BOX_ROWS = 64  # TMA reads a whole box, also where a sequence ends inside it
 
 
@@ -59,6 +60,9 @@ class _Prepared(NamedTuple):
 
 
 def run(tensors: Tensors, options: Options) -> None:
+    if options.batch_invariant and (tensors.q.data_ptr() % 16 or not has_aligned_rows(tensors.q)):
+        # Or q's place in memory would choose the kernel.
+        tensors = tensors._replace(q=tensors.q.clone(memory_format=torch.contiguous_format))
     max_tokens, max_batch, kernel, gluon = _prepare(tensors, options)
     q, k_cache, v_cache, starts, seq_lens, table, out = tensors[:7]
     tokens, batch = q.shape[0], seq_lens.shape[0]
@@ -86,38 +90,47 @@ def _layouts(tensors: Tensors) -> list[Hashable]:
 def _prepare(tensors: Tensors, options: Options) -> _Prepared:
     check_call(tensors, options)
     q, k_cache, v_cache = tensors[:3]
-    config = prefill_config(mma_side(q.shape[2]), q.itemsize, is_hopper(q.device))
+    widest = max(q.shape[2], v_cache.shape[3])
+    config = prefill_config(mma_side(widest), q.itemsize, is_hopper(q.device))
+    # Nor may the table's width choose it in a batch-invariant call.
+    page_size = (
+        k_cache.shape[2] if options.batch_invariant else compiled_page_size(k_cache, tensors.block_tables)
+    )
     suits_hopper = (
         is_hopper(q.device)
         and q.itemsize == 2
         and tensors.key_mask is None
         and len(k_cache) > 0
-        and page_run(compiled_page_size(k_cache, tensors.block_tables), _MAX_BOX_ROWS) > 0
+        and widest <= _MAX_HOPPER_HEAD_DIM
+        and page_run(page_size, _MAX_BOX_ROWS) > 0
         and all(map(has_aligned_rows, (q, k_cache, v_cache)))
     )
-    gluon = _gluon(tensors, options) if config.gluon and suits_hopper else None
+    gluon = _gluon(tensors, options, config.segment_keys) if config.gluon and suits_hopper else None
     return _Prepared(*limits(q, k_cache), _triton(tensors, options, config), gluon)
 
 
 def _triton(tensors: Tensors, options: Options, config: PrefillConfig) -> _Kernel:
     device = tensors.q.device
-    sizes = _sizes(tensors, options, config.block_m, config.block_n, mma_side(tensors.q.shape[2]))
+    sizes = _sizes(tensors, options, config.block_m, config.block_n, config.segment_keys)
     ctas = sm_count(device) * config.ctas_per_sm
-    arguments = _arguments(tensors, options, sizes) | compiler_options(config)
+    arguments = compiler_options(config) | _arguments(tensors, options, sizes)
     return _Kernel(Launch(prefill_kernel, (ctas,), Pointers, **arguments), _allocator(ctas, sizes, device))
 
 
-def _gluon(tensors: Tensors, options: Options) -> Callable[[int, int], _Kernel]:
-    device, block_d = tensors.q.device, max(mma_side(tensors.q.shape[2]), 64)
+def _gluon(tensors: Tensors, options: Options, segment_keys: int) -> Callable[[int, int], _Kernel]:
+    device = tensors.q.device
+    block_d, block_dv = (max(mma_side(cache.shape[3]), 64) for cache in tensors[1:3])
     ctas, is_fp8 = sm_count(device), tensors.k_cache.itemsize == 1
-    config = hopper_config(block_d, is_fp8)
-    sizes = _sizes(tensors, options, 2 * _WARPGROUP_ROWS, config.block_n, block_d)
+    config = hopper_config(max(block_d, block_dv), is_fp8)
+    sizes = _sizes(tensors, options, 2 * _WARPGROUP_ROWS, config.block_n, segment_keys)
     sizes = sizes._replace(
+        block_d=block_d,
+        block_dv=block_dv,
         block_batch=32,  # the scheduler is one warp
         part_rows=_WARPGROUP_ROWS,
         page_run=page_run(sizes.page_size, _MAX_BOX_ROWS),
     )
-    arguments = _arguments(tensors, options, sizes) | compiler_options()
+    arguments = compiler_options() | _arguments(tensors, options, sizes)
     # An SM's registers, shared evenly among the warpgroups at the start.
     arguments |= {"CONFIG": as_constants(config), "num_warps": 4, "maxnreg": 128 if is_fp8 else 168}
     k_layout, v_layout = layout_of(tensors.k_cache), layout_of(tensors.v_cache)
@@ -125,8 +138,8 @@ def _gluon(tensors: Tensors, options: Options) -> Callable[[int, int], _Kernel]:
     @functools.lru_cache(maxsize=1024)  # a model has caches for each layer
     def at(k_address: int, v_address: int) -> _Kernel:
         caches = {
-            "k_cache": describe(k_address, k_layout, sizes, padding="zero"),
-            "v_cache": describe(v_address, v_layout, sizes, padding="nan"),
+            "k_cache": describe(k_address, k_layout, sizes.page_run, block_d, padding="zero"),
+            "v_cache": describe(v_address, v_layout, sizes.page_run, block_dv, padding="nan"),
         }
         launch = Launch(hopper_prefill_kernel, (ctas,), Pointers, **caches, **arguments)
         return _Kernel(launch, _allocator(ctas, sizes, device))
@@ -138,9 +151,9 @@ def _allocator(ctas: int, sizes: Sizes, device: torch.device) -> Callable[[], Te
     return functools.partial(torch.empty, workspace_floats(ctas, sizes), dtype=torch.float32, device=device)
 
 
-def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block_d: int) -> Sizes:
+def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, segment_keys: int) -> Sizes:
     q, k_cache, v_cache = tensors[:3]
-    _, kv_heads, _, head_dim = k_cache.shape
+    (_, kv_heads, _, head_dim), v_head_dim = k_cache.shape, v_cache.shape[3]
     page_size = compiled_page_size(k_cache, tensors.block_tables)
     scale = score_scale(head_dim, options.scale, options.k_factor)
     has_positive_factor = options.softcap is not None or (k_cache.itemsize > 1 and scale >= SMALLEST_DIVISOR)
@@ -148,14 +161,17 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, block
         kv_heads=kv_heads,
         group=q.shape[1] // kv_heads,
         head_dim=head_dim,
+        v_head_dim=v_head_dim,
         page_size=page_size,
         block_m=block_m,
         block_n=block_n,
-        block_d=block_d,
+        block_d=mma_side(head_dim),
+        block_dv=mma_side(v_head_dim),
         block_batch=64,
         part_rows=block_m,
         page_run=page_run(page_size, block_n),
-        l2_tiles=_L2_BYTES // (2 * block_n * head_dim * k_cache.itemsize),
+        l2_tiles=_L2_BYTES // (block_n * (head_dim + v_head_dim) * k_cache.itemsize),
+        segment_tiles=segment_keys // block_n if options.batch_invariant else 0,
         causal=options.causal,
         defers_scale=has_positive_factor and tensors.alibi_slopes is None,
         approximates_tanh=q.itemsize == 2 and not INTERPRETING,
@@ -204,4 +220,6 @@ def _arguments(tensors: Tensors, options: Options, sizes: Sizes) -> dict[str, An
         ),
         "SIZES": as_constants(sizes),
         **pdl_options(tensors.q.device),
+        # The compiler may fuse each inlined copy of a function differently.
+        **(NO_FUSED_MULTIPLY_ADD if options.batch_invariant else {}),
     }

@@ -28,7 +28,9 @@ from kcli.kernels.paged.prefill.scores import deferred_scale, is_visible, scorin
 @triton.jit
 def needs_repair(state: SoftmaxState, queries: Queries, dims: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     """A row with a NaN among its own scores stays NaN, so a model that has diverged is not also slow."""
-    acc = state.acc if SIZES.head_dim == SIZES.block_d else tl.where(dims < SIZES.head_dim, state.acc, 0.0)
+    acc = state.acc
+    if SIZES.v_head_dim != SIZES.block_dv:
+        acc = tl.where(dims < SIZES.v_head_dim, acc, 0.0)
     return not all_finite(tl.where(queries.exists & (state.row_sum == state.row_sum), tl.sum(acc, 1), 0.0))
 
 
@@ -41,18 +43,25 @@ def _load_key(
     key: tl.tensor,
     item: Item,
     dims: tl.tensor,
+    HEAD_DIM: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tensor:
     cache_ptr += page.to(tl.int64) * (STRIDES.page if outer.page is None else outer.page)
     cache_ptr += head_offset(item, STRIDES, outer)
     cache_ptr += tl.cast(key % SIZES.page_size, tl.int64) * STRIDES.slot
-    stored = tl.load(cache_ptr + dims.to(tl.int64) * STRIDES.dim, dims < SIZES.head_dim, 0)
+    stored = tl.load(cache_ptr + dims.to(tl.int64) * STRIDES.dim, dims < HEAD_DIM, 0)
     return upcast(stored, tl.float32, SIZES.fp8, SIZES.has_fp8_cast).to(tl.float32)
 
 
 @triton.jit
 def repair(
-    call: Call, item: Item, part: tl.tensor, offsets: tl.tensor, dims: tl.tensor, SIZES: tl.constexpr
+    call: Call,
+    item: Item,
+    part: tl.tensor,
+    offsets: tl.tensor,
+    dims: tl.tensor,
+    v_dims: tl.tensor,
+    SIZES: tl.constexpr,
 ) -> None:
     """Stores the part's state, in steps of `offsets` rows."""
     first_row, end_row = part_rows(item, part, SIZES)
@@ -64,15 +73,35 @@ def repair(
         queries = queries_at(rows, item, SIZES)
         pointers, mask = q_pointers(call, queries, dims, SIZES)
         q, scoring = tl.load(pointers, mask, 0.0).to(tl.float32), scoring_of(call, item, queries, 1.0, SIZES)
-        acc, row_max, row_sum = empty_state(rows, dims)
+        acc, row_max, row_sum = empty_state(rows, v_dims)
         for key in tl.range(first_key, end_key, num_stages=1):
             page = load_page_ids(table, key, None, SIZES.page_size)
             if call.pointers.mask is not None:
                 is_shown = tl.load(mask_row(call, item) + tl.cast(key, tl.int64) * call.strides.mask_key) != 0
                 page = tl.where(is_shown, page, -1)
             if in_cache(page, table.pages):
-                k = _load_key(call.pointers.k, SIZES.k_strides, call.strides.k, page, key, item, dims, SIZES)
-                v = _load_key(call.pointers.v, SIZES.v_strides, call.strides.v, page, key, item, dims, SIZES)
+                k = _load_key(
+                    call.pointers.k,
+                    SIZES.k_strides,
+                    call.strides.k,
+                    page,
+                    key,
+                    item,
+                    dims,
+                    SIZES.head_dim,
+                    SIZES,
+                )
+                v = _load_key(
+                    call.pointers.v,
+                    SIZES.v_strides,
+                    call.strides.v,
+                    page,
+                    key,
+                    item,
+                    v_dims,
+                    SIZES.v_head_dim,
+                    SIZES,
+                )
                 visible = is_visible(key, rows[:, None] * 0, call, scoring)
                 scores = to_scores(tl.sum(q * k, 1)[:, None], key, 0, call, scoring, SIZES)
                 scores = tl.where(visible, scores, float("-inf"))
@@ -80,4 +109,4 @@ def repair(
                     scores, row_max, row_sum, True, deferred_scale(call, scoring, SIZES)
                 )
                 acc = acc * rescale[:, None] + tl.where(visible, weights * v, 0.0)
-        store_state(SoftmaxState(acc, row_max, row_sum), rows, dims, call, item, SIZES)
+        store_state(SoftmaxState(acc, row_max, row_sum), rows, v_dims, call, item, SIZES)

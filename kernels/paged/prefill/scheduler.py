@@ -16,6 +16,7 @@ import triton.language as tl
 
 from kcli.kernels.paged.prefill.call import Call, filled
 from kcli.kernels.paged.prefill.item import Item
+from kcli.kernels.paged.prefill.segments import first_slot_or_chain, splits_by_segment, visit_segments
 from kcli.kernels.paged.prefill.workspace import (
     SLOTS_PER_CTA,
     close_counter,
@@ -142,7 +143,7 @@ def _find(
     counts, is_found = lanes * 0, phase < 0
     while (phase != _EXHAUSTED) & (not is_found):
         sequences = _load_sequences(call, first_sequence + lanes, SIZES)
-        splits = _splits(sequences, plan)
+        splits = _splits(sequences, plan, SIZES)
         is_here = (sequences.queue == queue) & (tl.where(splits > 0, _LONG, _SHORT) == phase)
         is_here &= first_sequence + lanes < plan.batch
         counts = tl.where(is_here, sequences.blocks * tl.maximum(splits, 1) * SIZES.kv_heads, 0)
@@ -159,9 +160,12 @@ def _find(
 
 
 @triton.jit
-def _splits(sequences: _Sequences, plan: _Plan) -> tl.tensor:
+def _splits(sequences: _Sequences, plan: _Plan, SIZES: tl.constexpr) -> tl.tensor:
     """0 for a short sequence."""
-    return tl.minimum(sequences.tiles * plan.splits_per_tile, _MAX_SPLITS).to(tl.int32)
+    splits = tl.minimum(sequences.tiles * plan.splits_per_tile, _MAX_SPLITS).to(tl.int32)
+    if SIZES.segment_tiles:
+        splits = splits_by_segment(splits, sequences.first_key, sequences.end_key, SIZES)
+    return splits
 
 
 @triton.jit
@@ -176,7 +180,7 @@ def _item(
     call: Call, plan: _Plan, sequence: tl.tensor, ticket: tl.tensor, index: tl.tensor, SIZES: tl.constexpr
 ) -> Item:
     own = _load_sequences(call, sequence, SIZES)
-    splits = tl.maximum(_splits(own, plan), 1)
+    splits = tl.maximum(_splits(own, plan, SIZES), 1)
     index, split = _divide(index, splits)
     # The heads go in sections whose keys fit L2 together. The last section is the largest.
     section_heads = tl.minimum(tl.maximum(SIZES.l2_tiles / own.tiles, 1.0), SIZES.kv_heads).to(tl.int32)
@@ -194,13 +198,17 @@ def _item(
             tl.maximum(first, first_position + first_row // SIZES.group - call.window_left), end
         )
     first_tile = first // SIZES.block_n
-    tiles, spare = _divide(tl.cdiv(end, SIZES.block_n) - first_tile, splits)
-    first_tile += split * tiles + tl.minimum(split, spare)
-    tiles += (split < spare).to(tl.int32)
-    # The two queues take slots from opposite ends.
-    first_slot = tl.where(
-        own.queue == _COMPUTE_BOUND, ticket - split, slot_count() - (ticket - split) - splits
-    )
+    tiles, first_slot = tl.cdiv(end, SIZES.block_n) - first_tile, ticket - split
+    if SIZES.segment_tiles:  # `visit_segments` divides the tiles
+        first_slot = first_slot_or_chain(first_slot, splits, own.queue)
+    else:
+        tiles, spare = _divide(tiles, splits)
+        first_tile += split * tiles + tl.minimum(split, spare)
+        tiles += (split < spare).to(tl.int32)
+        # The two queues take slots from opposite ends.
+        first_slot = tl.where(
+            own.queue == _COMPUTE_BOUND, first_slot, slot_count(SIZES) - first_slot - splits
+        )
     return Item(
         sequence,
         section * section_heads + head,
@@ -235,8 +243,12 @@ def for_each_item(
     while queues_left > 0:
         cursor, sequence, index = _find(call, plan, queue, ticket, cursor, lanes, SIZES)
         if cursor.phase != _EXHAUSTED:
-            VISIT(call, _item(call, plan, sequence, ticket, index, SIZES), items, context, SIZES)
-            items += 1
+            item = _item(call, plan, sequence, ticket, index, SIZES)
+            if SIZES.segment_tiles:
+                items += visit_segments(call, item, items, VISIT, context, SIZES)
+            else:
+                VISIT(call, item, items, context, SIZES)
+                items += 1
         else:
             cursor, queue, queues_left, is_open = start, 1 - queue, queues_left - 1, cta < 0
         if queues_left > 0:

@@ -16,18 +16,39 @@ _TAG = tl.constexpr(-0x0009_C3A5_7E << 24)  # as fp32 or fp64, a NaN that no ari
 _RELAXED = tl.constexpr("relaxed")
 
 SLOTS_PER_CTA = tl.constexpr(3)
+_CHAIN_SLOTS = tl.constexpr(2)  # the segments so far, and the next
+# A batch-invariant call has those for each of the two queues, and then each CTA's chain.
+_INVARIANT_SLOTS_PER_CTA = tl.constexpr(2 * SLOTS_PER_CTA.value + _CHAIN_SLOTS.value)
 SCHEDULER_COUNTERS = tl.constexpr(4)
 _MAX_PARTS = tl.constexpr(2)  # a slot has a counter for each part of its rows
 
 
 def workspace_floats(ctas: int, sizes: Sizes) -> int:
-    a_slot = 2 * _MAX_PARTS.value + sizes.block_m * (sizes.block_d + 1)
-    return int(2 * SCHEDULER_COUNTERS.value + ctas * SLOTS_PER_CTA.value * a_slot)
+    a_slot = 2 * _MAX_PARTS.value + sizes.block_m * (sizes.block_dv + 1)
+    slots = _INVARIANT_SLOTS_PER_CTA if sizes.segment_tiles else SLOTS_PER_CTA
+    return int(2 * SCHEDULER_COUNTERS.value + ctas * slots.value * a_slot)
 
 
 @triton.jit
-def slot_count() -> tl.tensor:
+def slot_count(SIZES: tl.constexpr) -> tl.tensor:
+    return tl.num_programs(0) * (_INVARIANT_SLOTS_PER_CTA if SIZES.segment_tiles else SLOTS_PER_CTA)
+
+
+@triton.jit
+def queue_slots() -> tl.tensor:
+    """How many each queue has in a batch-invariant call."""
     return tl.num_programs(0) * SLOTS_PER_CTA
+
+
+@triton.jit
+def chain_slot() -> tl.tensor:
+    """The first of this CTA's own."""
+    return 2 * queue_slots() + _CHAIN_SLOTS * tl.program_id(0)
+
+
+@triton.jit
+def is_chained(slot: tl.tensor) -> tl.tensor:
+    return slot >= 2 * queue_slots()
 
 
 @triton.jit
@@ -43,10 +64,10 @@ def slot_counter(call: Call, slot: tl.tensor, part: tl.tensor) -> tl.tensor:
 @triton.jit
 def partial_at(call: Call, slot: tl.tensor, rows: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
     """Pointers to the first channel of these rows' outputs, and to their LSEs."""
-    outputs_ptr = call.pointers.workspace + 2 * SCHEDULER_COUNTERS + 2 * _MAX_PARTS * slot_count()
-    lses_ptr = outputs_ptr + slot_count() * (SIZES.block_m * SIZES.block_d)
+    outputs_ptr = call.pointers.workspace + 2 * SCHEDULER_COUNTERS + 2 * _MAX_PARTS * slot_count(SIZES)
+    lses_ptr = outputs_ptr + slot_count(SIZES) * (SIZES.block_m * SIZES.block_dv)
     rows += slot * SIZES.block_m
-    return outputs_ptr + rows * SIZES.block_d, lses_ptr + rows
+    return outputs_ptr + rows * SIZES.block_dv, lses_ptr + rows
 
 
 @triton.jit

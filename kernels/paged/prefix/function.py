@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.merge.states import merge_into
-from kcli.kernels.paged.cache import CacheStrides, check_plain_call, token_strides
+from kcli.kernels.paged.cache import CacheStrides, check_head_dim, check_plain_call, token_strides
 from kcli.kernels.paged.decode.function import decode_into
 from kcli.kernels.paged.prefix.config import prefix_config, suffix_config
 from kcli.kernels.paged.prefix.kernel import prefix_split_kernel
@@ -21,6 +21,8 @@ from kcli.kernels.runtime.gradients import no_backward, refuse_gradient
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 from kcli.kernels.runtime.operation import outside_graphs
+
+_MAX_HEAD_DIM = 256
 
 
 @overload
@@ -89,6 +91,7 @@ def _prepare(tensors: tuple[Tensor, ...], options: tuple[int, float | None]) -> 
     prefix_len, scale = options
     check_plain_call(q, k_cache, v_cache, seq_lens, block_tables)
     (batch, heads, head_dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
+    check_head_dim("q", head_dim, _MAX_HEAD_DIM)
     group, width = heads // kv_heads, block_tables.shape[1]
     if prefix_len % page_size:
         raise ValueError(f"prefix_len is {prefix_len}, but must be a multiple of the page size, {page_size}")

@@ -15,10 +15,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from kcli.kernels.common.softmax import SoftmaxState
+from kcli.kernels.paged.hopper.hints import computed_now, not_unrolled, packed, unpacked
+from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, accumulator, axes, row_major
+from kcli.kernels.paged.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
 from kcli.kernels.paged.prefill.call import Call
-from kcli.kernels.paged.prefill.hopper.hints import computed_now, not_unrolled, packed, unpacked
-from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, accumulator, axes, row_major
-from kcli.kernels.paged.prefill.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
 from kcli.kernels.paged.prefill.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.paged.prefill.item import Item, unmasked_tiles
 from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, to_scores
@@ -30,7 +30,7 @@ def _clear_unused(v: Ring, step: gl.tensor, tile: gl.tensor, item: Item, SIZES: 
     """TMA loads a page's unused slots too, and 0 · NaN is NaN. Both warpgroups write the same bits."""
     ROWS: gl.constexpr = 32
     STEPS: gl.constexpr = SIZES.block_n // ROWS  # for one strip
-    BOXES: gl.constexpr = STEPS * SIZES.block_d // BOX_COLUMNS
+    BOXES: gl.constexpr = STEPS * SIZES.block_dv // BOX_COLUMNS
     PAIRS: gl.constexpr = BOX_COLUMNS // 2
     layout: gl.constexpr = row_major(PAIRS, 4, 4)
     boxes = reinterpret(
@@ -79,7 +79,7 @@ class Progress(NamedTuple):
 def no_progress(DTYPE: gl.constexpr, SIZES: gl.constexpr) -> Progress:
     zeros = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, accumulator(SIZES.block_n))
     ones = gl.full([SIZES.part_rows], 1.0, gl.float32, gl.SliceLayout(1, accumulator(SIZES.block_n)))
-    acc = gl.full([SIZES.part_rows, SIZES.block_d], 0.0, gl.float32, accumulator(SIZES.block_d))
+    acc = gl.full([SIZES.part_rows, SIZES.block_dv], 0.0, gl.float32, accumulator(SIZES.block_dv))
     return Progress(packed(zeros.to(DTYPE)), ones, acc, thread_sums(zeros))
 
 
@@ -101,7 +101,7 @@ def attend_tile(
     # Before the first V and after the last K, the product goes unused, so any loaded tile will do.
     k_step, v_step = step - (item.tiles == 0).to(gl.int32), gl.maximum(step - 1, 0)
     p = gl.convert_layout(
-        unpacked(last.weights, q.dtype), gl.DotOperandLayout(0, accumulator(SIZES.block_d), 2)
+        unpacked(last.weights, q.dtype), gl.DotOperandLayout(0, accumulator(SIZES.block_dv), 2)
     )
     unused = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, accumulator(SIZES.block_n))
     wait_for(k.full, k_step)

@@ -9,6 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kcli.kernels.common.fp8 import as_fp16
+from kcli.kernels.paged.hopper.layouts import accumulator
+from kcli.kernels.paged.hopper.ring import Ring, release, stage_of, wait_for
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.combine import expect_splits
 from kcli.kernels.paged.prefill.hopper.attend import (
@@ -17,9 +19,7 @@ from kcli.kernels.paged.prefill.hopper.attend import (
     no_progress,
     with_empty_acc,
 )
-from kcli.kernels.paged.prefill.hopper.layouts import accumulator
 from kcli.kernels.paged.prefill.hopper.mailbox import Mailbox, receive_item
-from kcli.kernels.paged.prefill.hopper.ring import Ring, release, stage_of, wait_for
 from kcli.kernels.paged.prefill.hopper.store import store
 from kcli.kernels.paged.prefill.item import queries_at
 from kcli.kernels.paged.prefill.scores import scoring_of
@@ -51,7 +51,7 @@ def consume(
         item = receive_item(items, index)
         is_running, has_rows = item.tiles > 0, item.end_row - item.first_row > PART * SIZES.part_rows
         if has_rows:
-            expect_splits(call, item, PART)
+            expect_splits(call, item, PART, SIZES)
         wait_for(q.full, index, is_running)
         own_q, q_unit = q.buffers.index(stage_of(q, index) * PARTS + PART), 1.0
         if own_q.dtype != k.buffers.dtype:

@@ -11,12 +11,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents
+from kcli.kernels.paged.hopper.layouts import swizzled
+from kcli.kernels.paged.hopper.ring import Ring, new_barriers
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.hopper.consumer import consume
-from kcli.kernels.paged.prefill.hopper.layouts import swizzled
 from kcli.kernels.paged.prefill.hopper.mailbox import new_mailbox
 from kcli.kernels.paged.prefill.hopper.producers import convert, load_cache, load_queries, schedule
-from kcli.kernels.paged.prefill.hopper.ring import Ring, new_barriers
 
 _CONSUMERS = gl.constexpr(2)
 
@@ -55,7 +55,7 @@ def _run(
     # A step uses its own K and the previous step's V, and one arrival frees both.
     done = new_barriers(max(CONFIG.k_stages, CONFIG.v_stages), _CONSUMERS)
     k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.block_d, done, SIZES)
-    v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_d, done, SIZES)
+    v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_dv, done, SIZES)
     items = new_mailbox(CONFIG.k_stages + (0 if SIZES.fp8 is None else CONFIG.fp8_stages))
     wants_item = new_barriers(1, 1).index(0)
     loaded_k, loaded_v = k, v
@@ -64,7 +64,7 @@ def _run(
             gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, new_barriers(CONFIG.fp8_stages, 1), SIZES
         )
         loaded_v = _new_cache_ring(
-            gl.float16, CONFIG.fp8_stages, SIZES.block_d // 2, new_barriers(CONFIG.fp8_stages, 1), SIZES
+            gl.float16, CONFIG.fp8_stages, SIZES.block_dv // 2, new_barriers(CONFIG.fp8_stages, 1), SIZES
         )
     fence_async_shared()
     pdl_launch_dependents(PDL)  # so that the next kernel takes each SM as it falls idle

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from kcli.kernels.paged.prefill.hopper.ring import barrier_of, new_barriers, wait_for
+from kcli.kernels.paged.hopper.ring import barrier_of, new_barriers, wait_for
 from kcli.kernels.paged.prefill.item import Item
 from kcli.kernels.runtime.compat import thread_barrier
 

@@ -10,12 +10,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kcli.kernels.common.dependent_launch import pdl_wait
 from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
-from kcli.kernels.paged.prefill.call import Call
-from kcli.kernels.paged.prefill.epilogue import clear_padding
-from kcli.kernels.paged.prefill.hopper.hints import not_unrolled
-from kcli.kernels.paged.prefill.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
-from kcli.kernels.paged.prefill.hopper.mailbox import Mailbox, receive_item, send_item
-from kcli.kernels.paged.prefill.hopper.ring import (
+from kcli.kernels.paged.hopper.hints import not_unrolled
+from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
+from kcli.kernels.paged.hopper.ring import (
     Ring,
     barrier_of,
     buffer_of,
@@ -24,6 +21,9 @@ from kcli.kernels.paged.prefill.hopper.ring import (
     wait_for,
     wait_free,
 )
+from kcli.kernels.paged.prefill.call import Call
+from kcli.kernels.paged.prefill.epilogue import clear_padding
+from kcli.kernels.paged.prefill.hopper.mailbox import Mailbox, receive_item, send_item
 from kcli.kernels.paged.prefill.item import Item, q_pointers, queries_at, table_of
 from kcli.kernels.paged.prefill.scheduler import for_each_item, leave
 from kcli.kernels.runtime.compat import copy_async, reinterpret, thread_barrier, tma_load
@@ -54,7 +54,7 @@ def schedule(
     count, first_token, end_token = for_each_item(call, lanes, _offer, (items, wants_item), SIZES)
     send_item(items, count, (count * 0,) * len(Item._fields))
     leave(call)
-    rows, dims = axes(4, SIZES.block_d, row_major(SIZES.block_d, 8, 1))
+    rows, dims = axes(4, SIZES.block_dv, row_major(SIZES.block_dv, 8, 1))
     clear_padding(first_token, end_token, rows, dims, call, SIZES)
 
 
@@ -142,13 +142,14 @@ def load_cache(
 def _convert_tile(
     stored: Ring, converted: Ring, step: gl.tensor, LAG: gl.constexpr, SIZES: gl.constexpr
 ) -> None:
-    ROWS: gl.constexpr = 4096 // SIZES.block_d  # in one step, within the warpgroup's few registers
-    layout: gl.constexpr = row_major(SIZES.block_d // 2, 4, 4)
+    COLUMNS: gl.constexpr = converted.buffers.shape[2]
+    ROWS: gl.constexpr = 4096 // COLUMNS  # in one step, within the warpgroup's few registers
+    layout: gl.constexpr = row_major(COLUMNS // 2, 4, 4)
     wait_for(stored.full, step)
     wait_free(converted, step, LAG)
     for first in gl.static_range(0, SIZES.block_n, ROWS):
         pairs = buffer_of(stored, step).slice(first, ROWS).load(layout).to(gl.uint16, bitcast=True)
-        codes = gl.join(pairs, pairs >> 8).reshape(ROWS, SIZES.block_d)
+        codes = gl.join(pairs, pairs >> 8).reshape(ROWS, COLUMNS)
         buffer_of(converted, step).slice(first, ROWS).store(upcast(codes, gl.float16, SIZES.fp8, True))
     fence_async_shared()
     thread_barrier()

@@ -25,7 +25,7 @@ def subtract_max(scores: gl.tensor, row_max: gl.tensor, scale: gl.tensor) -> gl.
     """Returns the weights' logarithms, the factor for earlier weights, and the new max."""
     new_max = gl.maximum(row_max, _for_rows_of(scores, gl.max(gl.max(_by_quad(scores), 1), 1)) * scale)
     shift = finite_max(new_max)
-    return scores * scale - shift[:, None], gl.exp2(row_max - shift), new_max
+    return gl.fma(scores, scale, -shift[:, None]), gl.exp2(row_max - shift), new_max
 
 
 @gluon.jit

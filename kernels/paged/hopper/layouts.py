@@ -15,10 +15,10 @@ def swizzled(columns: int, rank: int = 2) -> gl.NVMMASharedLayout:
 
 
 @gluon.constexpr_function
-def accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    """Of one warpgroup's MMA. A wider instruction needs more registers than a warp has at the start."""
+def accumulator(columns: int, widest: int = 128) -> gl.NVMMADistributedLayout:
+    """Of one warpgroup's MMA. A warp must start with 154 registers for an instruction of 256 columns."""
     return gl.NVMMADistributedLayout(
-        version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, min(columns, 128), 16]
+        version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, min(columns, widest), 16]
     )
 
 

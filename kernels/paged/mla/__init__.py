@@ -1,0 +1,1 @@
+"""Decoding for multi-head latent attention (MLA)."""

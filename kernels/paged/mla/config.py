@@ -1,0 +1,52 @@
+"""The MLA kernels' configs, from shapes alone. The heuristics were measured on an H100."""
+
+from typing import Annotated, NamedTuple
+
+from torch import Tensor
+
+from kcli.kernels.runtime.config import MmaSide, Stages, Warps, heuristic, mma_side, powers_of_2
+from kcli.kernels.runtime.device import is_hopper, sm_count
+
+
+class MlaConfig(NamedTuple):
+    gluon: Annotated[int, (0, 1)]  # whether to run the Hopper kernel where it can
+    lead: Annotated[int, range(12)]
+    sms: Annotated[int, range(1, 1025)]  # to spread the tiles over
+    # The rest is for the other kernel.
+    block_m: Annotated[int, powers_of_2(16, 64)]  # packed (token, head) rows in a CTA
+    block_n: MmaSide  # keys in a tile
+    ctas_per_sm: Annotated[int, range(1, 5)]
+    num_warps: Warps
+    num_stages: Stages
+
+
+class MlaCombineConfig(NamedTuple):
+    floats: Annotated[int, powers_of_2(1024, 32768)]  # that a CTA loads at once
+    num_warps: Warps
+
+
+@heuristic
+def mla_config(rows: int, q: Tensor) -> MlaConfig:
+    block_m, block_n, ctas_per_sm, stages = 16, 32, 2, 3
+    if q.itemsize == 4:
+        block_n, stages = 16, 1
+    elif not is_hopper(q.device):  # within sm_86's 99 KB of shared memory
+        block_m, block_n = min(mma_side(rows), 32), 16
+    elif rows > 16:
+        block_m, ctas_per_sm = min(mma_side(rows), 64), 1
+    sms = sm_count(q.device)
+    return MlaConfig(
+        gluon=1,
+        lead=0,
+        sms=sms - sms % 8 or sms,  # so that equal sequences are rarely split
+        block_m=block_m,
+        block_n=block_n,
+        ctas_per_sm=ctas_per_sm,
+        num_warps=8 if block_m == 64 else 4,
+        num_stages=stages,
+    )
+
+
+@heuristic
+def mla_combine_config() -> MlaCombineConfig:
+    return MlaCombineConfig(floats=8192, num_warps=8)

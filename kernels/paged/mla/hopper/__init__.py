@@ -1,0 +1,1 @@
+"""The MLA kernel for Hopper, in Gluon."""

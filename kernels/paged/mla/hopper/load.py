@@ -1,0 +1,78 @@
+"""Loading the tiles by TMA. The loads run three tiles ahead, also from one sequence into the next."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from kcli.kernels.paged.gather import in_cache, load_page_ids
+from kcli.kernels.paged.hopper.ring import barrier_of, stage_of
+from kcli.kernels.paged.mla.call import Call
+from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, Buffers
+from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at, table_of
+from kcli.kernels.runtime.compat import reinterpret, thread_barrier, tma_load
+
+
+class Pending(NamedTuple):
+    """The next tile to load."""
+
+    span: Span
+    tile: gl.tensor
+    pages: gl.tensor  # lane n has that of the tile's nth run, or −1 past the sequence's end
+
+
+@gluon.jit
+def _pending(span: Span, tile: gl.tensor, call: Call, SIZES: gl.constexpr) -> Pending:
+    offsets = gl.arange(0, 32, IN_EACH_WARP) * SIZES.page_run
+    end_key = gl.where(offsets < SIDE, span.end_key, 0)
+    return Pending(
+        span, tile, load_page_ids(table_of(span, call), tile * SIDE + offsets, end_key, SIZES.page_size)
+    )
+
+
+@gluon.jit
+def first_pending(cursor: Cursor, share: Share, call: Call, SIZES: gl.constexpr) -> Pending:
+    span = span_at(cursor, share, call, SIZES)
+    return _pending(span, span.first_tile, call, SIZES)  # type: ignore[no-any-return]
+
+
+@gluon.jit
+def load_tile(
+    pending: Pending,
+    step: gl.tensor,
+    share: Share,
+    call: Call,
+    buffers: Buffers,
+    cache: tma.tensor_descriptor,
+    SIZES: gl.constexpr,
+) -> Pending:
+    """Into the step's stage, which must be free. For page −1, and past a row's end, TMA writes zeros."""
+    RUNS: gl.constexpr = SIDE // SIZES.page_run
+    STRIPS: gl.constexpr = SIZES.block_dv // SIDE
+    BOXES: gl.constexpr = buffers.tiles.buffers.shape[0] * RUNS  # of one strip, in all stages
+    latents = reinterpret(
+        buffers.latents, cache.dtype, [BOXES * STRIPS, 1, 1, SIZES.page_run, SIDE], cache.layout
+    )
+    rotary = reinterpret(
+        buffers.tiles.buffers, cache.dtype, [BOXES, 1, 1, SIZES.page_run, SIDE], cache.layout
+    )
+    span, tile, lanes = pending.span, pending.tile, gl.arange(0, 32, IN_EACH_WARP)
+    stage, full = stage_of(buffers.tiles, step), barrier_of(buffers.tiles.full, step)
+    pages = gl.where(in_cache(pending.pages, call.pages), pending.pages, -1).to(gl.int32)
+    valid_runs = gl.sum(gl.where(pages >= 0, 1 << lanes, 0))
+    buffers.valid_runs.index(stage).store(gl.full([1], valid_runs, gl.int32, IN_EACH_WARP))
+    thread_barrier()
+    mbarrier.expect(full, (STRIPS + 1) * SIDE * SIDE * 2)
+    for run in range(RUNS):
+        page = gl.sum(gl.where(lanes == run, pages, 0))
+        slot = ((tile * SIDE + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(gl.int32)
+        for strip in gl.static_range(STRIPS):
+            box = latents.index((stage * STRIPS + strip) * RUNS + run)
+            tma_load(cache, [page, 0, slot, strip * SIDE], full, box)
+        tma_load(cache, [page, 0, slot, SIZES.block_dv], full, rotary.index(stage * RUNS + run))
+    tile += 1
+    if (tile == span.end_tile) & (span.following.start < share.end):
+        span = span_at(span.following, share, call, SIZES)
+        tile = span.first_tile
+    return _pending(span, tile, call, SIZES)  # type: ignore[no-any-return]

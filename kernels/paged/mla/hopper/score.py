@@ -1,0 +1,157 @@
+"""The warpgroup that turns each tile into weights: Q·Kᵀ and the online softmax.
+
+It has no accumulator, so its registers hold Q's latent part. That frees shared memory for a third tile, and
+halves what Q·Kᵀ reads from there.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from kcli.kernels.common.numerics import all_finite, zero_unless_finite
+from kcli.kernels.common.softmax import LOG2_E, softmax_finish, softmax_step
+from kcli.kernels.paged.decode.epilogue import queries_at
+from kcli.kernels.paged.hopper.hints import not_unrolled, uniform
+from kcli.kernels.paged.hopper.layouts import accumulator, as_boxes, axes, row_major
+from kcli.kernels.paged.hopper.ring import barrier_of, buffer_of, stage_of, wait_for, wait_free
+from kcli.kernels.paged.mla.call import Call, load_q, with_kv_scale
+from kcli.kernels.paged.mla.epilogue import store_lse
+from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, TAIL, Buffers
+from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at
+from kcli.kernels.runtime.compat import thread_barrier
+
+_SCORES = gl.constexpr(accumulator(SIDE.value))
+_OPERAND = gl.constexpr(gl.DotOperandLayout(0, _SCORES.value, 2))
+_CLEARED_ROWS = gl.constexpr(16)  # in one step, within the few spare registers
+
+
+@gluon.jit
+def _load_queries(span: Span, call: Call, buffers: Buffers, SIZES: gl.constexpr) -> gl.tuple:
+    """Returns the latent channels as operands, but for the tail. The rotary ones stay in `q_strip`.
+
+    All pass through there, since an operand's layout would allow only narrow loads.
+    """
+    STRIPS: gl.constexpr = SIZES.block_dv // SIDE
+    rows, dims = axes(SIDE, SIDE, row_major(SIDE, 8, 4))
+    loaded: gl.tuple = ()
+    for strip in gl.static_range(STRIPS):
+        loaded += (load_q(call, span.sequence, rows, strip * SIDE + dims, False, SIZES),)
+    rotary = load_q(call, span.sequence, rows, dims, True, SIZES)
+    operands: gl.tuple = ()
+    for strip in gl.static_range(STRIPS - 1):
+        buffers.q_strip.store(loaded[strip])
+        operands += (buffers.q_strip.load(_OPERAND),)
+    buffers.q_strip.store(loaded[STRIPS - 1])
+    first, second, tail = _last_strip(buffers.q_strip)
+    operands += (first.load(_OPERAND), second.load(_OPERAND))
+    buffers.q_tail.store(tail.load(row_major(TAIL, 8, 4)))
+    thread_barrier()
+    buffers.q_strip.store(rotary)
+    fence_async_shared()
+    thread_barrier()
+    return operands
+
+
+@gluon.jit
+def _last_strip(strip: gl.shared_memory_descriptor) -> gl.tuple:
+    """The tail, after the rest in two powers of two."""
+    return strip.slice(0, 2 * TAIL, 1), strip.slice(2 * TAIL, TAIL, 1), strip.slice(3 * TAIL, TAIL, 1)
+
+
+@gluon.jit
+def _products(
+    q: gl.tuple,
+    buffers: Buffers,
+    step: gl.tensor,
+    is_first: gl.tensor,
+    LEAD: gl.constexpr,
+    SIZES: gl.constexpr,
+) -> gl.tensor:
+    STRIPS: gl.constexpr = SIZES.block_dv // SIDE
+    strips, first_strip = as_boxes(buffers.latents, SIDE), stage_of(buffers.tiles, step) * STRIPS
+    k: gl.tuple = ()
+    for strip in gl.static_range(STRIPS - 1):
+        k += (strips.index(first_strip + strip),)
+    k += _last_strip(strips.index(first_strip + STRIPS - 1)) + (buffer_of(buffers.tiles, step),)
+    q += (buffers.q_tail, buffers.q_strip)
+    products = gl.full([SIDE, SIDE], 0.0, gl.float32, _SCORES)
+    for piece in gl.static_range(len(q)):
+        products = warpgroup_mma(
+            q[piece], k[piece].permute((1, 0)), products, use_acc=piece > 0, is_async=True
+        )
+    if LEAD > 0:
+        warpgroup_mma_wait(11 - LEAD, deps=[gl.full([SIDE], 0.0, gl.float32, gl.SliceLayout(1, _SCORES))])
+        mbarrier.arrive(barrier_of(buffers.go, step - 1), pred=not is_first)
+    return warpgroup_mma_wait(0, deps=[products])
+
+
+@gluon.jit
+def _clear_non_finite(buffers: Buffers, step: gl.tensor, SIZES: gl.constexpr) -> None:
+    """0 · NaN is NaN, so such a value must go. A row that sees it gets NaN through its score instead."""
+    BOXES: gl.constexpr = SIZES.block_dv // _CLEARED_ROWS
+    boxes = as_boxes(buffers.latents, _CLEARED_ROWS)
+    for index in range(not_unrolled(BOXES)):
+        box = boxes.index(stage_of(buffers.tiles, step) * BOXES + index)
+        box.store(zero_unless_finite(box.load(row_major(SIDE, 8, 4))))
+
+
+@gluon.jit
+def _masked(
+    scores: gl.tensor,
+    tile: gl.tensor,
+    span: Span,
+    call: Call,
+    buffers: Buffers,
+    step: gl.tensor,
+    SIZES: gl.constexpr,
+) -> gl.tensor:
+    ALL_RUNS: gl.constexpr = (1 << SIDE // SIZES.page_run) - 1
+    valid_runs = gl.sum(buffers.valid_runs.index(stage_of(buffers.tiles, step)).load(IN_EACH_WARP))
+    end_common = gl.minimum(span.end_key, span.first_position + 1)
+    if uniform((valid_runs != ALL_RUNS) | ((tile + 1) * SIDE > end_common)):
+        if uniform(not all_finite(scores)):  # a value is part of its key, so it shows in the scores
+            _clear_non_finite(buffers, step, SIZES)
+        rows, columns = axes(SIDE, SIDE, _SCORES)
+        position = span.first_position + queries_at(rows, call.tokens, SIZES).token
+        # With the lane's offset moved over, each register's column is a constant.
+        end = gl.minimum(span.end_key, position + 1)[:, None] - tile * SIDE - (columns & 6)
+        visible = (columns & -7 < end) & (valid_runs >> (columns & -7) // SIZES.page_run & 1 != 0)
+        scores = gl.where(visible, scores + 0 * scores, float("-inf"))
+    return scores
+
+
+@gluon.jit
+def score_tiles(
+    call: Call, share: Share, cursor: Cursor, buffers: Buffers, SIZES: gl.constexpr, LEAD: gl.constexpr
+) -> None:
+    step = gl.to_tensor(0)
+    while cursor.start < share.end:
+        span = span_at(cursor, share, call, SIZES)
+        q, scale = _load_queries(span, call, buffers, SIZES), with_kv_scale(call.scale * LOG2_E, call)
+        row_max = gl.full([SIDE], float("-inf"), gl.float32, gl.SliceLayout(1, _SCORES))
+        row_sum = gl.zeros_like(row_max)
+        for tile in range(span.first_tile, span.end_tile):
+            wait_for(buffers.tiles.full, step)
+            scores = _products(q, buffers, step, tile == span.first_tile, LEAD, SIZES) * scale
+            scores = _masked(scores, tile, span, call, buffers, step, SIZES)
+            weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, BASE_2=True)
+            wait_free(buffers.rescale, step)
+            thread_barrier()  # every warp has read the rotary strip
+            buffer_of(buffers.tiles, step).store(weights.to(buffers.latents.dtype))
+            buffer_of(buffers.rescale, step).store(rescale)
+            if tile == span.end_tile - 1:
+                buffers.normaliser.store(softmax_finish(row_max, row_sum)[0])
+            fence_async_shared()
+            thread_barrier()
+            mbarrier.arrive(barrier_of(buffers.rescale.full, step))
+            if LEAD > 0:
+                mbarrier.arrive(barrier_of(buffers.go, step), pred=tile == span.end_tile - 1)
+            step += 1
+        lse = softmax_finish(row_max, row_sum, BASE_2=True)[1]
+        store_lse(lse, gl.arange(0, SIDE, gl.SliceLayout(1, _SCORES)), span, span.is_split, call, SIZES)
+        cursor = span.following
