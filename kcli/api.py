@@ -92,7 +92,7 @@ def with_changed_input(
 
 
 class Unsupported(Exception):
-    """A provider does not take this case. The message says why."""
+    """A provider does not take this case, or a plugin this model. The message says why."""
 
 
 class Wrong(Exception):
@@ -161,6 +161,12 @@ class Model:
     """A query sees only this many keys before its own."""
     softcap: float | None = None
     sinks: bool = False
+    latent_dim: int | None = None
+    """Of the cache, if the model has multi-head latent attention."""
+    rotary_dim: int = 0
+    """Further channels of that cache."""
+    qk_head_dim: int | None = None
+    """Of such a model's queries and keys, when it reads a prompt. `head_dim` is then V's."""
 
 
 @dataclass(frozen=True)
@@ -246,7 +252,7 @@ class Plugin(Stage[CaseT]):
     quadratic: bool = False
     """Whether memory grows with the square of the length."""
     for_model: Callable[[Model], Mapping[str, Any]] | None = None
-    """The fields that a model sets."""
+    """The fields that a model sets. Raises `Unsupported` for a model that does not use this kernel."""
     sweep: Grid | None = None
     """What `sweep` runs by default. If None, lengths up to the default case's, or else `bench_cases`."""
     cpu_sweep: Grid | None = None

@@ -46,7 +46,7 @@ def bench(
     """
     from kcli.benchmark.bench import Settings, standard_cases
     from kcli.core import cases, machine
-    from kcli.core.models import apply_model, find_model
+    from kcli.core.models import apply_model, find_model, models_for
     from kcli.core.statuses import is_failure
     from kcli.report.bench import bench_sections
     from kcli.results.store import RunWriter
@@ -58,6 +58,8 @@ def bench(
     provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
     given = case_settings(context)
     chosen = None if model is None else find_model(model)
+    if chosen and len(plugins) > 1:
+        plugins = [plugin for plugin in plugins if models_for(plugin, [chosen], notice)]
     work = []
     for plugin in plugins:
         from_model, labels = apply_model(plugin, chosen, given)

@@ -75,7 +75,7 @@ def sweep(
     """
     from kcli.benchmark.bench import Settings
     from kcli.core import machine
-    from kcli.core.models import find_models
+    from kcli.core.models import find_models, models_for
     from kcli.report.timings import timing_sections
     from kcli.results.store import RunWriter
     from kcli.sweep import ranks
@@ -102,7 +102,12 @@ def sweep(
     requests = [request]
     if everything and not (grid or sweep_mode or model or scale_dim or bt):
         requests = [dataclasses.replace(request, grid=name) for name in ("default", "standard")]
-    work = [(k, [series for r in requests for series in plan(k, r, device, notice)]) for k in plugins]
+    work = []
+    for plugin in plugins:
+        models = models_for(plugin, request.models, notice) if len(plugins) > 1 else request.models
+        if models or not request.models:
+            own = (dataclasses.replace(r, models=models) for r in requests)
+            work.append((plugin, [series for r in own for series in plan(plugin, r, device, notice)]))
 
     writer = RunWriter(options.path(results))
     settings = Settings(writer.run_id, device, seed, tag, provider_names, modes, sample_time)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # Settings by which the usual fields no longer describe the attention.
 _OTHER_ATTENTION = re.compile(
-    r"kv_lora_rank|index(er)?_.*|swa_.*|.*heads_per_layer|attention_types?|local_attention.*|.*window_size"
+    r"index(er)?_.*|swa_.*|.*heads_per_layer|attention_types?|local_attention.*|.*window_size"
     r"|alibi|(dim|d)_head|kv_channels|attention_head_(dim|size)|.*(de|en)coder_attention_heads"
 )
 
@@ -101,9 +101,16 @@ def _attention(name: str, config: Any, heads: int, hidden: int) -> dict[str, Any
     )
     settings = {"alibi": "alibi_tensor" in source} | config.to_dict()
     other = [key for key, value in settings.items() if value and _OTHER_ATTENTION.fullmatch(key)]
+    is_latent = bool(settings.get("kv_lora_rank"))
+    if is_latent and not other:
+        return _latent_attention(config, heads, value_dim)
     if other or value_dim != head_dim:
         unmapped = Unmapped(f"kcli cannot map an attention with {other[0] if other else 'v_head_dim'}")
-        return {"kv_heads": unmapped, "head_dim": value_dim if _setting(config, "v_head_dim") else unmapped}
+        latent = dict.fromkeys(("latent_dim", "rotary_dim") if is_latent else (), unmapped)
+        return {
+            "kv_heads": unmapped,
+            "head_dim": value_dim if _setting(config, "v_head_dim") else unmapped,
+        } | latent
     unnamed = (
         Unmapped("its config has multi_query, but no num_key_value_heads")
         if "multi_query" in settings
@@ -118,6 +125,19 @@ def _attention(name: str, config: Any, heads: int, hidden: int) -> dict[str, Any
         "window_left": _window_left(name, config),
         "softcap": _setting(config, "attn_logit_softcapping"),
         "sinks": "s_aux=" in source,
+    }
+
+
+def _latent_attention(config: Any, heads: int, value_dim: int | Unmapped) -> dict[str, Any]:
+    rotary_dim = _size(config, "qk_rope_head_dim") if _setting(config, "qk_rope_head_dim") else 0
+    parts = _size(config, "qk_nope_head_dim"), rotary_dim
+    unknown = [part for part in parts if isinstance(part, Unmapped)]
+    return {
+        "kv_heads": heads,
+        "head_dim": value_dim,
+        "latent_dim": _size(config, "kv_lora_rank"),
+        "rotary_dim": rotary_dim,
+        "qk_head_dim": unknown[0] if unknown else sum(parts),  # type: ignore[arg-type]
     }
 
 

@@ -1,17 +1,18 @@
 """The models that `--model` takes: Liger's seven by name, and any other by its Hugging Face config.json."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kcli.api import Model, option_name
+from kcli.api import Model, Unsupported, option_name
 from kcli.core.cases import case_fields
 from kcli.core.errors import InputError, match_name
 from kcli.core.model_config import Unmapped, model_from_config
 from kcli.core.registry import LoadedPlugin
 from kcli.core.spelling import format_value, split_list
 
+_DEEPSEEK: dict[str, Any] = {"latent_dim": 512, "rotary_dim": 64, "qk_head_dim": 192}
 MODELS = {
     model.name: model
     for model in (
@@ -20,13 +21,31 @@ MODELS = {
         Model("qwen2.5_7b", 3584, 18944, 152064, 28, 4, 32768),
         Model("qwen2.5_14b", 5120, 13824, 152064, 40, 8, 32768),
         Model("qwen2.5_72b", 8192, 29568, 152064, 64, 8, 32768),
-        Model("deepseek_v2_lite", 2048, 10944, 102400, 16, 16, 163840),
-        Model("deepseek_v3", 7168, 18432, 129280, 128, 128, 163840),
+        Model("deepseek_v2_lite", 2048, 10944, 102400, 16, 16, 163840, **_DEEPSEEK),
+        Model("deepseek_v3", 7168, 18432, 129280, 128, 128, 163840, **_DEEPSEEK),
     )
 }
 DEFAULT_MODEL = MODELS["llama_3_8b"]
 
 _LARGEST_CONFIG = 16 << 20  # the weights lie in the same folder, one tab key away
+
+
+def why_not_for(plugin: LoadedPlugin, model: Model) -> str | None:
+    """If the model does not use this kernel."""
+    try:
+        if plugin.spec.for_model:
+            _fields_for(plugin.spec.for_model, model)
+    except Unsupported as reason:
+        return f"{plugin.name} does not take {model.name}: {reason}"
+    return None
+
+
+def models_for(plugin: LoadedPlugin, models: Iterable[Model], notice: Callable[[str], None]) -> list[Model]:
+    """Those that use this kernel. The others are left out with a notice."""
+    reasons = {model: why_not_for(plugin, model) for model in models}
+    for reason in filter(None, reasons.values()):
+        notice(f"Left out, since {reason}.")
+    return [model for model, reason in reasons.items() if not reason]
 
 
 def apply_model(
@@ -37,6 +56,8 @@ def apply_model(
         return {}, {}
     if not plugin.spec.for_model:
         raise InputError(f"{plugin.name} takes no model: its plugin has no for_model")
+    if reason := why_not_for(plugin, model):
+        raise InputError(reason)
     fields = {field.name: field for field in case_fields(plugin.spec.case)}
     mapped = {
         name: value for name, value in _fields_for(plugin.spec.for_model, model).items() if name not in typed

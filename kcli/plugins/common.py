@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from kcli.api import Model, slice_of_wider
+from kcli.api import Model, Unsupported, slice_of_wider
 
 GRAIN = 16
 """Every kernel's tiles and splits begin at multiples of this, so inputs plant dominant keys there."""
+
+PLAIN_TRITON_NOTE = "kcli's own plain Triton kernel; its host time includes choosing it"
 
 
 def attention_sizes(model: Model) -> dict[str, Any]:
@@ -15,11 +17,17 @@ def attention_sizes(model: Model) -> dict[str, Any]:
     return {name: getattr(model, name) for name in ("heads", "kv_heads", "head_dim", "dtype")}
 
 
-def decoding_fields(model: Model) -> dict[str, Any]:
+def attention_fields(model: Model) -> dict[str, Any]:
     """With the options that the model's attention uses. A case without such a field refuses the model."""
     options = {name: getattr(model, name) for name in ("window_left", "softcap", "sinks")}
     used = {name: value for name, value in options.items() if value is not None and value is not False}
     return attention_sizes(model) | used
+
+
+def decoding_fields(model: Model) -> dict[str, Any]:
+    if model.latent_dim is not None:
+        raise Unsupported("it decodes with latent attention, so ask for the kernel mla")
+    return attention_fields(model)
 
 
 def all_sliced(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from kcli.api import Doubling, Grid, Model, Plugin, option_name
 from kcli.benchmark.bench import standard_cases
 from kcli.core.errors import InputError, match_name
-from kcli.core.models import DEFAULT_MODEL, MODELS, apply_model
+from kcli.core.models import DEFAULT_MODEL, MODELS, apply_model, models_for, why_not_for
 from kcli.core.registry import LoadedPlugin
 from kcli.core.spelling import format_value
 
@@ -63,10 +63,12 @@ def plan(
     if request.grid and names_a_mode:
         raise InputError("--grid names its own cases, so it takes no --sweep-mode, --scale-dim or --bt")
     if request.sweep_mode == "model_config":
-        models, walk = request.models or list(MODELS.values()), _across_models(plugin, request)
+        models = request.models or models_for(plugin, MODELS.values(), notice) or [DEFAULT_MODEL]
+        walk = _across_models(plugin, request)
     elif names_a_mode or (request.models and not request.grid):
         if plugin.spec.for_model:
-            models = request.models or [DEFAULT_MODEL]
+            taken = (model for model in (DEFAULT_MODEL, *MODELS.values()) if not why_not_for(plugin, model))
+            models = request.models or [next(taken, DEFAULT_MODEL)]
         walk = _along_tokens(plugin, request)
     else:
         walk = _over_a_grid(plugin, request, device)

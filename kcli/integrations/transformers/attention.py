@@ -30,7 +30,7 @@ def attend(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From query [B, H, T, D], and key and value [B, Hkv, L, D], gives [B, T, H, D] and no weights."""
+    """From query [B, H, T, D], key [B, Hkv, L, D] and value [B, Hkv, L, Dv], gives [B, T, H, Dv] and no weights."""
     if dropout:
         refuse("attention dropout, which model.eval() turns off")
     if options.get("output_attentions"):
@@ -38,8 +38,6 @@ def attend(
     for name, feature in _REFUSED.items():
         if options.get(name) is not None:
             refuse(feature)
-    if key.shape[3] != value.shape[3]:
-        refuse("keys and values of different head sizes")
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -74,7 +72,7 @@ def attend(
         first_keys=mask.first_keys,
         **shared,
     )
-    return out.view(q.shape), None
+    return out.unflatten(0, q.shape[:2]), None
 
 
 def _own_mask(

@@ -5,7 +5,7 @@ Every vLLM process runs `register`, so that imports neither the backend nor the 
 
 import logging
 
-_BACKENDS = "kcli.integrations.vllm.backend"
+_BACKENDS = "kcli.integrations.vllm.by_model"
 
 
 def register() -> None:

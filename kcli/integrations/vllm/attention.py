@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.v1.attention.backend import AttentionImpl, AttentionLayer
 
 from kcli.integrations.vllm.metadata import KcliMetadata
@@ -37,6 +38,7 @@ class KcliImpl(AttentionImpl):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.window_left = None if sliding_window is None else sliding_window - 1
         self.softcap = logits_soft_cap or None
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def _caches(self, layer: AttentionLayer, kv_cache: Tensor) -> dict[str, Any]:
         """The kernels' arguments for vLLM's [pages, Hkv, S, 2D], which holds fp8 as bytes."""
@@ -80,6 +82,7 @@ class KcliImpl(AttentionImpl):
             softcap=self.softcap,
             alibi_slopes=self.alibi_slopes,
             sinks=self.sinks,
+            batch_invariant=self.batch_invariant,
             out=output,
             **self._caches(layer, kv_cache),
         )

@@ -9,6 +9,8 @@ from vllm.v1.attention.backends import utils
 from kcli.integrations.vllm.attention import FP8_DTYPES, KcliImpl
 from kcli.integrations.vllm.metadata import KcliMetadataBuilder
 
+MAX_HEAD_DIM = 512
+
 # Memory orders of [pages, Hkv, S, 2D], and of the same behind an axis of layers.
 _STRIDE_ORDERS = {"NHD": ((0, 2, 1, 3), (1, 0, 3, 2, 4)), "HND": ((0, 1, 2, 3), (1, 2, 0, 3, 4))}
 
@@ -36,7 +38,7 @@ class KcliBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= 256
+        return head_size <= MAX_HEAD_DIM
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
@@ -48,6 +50,10 @@ class KcliBackend(AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
         return True
 
     # vLLM 0.26 asks these two. Later versions lay the same cache out themselves.

@@ -18,6 +18,7 @@ from kcli.api import (
     with_changed_input,
 )
 from kcli.kernels import paged_decode, shared_prefix_decode
+from kcli.kernels.paged.prefix.function import MAX_PREFIX_HEAD_DIM
 from kcli.plugins.common import decoding_fields
 from kcli.plugins.paged.decode import case as decode
 from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths, inputs, mutants
@@ -42,6 +43,8 @@ class Case:
     def __post_init__(self) -> None:
         require_at_least(0, self, "prefix_len")
         require_at_least(1, self, "suffix_len")
+        if self.head_dim > MAX_PREFIX_HEAD_DIM:
+            raise ValueError(f"--head-dim is {self.head_dim}, but must be at most {MAX_PREFIX_HEAD_DIM}")
         if self.prefix_len % self.suffixes.page_size:  # which checks the fields that they share
             raise ValueError(
                 f"--prefix-len is {self.prefix_len}, but must be a multiple of --page-size {self.page_size}"

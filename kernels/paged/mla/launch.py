@@ -65,7 +65,7 @@ def _prepare(tensors: Tensors, options: Options) -> tuple[_Kernels, _Kernels | N
     config = mla_config(token_count(q) * q.shape[-2], q)
     suits_hopper = (
         is_hopper(q.device)
-        and q.itemsize == cache.itemsize == 2
+        and q.itemsize == 2
         and options.latent_dim in _HOPPER_LATENT_DIMS
         and len(cache) > 0
         and page_run(compiled_page_size(cache, tensors.block_tables), SIDE.value) > 0

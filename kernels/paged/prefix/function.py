@@ -22,7 +22,7 @@ from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 from kcli.kernels.runtime.operation import outside_graphs
 
-_MAX_HEAD_DIM = 256
+MAX_PREFIX_HEAD_DIM = 256
 
 
 @overload
@@ -91,7 +91,7 @@ def _prepare(tensors: tuple[Tensor, ...], options: tuple[int, float | None]) -> 
     prefix_len, scale = options
     check_plain_call(q, k_cache, v_cache, seq_lens, block_tables)
     (batch, heads, head_dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
-    check_head_dim("q", head_dim, _MAX_HEAD_DIM)
+    check_head_dim("q", head_dim, MAX_PREFIX_HEAD_DIM)
     group, width = heads // kv_heads, block_tables.shape[1]
     if prefix_len % page_size:
         raise ValueError(f"prefix_len is {prefix_len}, but must be a multiple of the page size, {page_size}")

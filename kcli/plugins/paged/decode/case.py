@@ -25,6 +25,7 @@ Softcap = Annotated[float | None, "Bounds the scores, by a tanh."]
 Alibi = Annotated[bool, "Lower each score by its head's slope times the distance."]
 Sinks = Annotated[bool, "Give each head one more score, without a value."]
 KvDtype = Annotated[Literal["e4m3", "e5m2"] | None, "Keep the caches in this fp8 format."]
+VHeadDim = Annotated[int | None, "Size of a head of V, and of the output; --head-dim if left out."]
 BadPages = Annotated[bool, "Put page ids outside the cache within the lengths."]
 
 
@@ -55,23 +56,34 @@ class Case:
         "colossalai: call flash_decoding_attention; chunked: with its newer layout of K.",
     ] = "kcli"
     bad_pages: BadPages = False
+    v_head_dim: VHeadDim = None
 
     def __post_init__(self) -> None:
         require_at_least(
-            1, self, "batch", "kv_len", "heads", "kv_heads", "head_dim", "page_size", "new_tokens"
+            1,
+            self,
+            "batch",
+            "kv_len",
+            "heads",
+            "kv_heads",
+            "head_dim",
+            "v_head_dim",
+            "page_size",
+            "new_tokens",
         )
         require_at_least(0, self, "window_left")
         if self.heads % self.key_heads:
             raise ValueError(f"--kv-heads is {self.kv_heads}, which does not divide --heads {self.heads}")
-        if self.head_dim > MAX_HEAD_DIM:
-            raise ValueError(f"--head-dim is {self.head_dim}, but must be at most {MAX_HEAD_DIM}")
+        for name, size in (("--head-dim", self.head_dim), ("--v-head-dim", self.value_dim)):
+            if size > MAX_HEAD_DIM:
+                raise ValueError(f"{name} is {size}, but must be at most {MAX_HEAD_DIM}")
         if self.softcap is not None and self.softcap <= 0:
             raise ValueError(f"--softcap is {self.softcap}, but must be positive")
         if self.interface != "kcli":
             self._check_colossalai()
 
     def _check_colossalai(self) -> None:
-        for name in ("return_lse", "window_left", "softcap", "sinks", "kv_dtype", "append"):
+        for name in ("return_lse", "window_left", "softcap", "sinks", "kv_dtype", "append", "v_head_dim"):
             if getattr(self, name) is not getattr(Case, name):
                 raise ValueError(f"{option_name(name)} cannot go with --interface {self.interface}")
         chunk = CHUNK_BYTES // itemsize(self.dtype)
@@ -81,6 +93,10 @@ class Case:
     @property
     def key_heads(self) -> int:
         return self.heads if self.kv_heads is None else self.kv_heads
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim if self.v_head_dim is None else self.v_head_dim
 
 
 def sequence_lengths(case: Case) -> Tensor:
@@ -111,8 +127,8 @@ def bytes_moved(case: Case) -> int:
     cache_bytes, new_bytes = itemsize(case.kv_dtype or case.dtype), itemsize(case.dtype)
     new_token = case.heads * new_bytes + case.append * case.key_heads * (new_bytes + cache_bytes)
     a_channel = _visible_keys(case) * case.key_heads * cache_bytes + case.batch * case.new_tokens * new_token
-    return 2 * a_channel * case.head_dim  # K and V; q and out
+    return a_channel * (case.head_dim + case.value_dim)  # K and q; V and out
 
 
 def flops(case: Case) -> int:
-    return 4 * _visible_keys(case) * case.new_tokens * case.heads * case.head_dim
+    return 2 * _visible_keys(case) * case.new_tokens * case.heads * (case.head_dim + case.value_dim)

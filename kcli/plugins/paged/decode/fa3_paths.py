@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Unsupported, require_one_of
-from kcli.plugins.paged.decode.peers import new_tokens, planned, require_hopper, require_two_levels
+from kcli.plugins.paged.decode.peers import (
+    new_tokens,
+    planned,
+    require_head_dim_up_to,
+    require_hopper,
+    require_two_levels,
+)
 
 _ALIGNMENT = 8  # elements
 
@@ -16,6 +22,7 @@ _ALIGNMENT = 8  # elements
 def _require_case(*tensors: Tensor) -> None:
     q = tensors[0]
     require_hopper(q)
+    require_head_dim_up_to(256, q)
     require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
     if any(
         size % _ALIGNMENT for t in tensors for size in (t.shape[-1], t.storage_offset(), *t.stride()[:-1])
@@ -38,6 +45,8 @@ def plan(
 ) -> Callable[..., Any]:
     """The call for a packed q. With 0 `splits`, it chooses how many."""
     _require_case(q, k_cache, v_cache)
+    if k_cache.shape != v_cache.shape:
+        require_one_of("the pair of head sizes", (q.shape[2], v_cache.shape[3]), ((192, 128), (64, 512)))
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
     (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
@@ -54,6 +63,7 @@ def plan(
         num_heads_q=heads,
         num_heads_kv=kv_heads,
         headdim=head_dim,
+        headdim_v=v_cache.shape[3],
         cache_seqlens=seq_lens,
         qkv_dtype=q.dtype,
         page_size=page_size,
@@ -75,7 +85,7 @@ def plan(
     )
 
 
-def _plan_even(q: Tensor, seq_lens: Tensor, **rest: Any) -> Callable[..., Any]:
+def plan_even(q: Tensor, seq_lens: Tensor, **rest: Any) -> Callable[..., Any]:
     """For q [sequences, tokens, heads, D]."""
     starts = seq_lens.new_tensor(range(len(q) + 1)) * q.shape[1]
     return plan(q.flatten(0, 1), cu_seqlens_q=starts, seq_lens=seq_lens, **rest)
@@ -83,7 +93,7 @@ def _plan_even(q: Tensor, seq_lens: Tensor, **rest: Any) -> Callable[..., Any]:
 
 def _prepare_decoder(q: Tensor, seq_lens: Tensor, **rest: Any) -> Inputs:
     queries = q.reshape(len(q), new_tokens(q, seq_lens), *q.shape[-2:])
-    return {"function": _plan_even(queries, seq_lens=seq_lens, **rest)}
+    return {"function": plan_even(queries, seq_lens=seq_lens, **rest)}
 
 
 def _prepare_cascade(
@@ -94,8 +104,8 @@ def _prepare_cascade(
     pages = prefix_len // rest["k_cache"].shape[2]
     shared: Inputs = {"seq_lens": seq_lens.new_tensor([prefix_len]), "block_tables": block_tables[:1, :pages]}
     own: Inputs = {"seq_lens": seq_lens - prefix_len, "block_tables": block_tables[:, pages:]}
-    prefix = _plan_even(q[None], causal=False, **shared, **rest)
-    suffixes = _plan_even(q[:, None], **own, **rest)
+    prefix = plan_even(q[None], causal=False, **shared, **rest)
+    suffixes = plan_even(q[:, None], **own, **rest)
     from vllm._custom_ops import merge_attn_states
 
     def cascade() -> Tensor:

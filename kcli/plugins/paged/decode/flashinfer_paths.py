@@ -12,6 +12,7 @@ from kcli.plugins.paged.decode.peers import (
     planned,
     require_hopper,
     require_one_token,
+    require_same_head_dim,
     require_two_levels,
 )
 
@@ -26,6 +27,7 @@ def workspace(device: torch.device, path: str) -> Tensor:
 def require_case(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
     require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
     require_one_of("the head size", q.shape[-1], (64, 128, 256))
+    require_same_head_dim(k_cache, v_cache)
     if k_cache.stride() != v_cache.stride():
         raise Unsupported("K's and V's strides differ")
 

@@ -33,19 +33,24 @@ def with_options(case: Case, tensors: dict[str, Tensor]) -> Inputs:
     if case.sinks:  # each about as heavy as all of a sequence's keys together
         tensors["sinks"] = torch.randn(case.heads, device=device) + math.log(case.kv_len)
     if case.kv_dtype:
-        fp8 = to_torch(case.kv_dtype)
-        for name, largest in _FP8_RANGES.items():
-            options[f"{name}_scale"] = scale = largest / torch.finfo(fp8).max
-            tensors[f"{name}_cache"] = (tensors[f"{name}_cache"].clamp(-largest, largest).float() / scale).to(
-                fp8
+        for name in "kv":
+            tensors[f"{name}_cache"], options[f"{name}_scale"] = quantised(
+                tensors[f"{name}_cache"], case.kv_dtype, name
             )
     if case.append:
         tensors |= {name: _take_new_tokens(case, tensors, name, options[f"{name}_scale"]) for name in "kv"}
     if case.bad_pages:
-        _spoil_pages(tensors["block_tables"], len(tensors["k_cache"]))
+        spoil_pages(tensors["block_tables"], len(tensors["k_cache"]))
     if case.out:
-        tensors["out"] = torch.zeros_like(tensors["q"])
+        tensors["out"] = tensors["q"].new_zeros((*tensors["q"].shape[:-1], case.value_dim))
     return options | laid_out(tensors, case.layout)
+
+
+def quantised(cache: Tensor, kv_dtype: str, name: str) -> tuple[Tensor, float]:
+    """The cache of "k" or "v" in fp8, and its scale."""
+    fp8, largest = to_torch(kv_dtype), _FP8_RANGES[name]
+    scale = largest / torch.finfo(fp8).max
+    return (cache.clamp(-largest, largest).float() / scale).to(fp8), scale
 
 
 def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str, scale: float | None) -> Tensor:
@@ -54,7 +59,7 @@ def _take_new_tokens(case: Case, tensors: dict[str, Tensor], name: str, scale: f
     sequence, token = (position >= 0).nonzero().T
     position = position[sequence, token]
     page, slot = tensors["block_tables"][sequence, position // case.page_size], position % case.page_size
-    new = q.new_full((case.batch, case.new_tokens, case.key_heads, case.head_dim), math.nan)
+    new = q.new_full((case.batch, case.new_tokens, case.key_heads, cache.shape[3]), math.nan)
     new[sequence, token] = take_from_cache(cache, page, slot, scale, q.dtype)
     return new.squeeze(1)
 
@@ -77,7 +82,7 @@ def _unrounded(stored: Tensor) -> Tensor:
     return values
 
 
-def _spoil_pages(block_tables: Tensor, pages: int) -> None:
+def spoil_pages(block_tables: Tensor, pages: int) -> None:
     """Every fifth entry in use is just past the cache, and every seventh just before it."""
     block_tables[:, 1::5].masked_fill_(block_tables[:, 1::5] >= 0, pages)
     block_tables[:, 3::7] = -1
@@ -99,8 +104,10 @@ def draw_tensors(case: Case, seq_lens: Tensor, queries: Tensor | None = None) ->
 
     rows = (len(seq_lens), case.new_tokens) if queries is None else (int(queries.sum()), 1)
     q = torch.randn(*rows, case.heads, case.head_dim, dtype=dtype, device=device)
-    cache_shape = (pages, case.key_heads, page_size, case.head_dim)
-    k_cache, v_cache = (torch.randn(cache_shape, dtype=dtype, device=device) for _ in "kv")
+    k_cache, v_cache = (
+        torch.randn(pages, case.key_heads, page_size, size, dtype=dtype, device=device)
+        for size in (case.head_dim, case.value_dim)
+    )
     if case.pattern == "peaked":
         q *= 6
     if case.pattern == "planted":

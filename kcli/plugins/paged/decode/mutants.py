@@ -37,7 +37,7 @@ def misreading(reference: Reference, name: str, change: Callable[[Any], Any]) ->
     return lambda **inputs: (reference if inputs.get(name) is None else changed)(**inputs)
 
 
-def _queries_in_reverse(q: Tensor, **rest: Any) -> Any:
+def queries_in_reverse(q: Tensor, **rest: Any) -> Any:
     if q.ndim == 3:
         return reference(q=q, **rest)
     out, lse = reference(q=q.flip(1), **rest | {"return_lse": True})
@@ -111,6 +111,6 @@ def paged_mutants(reference: Reference) -> dict[str, Callable[..., Any]]:
 
 MUTANTS: dict[str, Callable[..., Any]] = {
     **paged_mutants(reference),
-    "new tokens at each other's positions": _queries_in_reverse,
+    "new tokens at each other's positions": queries_in_reverse,
     "accumulator not rescaled": not_rescaled,
 }

@@ -78,6 +78,16 @@ def require_one_token(q: Tensor) -> None:
         raise Unsupported("it is not compared with several new tokens")
 
 
+def require_same_head_dim(k_cache: Tensor, v_cache: Tensor) -> None:
+    if k_cache.shape != v_cache.shape:
+        raise Unsupported("K's and V's head sizes differ")
+
+
+def require_head_dim_up_to(most: int, q: Tensor) -> None:
+    if q.shape[-1] > most:
+        raise Unsupported(f"the head size is {q.shape[-1]}, and it takes up to {most}")
+
+
 def require_hopper(q: Tensor) -> None:
     if torch.cuda.get_device_capability(q.device)[0] != 9:
         raise Unsupported("it needs a Hopper GPU")
@@ -102,7 +112,7 @@ def planned(prepare: Callable[..., Inputs], library: str, *options: str) -> Prov
         note="planning is not timed",
         requires=library,
         gpu_only=True,
-        finish=lambda out, inputs: out.view(inputs["q"].shape),
+        finish=lambda out, inputs: out.view(*inputs["q"].shape[:-1], -1),
     )
 
 
@@ -134,6 +144,7 @@ def _sdpa(**arguments: Any) -> Tensor:
 
 def _sdpa_cudnn(**arguments: Any) -> Tensor:
     require_one_of("the dtype", arguments["query"].dtype, (torch.float16, torch.bfloat16))
+    require_head_dim_up_to(256, arguments["query"])
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return _sdpa(**arguments)
 
@@ -158,6 +169,7 @@ def _prepare_colossalai(
     if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
         raise Unsupported("it uses block pointers, which Triton 3.9 removed")
     require_one_token(q)
+    require_same_head_dim(k_cache, v_cache)
     (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     require_one_of("the head size", head_dim, (32, 64, 128, 256))
     require_one_of("the page size", page_size, (16, 32, 64, 128))

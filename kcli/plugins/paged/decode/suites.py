@@ -72,6 +72,8 @@ FULL_CASES = [
         replace(_UNEVEN, alibi=True, layout="token-major"),
         replace(_UNEVEN, kv_dtype="e4m3"),
         replace(_UNEVEN, bad_pages=True),
+        replace(_UNEVEN, head_dim=512, new_tokens=2),
+        replace(_UNEVEN, head_dim=192, v_head_dim=128, kv_dtype="e4m3", append=True, out=True),
         replace(_UNEVEN, kv_dtype="e5m2", head_dim=80, layout="sliced", append=True),
         replace(_UNEVEN, return_lse=False, new_tokens=4, alibi=True, interface="colossalai-chunked"),
     ),
@@ -93,5 +95,6 @@ BENCH_CASES = [
     replace(_GROUPED, batch=32, kv_len=8192, lengths="random"),
     replace(_GROUPED, batch=64, kv_dtype="e4m3"),
     replace(_GROUPED, batch=64, new_tokens=4),
+    Case(32, 4096, 32, 4, 512, 16),
 ]
 CPU_BENCH_CASES = [Case(batch=4, kv_len=256)]

@@ -1,7 +1,6 @@
 """The `prefill` plugin."""
 
 from kcli.api import Doubling, Plugin
-from kcli.plugins.common import decoding_fields
 from kcli.plugins.paged.prefill import calls, case, inputs, mutants, peers, suites
 
 plugin = Plugin(
@@ -14,6 +13,7 @@ plugin = Plugin(
     providers={
         "kcli": calls.KERNELS,
         "kcli-triton": calls.PLAIN_TRITON,
+        "kcli-invariant": calls.BATCH_INVARIANT,
         "eager": peers.EAGER,
         "fa3": peers.FA3,
         "flashinfer": peers.FLASHINFER,
@@ -29,7 +29,7 @@ plugin = Plugin(
     cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="kv_len",
     batch_axis="batch",
-    for_model=decoding_fields,
+    for_model=case.for_model,
     sweep={"kv_len": Doubling(512, 8192)},
     cpu_sweep={"batch": [1], "heads": [8], "kv_heads": [2], "kv_len": Doubling(128, 512)},
 )

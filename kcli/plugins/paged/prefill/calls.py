@@ -8,6 +8,7 @@ from kcli.api import Inputs, Provider
 from kcli.kernels import paged_attention, write_kv
 from kcli.kernels.paged.prefill.config import PrefillConfig
 from kcli.kernels.runtime.config import override
+from kcli.plugins.common import PLAIN_TRITON_NOTE
 from kcli.plugins.paged.decode.calls import call, writing_first
 
 _PLACES = ("slots",)
@@ -30,7 +31,14 @@ KERNELS = Provider(call, functools.partial(writing_first, write_kv, paged_attent
 PLAIN_TRITON = Provider(
     _without_gluon,
     KERNELS.prepare,
-    note="kcli's own plain Triton kernel; its host time includes choosing it",
+    note=PLAIN_TRITON_NOTE,
+    triton=True,
+    variant=True,
+)
+BATCH_INVARIANT = Provider(
+    functools.partial(call, batch_invariant=True),
+    KERNELS.prepare,
+    note="kcli with batch_invariant=True",
     triton=True,
     variant=True,
 )

@@ -2,12 +2,13 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from kcli.api import DType, itemsize, require_at_least
+from kcli.api import DType, Model, itemsize, require_at_least
+from kcli.plugins.common import attention_fields
 from kcli.plugins.paged.decode import case as decode
 
 
@@ -38,6 +39,7 @@ class Case:
     bad_pages: decode.BadPages = False
     padding: Annotated[int, "Rows at the end of q that belong to no sequence."] = 0
     write: Annotated[bool, "First write the new tokens' keys and values, with write_kv."] = False
+    v_head_dim: decode.VHeadDim = None
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "decodes", "padding")
@@ -54,6 +56,13 @@ class Case:
         names = {field.name for field in dataclasses.fields(decode.Case)} - {"new_tokens", "kv_len"}
         shared = {name: value for name, value in dataclasses.asdict(self).items() if name in names}
         return decode.Case(kv_len=max(self.kv_len, self.decode_len if self.decodes else 0), **shared)
+
+
+def for_model(model: Model) -> dict[str, Any]:
+    """Engines run a latent model's prompts as ordinary attention, with larger heads for K than for V."""
+    if model.qk_head_dim is None:
+        return attention_fields(model)
+    return attention_fields(model) | {"head_dim": model.qk_head_dim, "v_head_dim": model.head_dim}
 
 
 def sequences(case: Case) -> tuple[Tensor, Tensor]:
@@ -74,7 +83,7 @@ def bytes_moved(case: Case) -> int:
     cache_bytes, new_bytes = itemsize(case.kv_dtype or case.dtype), itemsize(case.dtype)
     new_token = case.heads * new_bytes + case.write * case.kv_heads * (new_bytes + cache_bytes)
     a_channel = int(keys.sum()) * case.kv_heads * cache_bytes + int(queries.sum()) * new_token
-    return 2 * a_channel * case.head_dim  # K and V; q and out
+    return a_channel * (case.head_dim + case.as_decoding.value_dim)  # K and q; V and out
 
 
 def flops(case: Case) -> int:
@@ -87,4 +96,4 @@ def flops(case: Case) -> int:
         return growing * (growing + 1) // 2 + (tokens - growing) * most
 
     pairs = pairs_up_to(lengths) - pairs_up_to(lengths - queries) if case.causal else queries * lengths
-    return 4 * int(pairs.sum()) * case.heads * case.head_dim
+    return 2 * int(pairs.sum()) * case.heads * (case.head_dim + case.as_decoding.value_dim)

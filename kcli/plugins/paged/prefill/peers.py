@@ -13,7 +13,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from kcli.api import Inputs, Provider, Unsupported, require_one_of
 from kcli.kernels.runtime.integers import next_power_of_2
 from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths
-from kcli.plugins.paged.decode.peers import UNPAGED, eager, for_peer, planned, require_hopper
+from kcli.plugins.paged.decode.peers import (
+    UNPAGED,
+    eager,
+    for_peer,
+    planned,
+    require_head_dim_up_to,
+    require_hopper,
+    require_same_head_dim,
+)
 from kcli.plugins.paged.prefill.calls import prepare_reference
 from kcli.references.paged.decode import unpage
 
@@ -79,6 +87,7 @@ def _plan_vllm_triton(
 ) -> Callable[[], Tensor]:
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
+    require_same_head_dim(k_cache, v_cache)
     if q.stride(2) != 1:
         raise Unsupported("its rows must be contiguous")
     segments = _VLLM_MIN_GRID // k_cache.shape[1], q.shape[1], _VLLM_SEGMENTS
@@ -123,6 +132,7 @@ def _prepare_cudnn(
     causal: bool,
 ) -> Inputs:
     require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
+    require_head_dim_up_to(256, q)
     length, tokens = int(seq_lens[0]), len(q) // len(seq_lens)
     if (seq_lens != length).any() or (cu_seqlens_q.diff() != tokens).any():
         raise Unsupported("through SDPA it takes only sequences of one size")

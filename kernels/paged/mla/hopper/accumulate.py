@@ -15,9 +15,10 @@ from kcli.kernels.paged.hopper.ring import buffer_of, release, stage_of, wait_fo
 from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.mla.epilogue import as_output, store_partial, store_rows
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE, STAGES, Buffers
+from kcli.kernels.paged.mla.hopper.convert import convert_tile
 from kcli.kernels.paged.mla.hopper.load import first_pending, load_tile
 from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at
-from kcli.kernels.runtime.compat import thread_barrier
+from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 _LOADING_HALF = gl.constexpr(1)
 
@@ -39,10 +40,13 @@ def _store(
         store_partial(out, rows, HALF * WIDTH + dims, span, call, SIZES)
     else:
         # Through the spent values' place, so that each store fills whole cache lines.
-        buffers.latents.index(stage * HALVES + HALF).store(as_output(out, call))
+        halves = reinterpret(
+            buffers.latents, call.pointers.out.dtype.element_ty, buffers.latents.shape, buffers.latents.layout
+        )
+        halves.index(stage * HALVES + HALF).store(as_output(out, call))
         thread_barrier()
         layout: gl.constexpr = row_major(SIDE, 8, 4)
-        strips, first_strip = as_boxes(buffers.latents, SIDE), stage * (SIZES.block_dv // SIDE)
+        strips, first_strip = as_boxes(halves, SIDE), stage * (SIZES.block_dv // SIDE)
         pieces: gl.tuple = ()
         for strip in gl.static_range(WIDTH // SIDE):
             pieces += (strips.index(first_strip + HALF * WIDTH // SIDE + strip).load(layout),)
@@ -71,6 +75,9 @@ def accumulate(
         pending = first_pending(cursor, share, call, SIZES)
         for step in range(gl.minimum(steps, STAGES)):
             pending = load_tile(pending, step, share, call, buffers, cache, SIZES)
+    if SIZES.fp8 is not None:
+        for step in range(gl.minimum(steps, STAGES - 1)):
+            convert_tile(buffers, step, HALF, SIZES)
     while cursor.start < share.end:
         span = span_at(cursor, share, call, SIZES)
         acc = gl.full([SIDE, WIDTH], 0.0, gl.float32, layout)
@@ -108,4 +115,6 @@ def accumulate(
             elif step + STAGES < steps:
                 wait_for(buffers.tiles.done, step)
                 pending = load_tile(pending, step + STAGES, share, call, buffers, cache, SIZES)
+            if SIZES.fp8 is not None and step + STAGES - 1 < steps:
+                convert_tile(buffers, step + STAGES - 1, HALF, SIZES)
         cursor, first_step = span.following, end_step

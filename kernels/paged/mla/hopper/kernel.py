@@ -21,7 +21,7 @@ from kcli.kernels.paged.mla.spans import count_tiles, cursor_at, share_of
 def _run(
     call: Call, cache: tma.tensor_descriptor, SIZES: gl.constexpr, PDL: gl.constexpr, LEAD: gl.constexpr
 ) -> None:
-    buffers = new_buffers(cache.dtype, SIZES)
+    buffers = new_buffers(cache.dtype, SIZES, LEAD)
     fence_async_shared()
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)

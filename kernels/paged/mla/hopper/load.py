@@ -9,7 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from kcli.kernels.paged.gather import in_cache, load_page_ids
 from kcli.kernels.paged.hopper.ring import barrier_of, stage_of
 from kcli.kernels.paged.mla.call import Call
-from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, Buffers
+from kcli.kernels.paged.mla.hopper.buffers import HALVES, IN_EACH_WARP, SIDE, Buffers
+from kcli.kernels.paged.mla.hopper.convert import loaded_at
 from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at, table_of
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier, tma_load
 
@@ -38,6 +39,16 @@ def first_pending(cursor: Cursor, share: Share, call: Call, SIZES: gl.constexpr)
 
 
 @gluon.jit
+def _as_tma_boxes(
+    places: gl.shared_memory_descriptor, cache: tma.tensor_descriptor
+) -> gl.shared_memory_descriptor:
+    ROWS: gl.constexpr = cache.block_shape[2]
+    COLUMNS: gl.constexpr = cache.block_shape[3]
+    BOXES: gl.constexpr = places.shape[0] * places.shape[1] * places.shape[2] // (ROWS * COLUMNS)
+    return reinterpret(places, cache.dtype, [BOXES, 1, 1, ROWS, COLUMNS], cache.layout)
+
+
+@gluon.jit
 def load_tile(
     pending: Pending,
     step: gl.tensor,
@@ -49,28 +60,24 @@ def load_tile(
 ) -> Pending:
     """Into the step's stage, which must be free. For page −1, and past a row's end, TMA writes zeros."""
     RUNS: gl.constexpr = SIDE // SIZES.page_run
-    STRIPS: gl.constexpr = SIZES.block_dv // SIDE
-    BOXES: gl.constexpr = buffers.tiles.buffers.shape[0] * RUNS  # of one strip, in all stages
-    latents = reinterpret(
-        buffers.latents, cache.dtype, [BOXES * STRIPS, 1, 1, SIZES.page_run, SIDE], cache.layout
-    )
-    rotary = reinterpret(
-        buffers.tiles.buffers, cache.dtype, [BOXES, 1, 1, SIZES.page_run, SIDE], cache.layout
-    )
+    STRIPS: gl.constexpr = SIZES.block_dv // HALVES // SIDE  # in a half
+    COLUMNS: gl.constexpr = cache.block_shape[3]  # of 16 bits, in a strip as it is stored
+    latents, rotary = _as_tma_boxes(buffers.latents, cache), _as_tma_boxes(buffers.tiles.buffers, cache)
     span, tile, lanes = pending.span, pending.tile, gl.arange(0, 32, IN_EACH_WARP)
-    stage, full = stage_of(buffers.tiles, step), barrier_of(buffers.tiles.full, step)
+    stage, full = stage_of(buffers.tiles, step), barrier_of(buffers.loaded, step)
     pages = gl.where(in_cache(pending.pages, call.pages), pending.pages, -1).to(gl.int32)
     valid_runs = gl.sum(gl.where(pages >= 0, 1 << lanes, 0))
     buffers.valid_runs.index(stage).store(gl.full([1], valid_runs, gl.int32, IN_EACH_WARP))
     thread_barrier()
-    mbarrier.expect(full, (STRIPS + 1) * SIDE * SIDE * 2)
+    mbarrier.expect(full, (HALVES * STRIPS + 1) * SIDE * COLUMNS * 2)
     for run in range(RUNS):
         page = gl.sum(gl.where(lanes == run, pages, 0))
         slot = ((tile * SIDE + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(gl.int32)
-        for strip in gl.static_range(STRIPS):
-            box = latents.index((stage * STRIPS + strip) * RUNS + run)
-            tma_load(cache, [page, 0, slot, strip * SIDE], full, box)
-        tma_load(cache, [page, 0, slot, SIZES.block_dv], full, rotary.index(stage * RUNS + run))
+        for strip in gl.static_range(HALVES * STRIPS):
+            box = loaded_at(stage * HALVES + strip // STRIPS, strip % STRIPS, STRIPS, SIZES) * RUNS + run
+            tma_load(cache, [page, 0, slot, strip * COLUMNS], full, latents.index(box))
+        box = loaded_at(stage, 0, 1, SIZES) * RUNS + run
+        tma_load(cache, [page, 0, slot, HALVES * STRIPS * COLUMNS], full, rotary.index(box))
     tile += 1
     if (tile == span.end_tile) & (span.following.start < share.end):
         span = span_at(span.following, share, call, SIZES)

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from kcli.kernels.common.fp8 import fp16_unit
 from kcli.kernels.common.numerics import all_finite, zero_unless_finite
 from kcli.kernels.common.softmax import LOG2_E, softmax_finish, softmax_step
 from kcli.kernels.paged.decode.epilogue import queries_at
@@ -21,9 +22,9 @@ from kcli.kernels.paged.hopper.layouts import accumulator, as_boxes, axes, row_m
 from kcli.kernels.paged.hopper.ring import barrier_of, buffer_of, stage_of, wait_for, wait_free
 from kcli.kernels.paged.mla.call import Call, load_q, with_kv_scale
 from kcli.kernels.paged.mla.epilogue import store_lse
-from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, TAIL, Buffers
+from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, TAIL, UNSWIZZLED, Buffers
 from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at
-from kcli.kernels.runtime.compat import thread_barrier
+from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 _SCORES = gl.constexpr(accumulator(SIDE.value))
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, _SCORES.value, 2))
@@ -31,17 +32,36 @@ _CLEARED_ROWS = gl.constexpr(16)  # in one step, within the few spare registers
 
 
 @gluon.jit
-def _load_queries(span: Span, call: Call, buffers: Buffers, SIZES: gl.constexpr) -> gl.tuple:
-    """Returns the latent channels as operands, but for the tail. The rotary ones stay in `q_strip`.
+def _as_fp16(strips: gl.tuple, scratch: gl.shared_memory_descriptor) -> gl.tuple:
+    """See `fp8.as_fp16`. The powers of two are returned in the scores' layout."""
+    unit = fp16_unit(strips[0])
+    for strip in gl.static_range(1, len(strips)):
+        unit = gl.maximum(unit, fp16_unit(strips[strip]))
+    converted: gl.tuple = ()
+    for strip in gl.static_range(len(strips)):
+        converted += ((strips[strip] * (1 / unit)).to(gl.float16),)
+    units = reinterpret(scratch, gl.float32, [TAIL // 2, SIDE], UNSWIZZLED).index(0)
+    units.store(gl.max(unit, 1))
+    thread_barrier()
+    return converted, units.load(gl.SliceLayout(1, _SCORES))[:, None]
 
-    All pass through there, since an operand's layout would allow only narrow loads.
+
+@gluon.jit
+def _load_queries(span: Span, call: Call, buffers: Buffers, SIZES: gl.constexpr) -> gl.tuple:
+    """Returns the latent channels as operands, but for the tail, and what the products must be scaled by.
+
+    All pass through `q_strip`, since an operand's layout would allow only narrow loads. The rotary ones stay.
     """
     STRIPS: gl.constexpr = SIZES.block_dv // SIDE
     rows, dims = axes(SIDE, SIDE, row_major(SIDE, 8, 4))
     loaded: gl.tuple = ()
     for strip in gl.static_range(STRIPS):
         loaded += (load_q(call, span.sequence, rows, strip * SIDE + dims, False, SIZES),)
-    rotary = load_q(call, span.sequence, rows, dims, True, SIZES)
+    loaded += (load_q(call, span.sequence, rows, dims, True, SIZES),)
+    scale = with_kv_scale(call.scale * LOG2_E, call)
+    if loaded[0].dtype != buffers.latents.dtype:
+        loaded, unit = _as_fp16(loaded, buffers.q_tail)
+        scale *= unit
     operands: gl.tuple = ()
     for strip in gl.static_range(STRIPS - 1):
         buffers.q_strip.store(loaded[strip])
@@ -51,10 +71,10 @@ def _load_queries(span: Span, call: Call, buffers: Buffers, SIZES: gl.constexpr)
     operands += (first.load(_OPERAND), second.load(_OPERAND))
     buffers.q_tail.store(tail.load(row_major(TAIL, 8, 4)))
     thread_barrier()
-    buffers.q_strip.store(rotary)
+    buffers.q_strip.store(loaded[STRIPS])
     fence_async_shared()
     thread_barrier()
-    return operands
+    return operands, scale
 
 
 @gluon.jit
@@ -132,7 +152,7 @@ def score_tiles(
     step = gl.to_tensor(0)
     while cursor.start < share.end:
         span = span_at(cursor, share, call, SIZES)
-        q, scale = _load_queries(span, call, buffers, SIZES), with_kv_scale(call.scale * LOG2_E, call)
+        q, scale = _load_queries(span, call, buffers, SIZES)
         row_max = gl.full([SIDE], float("-inf"), gl.float32, gl.SliceLayout(1, _SCORES))
         row_sum = gl.zeros_like(row_max)
         for tile in range(span.first_tile, span.end_tile):

@@ -113,7 +113,7 @@ def test_an_empty_batch():
             "k_cache has shape [2, 2, 16, 16], but must be [pages, kv_heads, page",
         ),
         ("k_cache", lambda k: k.float(), "k_cache has dtype torch.float32, but must be torch.float16"),
-        ("v_cache", lambda v: v[:1], "v_cache has shape [1, 2, 16, 32], but must be [2, 2, 16, 32]"),
+        ("v_cache", lambda v: v[:1], "v_cache has shape [1, 2, 16, 32], but must be [2, 2, 16, v_head_dim]"),
         ("v_cache", lambda v: v.to("meta"), "v_cache is on meta"),
         ("seq_lens", lambda n: n[:1], "seq_lens has shape [1], but must be [2]"),
         ("seq_lens", lambda n: n.tolist(), "seq_lens is a list"),
@@ -128,11 +128,6 @@ def test_bad_arguments_are_named_before_anything_is_written(name, change, messag
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         paged_decode(**inputs | {name: change(inputs[name])})
     assert not out.any()
-
-
-def test_a_head_too_large_is_refused():
-    with pytest.raises(ValueError, match="head size 512"):
-        paged_decode(**make([1], head_dim=512))
 
 
 @pytest.mark.gpu

@@ -1,0 +1,51 @@
+"""The `mla` plugin."""
+
+from typing import Any
+
+from kcli import references
+from kcli.api import Doubling, Inputs, Plugin, Provider
+from kcli.kernels import mla_decode
+from kcli.kernels.paged.mla.config import MlaConfig
+from kcli.kernels.runtime.config import override
+from kcli.plugins.common import PLAIN_TRITON_NOTE
+from kcli.plugins.paged.decode.peers import eager
+from kcli.plugins.paged.mla import case, inputs, mutants, peers, suites
+
+
+def _without_gluon(**arguments: Any) -> Any:
+    with override(MlaConfig, gluon=0):
+        return mla_decode(**arguments)
+
+
+def _prepare_reference(**given: Any) -> Inputs:
+    return {"function": references.mla_decode, **given}
+
+
+plugin = Plugin(
+    summary="paged decoding for multi-head latent attention",
+    case=case.Case,
+    inputs=inputs.inputs,
+    outputs=("out", "lse"),
+    reference=references.mla_decode,
+    quantised=("kv_cache",),
+    providers={
+        "kcli": Provider(mla_decode, triton=True),
+        "kcli-triton": Provider(_without_gluon, note=PLAIN_TRITON_NOTE, triton=True, variant=True),
+        "eager": eager(_prepare_reference),
+        "flashmla": peers.FLASHMLA,
+        "flashinfer": peers.FLASHINFER,
+        "fa3": peers.FA3,
+    },
+    mutants=mutants.MUTANTS,
+    bytes_moved=case.bytes_moved,
+    flops=case.flops,
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
+    length_axis="kv_len",
+    batch_axis="batch",
+    for_model=case.for_model,
+    sweep={"kv_len": Doubling(256, 8192)},
+    cpu_sweep={"batch": [4], "kv_len": Doubling(256, 1024)},
+)
