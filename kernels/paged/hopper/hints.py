@@ -21,7 +21,10 @@ def uniform(condition: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def not_unrolled(COUNT: gl.constexpr) -> gl.tensor:
-    """COUNT, as the compiler cannot know it. All roles' code competes for one small instruction cache."""
+    """COUNT, as the compiler cannot know it. All roles' code competes for one small instruction cache.
+
+    The grid must have one axis.
+    """
     return gl.num_programs(1) + (COUNT - 1)
 
 

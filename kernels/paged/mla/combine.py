@@ -8,7 +8,7 @@ reads as much as it wrote. It merges the splits in order, so the bits never vary
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.dependent_launch import pdl_wait
+from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.softmax import SoftmaxState, finite_max
 from kcli.kernels.paged.decode.epilogue import NO_ROW
 from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides
@@ -69,6 +69,7 @@ def mla_combine_kernel(
     share = share_of(tile_counts)
     first, last = cursor_at(share.begin, tile_counts), cursor_at(share.end - 1, tile_counts)
     pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     # Only the CTA's first and last sequences can be split.
     for _ in tl.range(tl.minimum(last.sequence - first.sequence + 1, 2), num_stages=1):
         span, first = span_at(first, share, call, SIZES), last

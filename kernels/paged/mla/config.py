@@ -37,7 +37,7 @@ def mla_config(rows: int, q: Tensor) -> MlaConfig:
     sms = sm_count(q.device)
     return MlaConfig(
         gluon=1,
-        lead=0,
+        lead=6,
         sms=sms - sms % 8 or sms,  # so that equal sequences are rarely split
         block_m=block_m,
         block_n=block_n,

@@ -1,5 +1,6 @@
 """A warpgroup that adds up P·V for half of the latent channels, and stores them. One also refills the ring."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -78,11 +79,11 @@ def accumulate(
     if SIZES.fp8 is not None:
         for step in range(gl.minimum(steps, STAGES - 1)):
             convert_tile(buffers, step, HALF, SIZES)
-    while cursor.start < share.end:
+    while tl.condition(cursor.start < share.end, disable_licm=True):
         span = span_at(cursor, share, call, SIZES)
         acc = gl.full([SIDE, WIDTH], 0.0, gl.float32, layout)
         end_step = first_step + span.end_tile - span.first_tile
-        for step in range(first_step, end_step):
+        for step in tl.range(first_step, end_step, disable_licm=True):
             stage = stage_of(buffers.tiles, step)
             wait_for(buffers.rescale.full, step)
             rescale, normaliser = (

@@ -4,6 +4,7 @@ It has no accumulator, so its registers hold Q's latent part. That frees shared 
 halves what Q·Kᵀ reads from there.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -17,7 +18,7 @@ from kcli.kernels.common.fp8 import fp16_unit
 from kcli.kernels.common.numerics import all_finite, zero_unless_finite
 from kcli.kernels.common.softmax import LOG2_E, softmax_finish, softmax_step
 from kcli.kernels.paged.decode.epilogue import queries_at
-from kcli.kernels.paged.hopper.hints import not_unrolled, uniform
+from kcli.kernels.paged.hopper.hints import computed_now, uniform
 from kcli.kernels.paged.hopper.layouts import accumulator, as_boxes, axes, row_major
 from kcli.kernels.paged.hopper.ring import barrier_of, buffer_of, stage_of, wait_for, wait_free
 from kcli.kernels.paged.mla.call import Call, load_q, with_kv_scale
@@ -115,7 +116,7 @@ def _clear_non_finite(buffers: Buffers, step: gl.tensor, SIZES: gl.constexpr) ->
     """0 · NaN is NaN, so such a value must go. A row that sees it gets NaN through its score instead."""
     BOXES: gl.constexpr = SIZES.block_dv // _CLEARED_ROWS
     boxes = as_boxes(buffers.latents, _CLEARED_ROWS)
-    for index in range(not_unrolled(BOXES)):
+    for index in range(computed_now(gl.to_tensor(BOXES))):
         box = boxes.index(stage_of(buffers.tiles, step) * BOXES + index)
         box.store(zero_unless_finite(box.load(row_major(SIDE, 8, 4))))
 
@@ -150,12 +151,12 @@ def score_tiles(
     call: Call, share: Share, cursor: Cursor, buffers: Buffers, SIZES: gl.constexpr, LEAD: gl.constexpr
 ) -> None:
     step = gl.to_tensor(0)
-    while cursor.start < share.end:
+    while tl.condition(cursor.start < share.end, disable_licm=True):
         span = span_at(cursor, share, call, SIZES)
         q, scale = _load_queries(span, call, buffers, SIZES)
         row_max = gl.full([SIDE], float("-inf"), gl.float32, gl.SliceLayout(1, _SCORES))
         row_sum = gl.zeros_like(row_max)
-        for tile in range(span.first_tile, span.end_tile):
+        for tile in tl.range(span.first_tile, span.end_tile, disable_licm=True):
             wait_for(buffers.tiles.full, step)
             scores = _products(q, buffers, step, tile == span.first_tile, LEAD, SIZES) * scale
             scores = _masked(scores, tile, span, call, buffers, step, SIZES)
