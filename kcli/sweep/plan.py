@@ -11,7 +11,7 @@ import torch
 from kcli.api import Doubling, Grid, Model, Plugin, option_name
 from kcli.benchmark.bench import standard_cases
 from kcli.core.errors import InputError, match_name
-from kcli.core.models import DEFAULT_MODEL, MODELS, apply_model, models_for, why_not_for
+from kcli.core.models import DEFAULT_MODEL, MODELS, apply_model, why_not_for
 from kcli.core.registry import LoadedPlugin
 from kcli.core.spelling import format_value
 
@@ -62,13 +62,13 @@ def plan(
     names_a_mode = bool(request.sweep_mode or request.scale_dim or request.total_tokens)
     if request.grid and names_a_mode:
         raise InputError("--grid names its own cases, so it takes no --sweep-mode, --scale-dim or --bt")
+    taken = [model for model in MODELS.values() if not why_not_for(plugin, model)] or [DEFAULT_MODEL]
     if request.sweep_mode == "model_config":
-        models = request.models or models_for(plugin, MODELS.values(), notice) or [DEFAULT_MODEL]
+        models = request.models or taken
         walk = _across_models(plugin, request)
     elif names_a_mode or (request.models and not request.grid):
         if plugin.spec.for_model:
-            taken = (model for model in (DEFAULT_MODEL, *MODELS.values()) if not why_not_for(plugin, model))
-            models = request.models or [next(taken, DEFAULT_MODEL)]
+            models = request.models or [DEFAULT_MODEL if DEFAULT_MODEL in taken else taken[0]]
         walk = _along_tokens(plugin, request)
     else:
         walk = _over_a_grid(plugin, request, device)

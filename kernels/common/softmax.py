@@ -55,3 +55,18 @@ def softmax_finish(row_max: tl.tensor, row_sum: tl.tensor, BASE_2: tl.constexpr 
     """The factor that normalises the weights, and the log-sum-exp, which is −inf for an empty row."""
     row_sum = tl.where(row_sum == 0.0, 1.0, row_sum)
     return 1.0 / row_sum, row_max + (tl.log2(row_sum) if BASE_2 else tl.log(row_sum))
+
+
+@triton.jit
+def merge_partials(state: SoftmaxState, outputs: tl.tuple, lses: tl.tuple) -> SoftmaxState:
+    """Fold normalised outputs [rows, channels] and their LSEs [rows], in base 2, into a state."""
+    new_max = state.row_max
+    for step in tl.static_range(len(lses)):
+        new_max = tl.maximum(new_max, lses[step])
+    shift = finite_max(new_max)
+    rescale = tl.exp2(state.row_max - shift)
+    row_sum, acc = state.row_sum * rescale, state.acc * rescale[:, None]
+    for step in tl.static_range(len(lses)):
+        weights = tl.exp2(lses[step] - shift)
+        row_sum, acc = row_sum + weights, acc + weights[:, None] * outputs[step]
+    return SoftmaxState(acc, new_max, row_sum)

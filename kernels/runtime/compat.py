@@ -17,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.utils._pytree import tree_leaves
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
@@ -30,6 +31,9 @@ INTERPRETING: bool = _knobs.interpret
 # Triton 3.9 warns unless this is stated, since its default is about to change.
 FUSED_MULTIPLY_ADD = {"enable_fp_fusion": True}
 NO_FUSED_MULTIPLY_ADD = {"enable_fp_fusion": False}
+
+# From Triton 3.9, LLVM keeps more values in registers unless it is asked not to.
+FEW_REGISTERS = {"sched4reg": True} if hasattr(CUDAOptions, "sched4reg") else {}
 
 # Gluon renamed these after Triton 3.6.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

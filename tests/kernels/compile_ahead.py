@@ -19,6 +19,7 @@ import triton
 from kcli import kernels
 from kcli.benchmark import ceiling
 from kcli.correctness.compile_worker import compile_for, leave_out_machine_code
+from kcli.kernels.paged.mla.config import MlaConfig
 from kcli.kernels.paged.prefill.config import PrefillConfig
 from kcli.kernels.runtime import device
 from kcli.kernels.runtime.config import override
@@ -41,15 +42,19 @@ def serve_with_every_option(dtype, cache_dtype, page_size):
     )
 
 
-def prefill(dtype, head_dim, page_size=16, cache_dtype=None, gluon=1, **options):
-    cache, table = (
-        torch.empty(4, 2, page_size, head_dim, dtype=cache_dtype or dtype),
-        torch.empty(2, 9, dtype=torch.int32),
-    )
+def prefill(dtype, head_dim, page_size=16, cache_dtype=None, gluon=1, v_head_dim=None, **options):
+    cache = torch.empty(4, 2, page_size, head_dim, dtype=cache_dtype or dtype)
+    table = torch.empty(2, 9, dtype=torch.int32)
     starts, lengths = table[0, :3], table[0, :2]
     with override(PrefillConfig, gluon=gluon):
         kernels.paged_attention(
-            torch.empty(5, 8, head_dim, dtype=dtype), cache, cache, starts, lengths, table, **options
+            torch.empty(5, 8, head_dim, dtype=dtype),
+            cache,
+            cache[..., :v_head_dim],
+            starts,
+            lengths,
+            table,
+            **options,
         )
 
 
@@ -80,6 +85,13 @@ def padded_batch(queries, **options):
         kernels.paged_attention(
             q, cache, cache, table.new_empty(3), lengths, table, first_keys=lengths, **options
         )
+
+
+def mla(dtype, heads, tokens=1, cache_dtype=None, gluon=1):
+    q, table = torch.empty(64, tokens, heads, 576, dtype=dtype), torch.empty(64, 9, dtype=torch.int32)
+    cache = torch.empty(4, 64, 576, dtype=cache_dtype or dtype)
+    with override(MlaConfig, gluon=gluon):
+        kernels.mla_decode(q, cache, table[:, 0], table, scale=0.1)
 
 
 def shared_prefix(dtype, head_dim, batch):
@@ -130,6 +142,8 @@ CALLS = {
         (None, lambda: decode(bf16, 256, 128, batch=64)),
         (None, lambda: decode(bf16, 16, 70, page_size=5)),
         (None, lambda: decode(fp32, 256, 7)),
+        (None, lambda: decode(bf16, 512, 128)),
+        (None, lambda: decode(fp32, 512, 7)),
         (None, lambda: decode(fp32, 40, 64)),
         (None, lambda: serve_with_every_option(bf16, torch.float8_e4m3fn, page_size=3)),
     ],
@@ -141,6 +155,15 @@ CALLS = {
         (None, lambda: padded_batch(5, key_mask=KEY_MASK)),
         (None, lambda: prefill(fp16, 256, gluon=0)),
         (None, lambda: prefill(fp32, 256)),
+        (None, lambda: prefill(bf16, 512)),
+        (None, lambda: prefill(fp32, 512)),
+        (None, lambda: prefill(bf16, 192, v_head_dim=128, batch_invariant=True)),
+    ],
+    "mla": [
+        ("chosen", lambda: mla(bf16, 128)),
+        (None, lambda: mla(bf16, 128, tokens=2, gluon=0)),
+        (None, lambda: mla(bf16, 40, cache_dtype=torch.float8_e4m3fn)),
+        (None, lambda: mla(fp32, 16, tokens=2)),
     ],
     "shared-prefix": [
         ("plain", lambda: shared_prefix(fp16, 128, 64)),

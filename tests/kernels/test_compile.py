@@ -42,6 +42,10 @@ BUDGETS = {
         ("chosen", "hopper_prefill_kernel"): Cost(237, 109, 0),
         ("plain Triton", "prefill_kernel"): Cost(185, 63, 0),
     },
+    "mla": {
+        ("chosen", "hopper_mla_kernel"): Cost(213, 21, 88),
+        ("chosen", "mla_combine_kernel"): Cost(110, 33, 0),
+    },
     "shared-prefix": {
         ("plain", "prefix_split_kernel"): Cost(148, 34, 0),
         ("plain", "merge_states_kernel"): Cost(5, 0, 0),
@@ -95,17 +99,25 @@ BUDGETS = {
 FOLDERS = {
     "decode": ["kernels/paged/scatter.py", "kernels/paged/decode/*.py"],
     "prefill": ["kernels/paged/prefill/**/*.py"],
+    "mla": ["kernels/paged/mla/**/*.py"],
     "shared-prefix": ["kernels/paged/prefix/*.py"],
     "merge": ["kernels/merge/*.py"],
     "mta": ["kernels/mta/scores/*.py"],
     "mta-attention": ["kernels/mta/layer/*.py"],
     "video": ["kernels/video/**/*.py", "kcli/benchmark/*.py"],
 }
-SLOW_CORNERS = {"prefill", "shared-prefix", "mta-attention", "video"}  # compiled only as far as shared memory
+SLOW_CORNERS = {
+    "prefill",
+    "mla",
+    "shared-prefix",
+    "mta-attention",
+    "video",
+}  # compiled only as far as shared memory
 PRODUCTS = {
     "decode_kernel", "prefix_split_kernel", "convolve_kernel", "weight_grad_kernel", "sparse_kernel",
     "qk_kernel", "pv_kernel", "dkv_kernel", "convolve_band_kernel",
     "conv_weight_grad_kernel", "mix_kernel", "prefill_kernel", "hopper_prefill_kernel",
+    "mla_kernel", "hopper_mla_kernel",
 }  # fmt: skip
 
 
@@ -169,10 +181,12 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel):
     # These are large, and have no instruction of sm_80's own in them.
-    quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | {"prefill": ("--quick-corners",)}
+    quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | dict.fromkeys(
+        ("prefill", "mla"), ("--quick-corners",)
+    )
     compiled = compile_ahead(kernel, OLDEST, 80, *quick.get(kernel, ()))
-    assert {variant["name"] for variant in compiled} >= defined_in(*FOLDERS[kernel]) - {
-        "hopper_prefill_kernel"
+    assert {variant["name"] for variant in compiled} >= {
+        name for name in defined_in(*FOLDERS[kernel]) if "hopper" not in name
     }
     assert [variant for variant in compiled if variant["shared"] > LEAST_SHARED_MEMORY] == []
 

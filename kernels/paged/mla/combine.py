@@ -9,43 +9,68 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
-from kcli.kernels.common.softmax import SoftmaxState, finite_max
+from kcli.kernels.common.softmax import SoftmaxState, finite_max, merge_partials
 from kcli.kernels.paged.decode.epilogue import NO_ROW
 from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides
 from kcli.kernels.paged.mla.epilogue import store_state
 from kcli.kernels.paged.mla.spans import Span, count_tiles, cursor_at, share_of, span_at
 from kcli.kernels.paged.workspace import partial_at
 
+_VECTOR = tl.constexpr(4)  # floats in a thread's load
+
+
+@triton.jit
+def _merge_groups(state: SoftmaxState, GROUPS: tl.constexpr) -> SoftmaxState:
+    VECTORS: tl.constexpr = state.row_max.shape[0] // GROUPS
+    group_max = state.row_max.reshape(GROUPS, VECTORS)
+    row_max = tl.max(group_max, 0)
+    rescale = tl.exp2(group_max - finite_max(row_max)[None, :])
+    acc = tl.sum(state.acc.reshape(GROUPS, VECTORS, _VECTOR) * rescale[:, :, None], 0)
+    return SoftmaxState(acc, row_max, tl.sum(state.row_sum.reshape(GROUPS, VECTORS) * rescale, 0))
+
 
 @triton.jit
 def _merge_slice(
-    span: Span, call: Call, SPLITS: tl.constexpr, FLOATS: tl.constexpr, SIZES: tl.constexpr
+    span: Span,
+    call: Call,
+    SPLITS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LOADS: tl.constexpr,
+    SIZES: tl.constexpr,
 ) -> None:
-    """Loads FLOATS at a time, from SPLITS partials. A slice is made of pieces, each some channels of one row."""
-    WIDTH: tl.constexpr = min(64, SIZES.block_dv)
-    PIECES: tl.constexpr = max(FLOATS // (SPLITS * WIDTH), 1)
-    IN_A_ROW: tl.constexpr = SIZES.block_dv // WIDTH
+    """LOADS vectors are in flight at once. A thread takes each of its own from SPLITS partials.
+
+    Where a slice is too short to occupy all threads, GROUPS of them take different partials.
+    """
+    IN_A_ROW: tl.constexpr = SIZES.block_dv // _VECTOR
+    ALL: tl.constexpr = SIZES.partial_rows * IN_A_ROW
+    VECTORS: tl.constexpr = min(LOADS // (SPLITS * GROUPS), ALL // 2)
     splits = span.last_cta - span.first_cta + 1
-    slice_pieces = tl.cdiv(SIZES.partial_rows * IN_A_ROW, splits)
-    first_piece = (tl.program_id(1) - span.first_cta) * slice_pieces
-    end_piece = tl.minimum(first_piece + slice_pieces, SIZES.partial_rows * IN_A_ROW)
-    for step in tl.range(0, end_piece - first_piece, PIECES, num_stages=1):
-        pieces, channels = first_piece + step + tl.arange(0, PIECES), tl.arange(0, WIDTH)[None, :]
-        row_max = tl.full([PIECES], float("-inf"), tl.float32)
-        row_sum, acc = tl.zeros_like(row_max), tl.zeros([PIECES, WIDTH], tl.float32)
-        for first_split in tl.range(0, splits, SPLITS, num_stages=1):
-            split = first_split + tl.arange(0, SPLITS)[:, None]
-            output_ptr, lse_ptr = partial_at(call.pointers.workspace, span.first_cta, split, SIZES)
-            exists = (split < splits) & (pieces < end_piece)[None, :]
-            outputs = tl.load((output_ptr + pieces * WIDTH)[:, :, None] + channels, exists[:, :, None], 0.0)
-            lses = tl.load(lse_ptr + pieces // IN_A_ROW, exists, float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(lses, 0))
-            weights, rescale = tl.exp2(lses - finite_max(new_max)), tl.exp2(row_max - finite_max(new_max))
-            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 0)
-            acc = acc * rescale[:, None] + tl.sum(outputs * weights[:, :, None], 0)
-        rows = tl.where(pieces < end_piece, pieces // IN_A_ROW, NO_ROW)
-        dims = (pieces % IN_A_ROW * WIDTH)[:, None] + channels
-        store_state(SoftmaxState(acc, row_max, row_sum), rows, dims, span, False, call, SIZES)
+    first = (tl.program_id(1) - span.first_cta) * tl.cdiv(ALL, splits)
+    end = tl.minimum(first + tl.cdiv(ALL, splits), ALL)
+    lanes, channels = tl.arange(0, GROUPS * VECTORS), tl.arange(0, _VECTOR)[None, :]
+    for step in tl.range(0, end - first, VECTORS, num_stages=1):
+        vectors = first + step + lanes % VECTORS
+        row_max = tl.full(lanes.shape, float("-inf"), tl.float32)
+        state = SoftmaxState(
+            tl.zeros([GROUPS * VECTORS, _VECTOR], tl.float32), row_max, tl.zeros_like(row_max)
+        )
+        for first_split in tl.range(0, splits, SPLITS * GROUPS, num_stages=1):
+            outputs: tl.tuple = ()
+            lses: tl.tuple = ()
+            for index in tl.static_range(SPLITS):
+                split = first_split + index * GROUPS + (lanes // VECTORS if GROUPS > 1 else 0)
+                output_ptr, lse_ptr = partial_at(call.pointers.workspace, span.first_cta, split, SIZES)
+                exists = vectors < tl.where(split < splits, end, 0)
+                outputs += (
+                    tl.load((output_ptr + vectors * _VECTOR)[:, None] + channels, exists[:, None], 0.0),
+                )
+                lses += (tl.load(lse_ptr + vectors // IN_A_ROW, exists, float("-inf")),)
+            state = merge_partials(state, outputs, lses)
+        merged = _merge_groups(state, GROUPS) if GROUPS > 1 else state
+        stored = first + step + tl.arange(0, VECTORS)
+        rows = tl.where(stored < end, stored // IN_A_ROW, NO_ROW)
+        store_state(merged, rows, (stored % IN_A_ROW * _VECTOR)[:, None] + channels, span, False, call, SIZES)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -59,7 +84,7 @@ def mla_combine_kernel(
     pages: tl.tensor,
     capacity: tl.tensor,
     stride_table_batch: tl.tensor,
-    FLOATS: tl.constexpr,
+    LOADS: tl.constexpr,
     SIZES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -67,16 +92,19 @@ def mla_combine_kernel(
     # The lengths can be read at once: the first launch starts this one only after its own wait.
     tile_counts = count_tiles(call, tl.arange(0, SIZES.block_batch), SIZES)
     share = share_of(tile_counts)
-    first, last = cursor_at(share.begin, tile_counts), cursor_at(share.end - 1, tile_counts)
+    if share.begin == share.end:  # CTA 0 always stays, and waits
+        return
+    # Only the CTA's first and last sequences can be split.
+    span = span_at(cursor_at(share.begin, tile_counts), share, call, SIZES)
+    last = span_at(cursor_at(share.end - 1, tile_counts), share, call, SIZES)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    # Only the CTA's first and last sequences can be split.
-    for _ in tl.range(tl.minimum(last.sequence - first.sequence + 1, 2), num_stages=1):
-        span, first = span_at(first, share, call, SIZES), last
+    for _ in tl.range(tl.where(last.sequence > span.sequence, 2, 1), num_stages=1):
         splits = span.last_cta - span.first_cta + 1
-        if splits > 24:
-            _merge_slice(span, call, 64, FLOATS, SIZES)
+        if splits > 40:
+            _merge_slice(span, call, 8, 16, LOADS, SIZES)
         elif splits > 4:
-            _merge_slice(span, call, 8, FLOATS, SIZES)
+            _merge_slice(span, call, 8, 1, LOADS, SIZES)
         elif splits > 1:
-            _merge_slice(span, call, 2, FLOATS, SIZES)
+            _merge_slice(span, call, 2, 1, LOADS, SIZES)
+        span = last

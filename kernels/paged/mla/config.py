@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
-from kcli.kernels.runtime.config import MmaSide, Stages, Warps, heuristic, mma_side, powers_of_2
+from kcli.kernels.runtime.config import MaxRegisters, MmaSide, Stages, Warps, heuristic, mma_side, powers_of_2
 from kcli.kernels.runtime.device import is_hopper, sm_count
 
 
@@ -21,8 +21,9 @@ class MlaConfig(NamedTuple):
 
 
 class MlaCombineConfig(NamedTuple):
-    floats: Annotated[int, powers_of_2(1024, 32768)]  # that a CTA loads at once
+    loads: Annotated[int, powers_of_2(1024, 16384)]  # of 16 bytes, that a CTA has in flight
     num_warps: Warps
+    maxnreg: MaxRegisters
 
 
 @heuristic
@@ -49,4 +50,4 @@ def mla_config(rows: int, q: Tensor) -> MlaConfig:
 
 @heuristic
 def mla_combine_config() -> MlaCombineConfig:
-    return MlaCombineConfig(floats=8192, num_warps=8)
+    return MlaCombineConfig(loads=4096, num_warps=8, maxnreg=255)

@@ -47,12 +47,14 @@ def _attend_tile(
     )
     latent_ptrs = call.pointers.cache + dims * STRIDES.dim
     rotary_ptrs = call.pointers.cache + (SIZES.v_head_dim + rotary_dims) * STRIDES.dim
-    latent = gather_tile(latent_ptrs, STRIDES, slots, dims < SIZES.v_head_dim, call.strides.page)
+    if q.dtype == tl.float32:  # anew for each tile: if kept, it would not fit sm_86's shared memory
+        sequence = span.sequence + tl.minimum(tile, 0)
+        q_rotary = load_q(call, sequence, tl.arange(0, SIZES.block_m), rotary_dims, True, SIZES)
     rotary = gather_tile(rotary_ptrs, STRIDES, slots, rotary_dims < SIZES.rotary_dim, call.strides.page)
+    products = dot(q_rotary, tl.trans(upcast(rotary, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)), None)
+    latent = gather_tile(latent_ptrs, STRIDES, slots, dims < SIZES.v_head_dim, call.strides.page)
     latent = upcast(latent, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)
-    rotary = upcast(rotary, q.dtype, SIZES.fp8, SIZES.has_fp8_cast)
-
-    scores = dot(q, tl.trans(latent), dot(q_rotary, tl.trans(rotary), None)) * scale
+    scores = dot(q, tl.trans(latent), products) * scale
     visible = slots.is_valid[None, :]
     if CAUSAL:
         position = span.first_position + queries_at(tl.arange(0, SIZES.block_m), call.tokens, SIZES).token

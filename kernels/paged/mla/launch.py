@@ -28,14 +28,14 @@ from kcli.kernels.paged.mla.hopper.kernel import hopper_mla_kernel
 from kcli.kernels.paged.mla.kernel import mla_kernel
 from kcli.kernels.paged.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import check_number
-from kcli.kernels.runtime.compat import as_constants
+from kcli.kernels.runtime.compat import FEW_REGISTERS, as_constants
 from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
 _HOPPER_LATENT_DIMS = (256, 512)
-_SMALL_BATCH, _LARGE_BATCH = 32, 512
+_BLOCK_BATCHES = (32, 128, 512)  # few, since each compiles a variant
 
 
 class _Kernels(NamedTuple):
@@ -90,7 +90,7 @@ def _gluon(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
     sizes = _sizes(tensors, options, SIDE.value, SIDE.value)
     grid, arguments = _grid(tensors.q, sizes, config.sms), _arguments(tensors, options, sizes)
     # An SM's registers, shared evenly among the warpgroups at the start.
-    compiler = compiler_options() | {"num_warps": 4, "maxnreg": 168, "LEAD": config.lead}
+    compiler = compiler_options() | FEW_REGISTERS | {"num_warps": 4, "maxnreg": 168, "LEAD": config.lead}
     layout = layout_of(tensors.kv_cache)
 
     @functools.lru_cache(maxsize=1024)  # a model has a cache for each layer
@@ -112,7 +112,7 @@ def _with_combine(
         return _Kernels(attend, None, lambda: None)
     config = mla_combine_config()
     combine = Launch(
-        mla_combine_kernel, grid, Pointers, **arguments, FLOATS=config.floats, **compiler_options(config)
+        mla_combine_kernel, grid, Pointers, **arguments, LOADS=config.loads, **compiler_options(config)
     )
     floats = workspace_floats(math.prod(grid), sizes.partial_rows, sizes.block_dv)
     return _Kernels(
@@ -139,7 +139,7 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int) -> Si
         block_n=block_n,
         block_dv=mma_side(options.latent_dim),
         block_rotary=mma_side(rotary_dim),
-        block_batch=_SMALL_BATCH if len(q) <= _SMALL_BATCH else _LARGE_BATCH,
+        block_batch=next((size for size in _BLOCK_BATCHES if size >= len(q)), _BLOCK_BATCHES[-1]),
         page_run=page_run(page_size, block_n),
         several_tokens=token_count(q) > 1,
         fp8=FP8_FORMATS.get(cache.dtype),

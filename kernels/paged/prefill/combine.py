@@ -6,7 +6,7 @@ Each part of an item's rows has a counter of its own.
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.softmax import SoftmaxState, finite_max
+from kcli.kernels.common.softmax import merge_partials
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.epilogue import empty_state, normalised, store_output, store_partial
 from kcli.kernels.paged.prefill.item import Item
@@ -53,20 +53,6 @@ def part_rows(item: Item, part: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _merge(state: SoftmaxState, outputs: tl.tuple, lses: tl.tuple) -> SoftmaxState:
-    new_max = state.row_max
-    for step in tl.static_range(len(lses)):
-        new_max = tl.maximum(new_max, lses[step])
-    shift = finite_max(new_max)
-    rescale = tl.exp2(state.row_max - shift)
-    row_sum, acc = state.row_sum * rescale, state.acc * rescale[:, None]
-    for step in tl.static_range(len(lses)):
-        weights = tl.exp2(lses[step] - shift)
-        row_sum, acc = row_sum + weights, acc + weights[:, None] * outputs[step]
-    return SoftmaxState(acc, new_max, row_sum)
-
-
-@triton.jit
 def combine(
     call: Call,
     item: Item,
@@ -95,9 +81,9 @@ def combine(
                 )
             if SIZES.segment_tiles:  # one at a time, as a chain must
                 for step in tl.static_range(SPLITS):
-                    state = normalised(_merge(state, (outputs[step],), (lses[step],)))
+                    state = normalised(merge_partials(state, (outputs[step],), (lses[step],)))
             else:
-                state = _merge(state, outputs, lses)
+                state = merge_partials(state, outputs, lses)
         if SIZES.segment_tiles > 0 and is_chained(item.first_slot) & (item.split < item.splits - 1):
             tl.debug_barrier()  # other threads read the same LSEs
             store_partial(state, rows, dims, call, item, SIZES, 0)

@@ -67,7 +67,13 @@ def test_decoding_takes_each_familys_own_attention(kcli, config, swept, content,
 @pytest.mark.parametrize(
     ("content", "kernel", "message"),
     [
-        (DEEPSEEK, "decode", "sets no --kv-heads, since kcli cannot map an attention with kv_lora_rank"),
+        (DEEPSEEK, "decode", "it decodes with latent attention, so ask for the kernel mla"),
+        (
+            DEEPSEEK | {"index_topk": 2048},
+            "mla",
+            "sets no --latent-dim, since kcli cannot map an attention with index_topk",
+        ),
+        (LLAMA, "mla", "it has no latent attention, so ask for the kernel decode"),
         ({"model_type": "bloom"}, "decode", "with alibi"),
         ({"model_type": "mamba"}, "decode", "no num_attention_heads"),
         ({"model_type": "gemma2"}, "shared-prefix", "needs --window-left, which shared-prefix does not have"),
@@ -79,13 +85,28 @@ def test_what_cannot_be_mapped_is_refused_by_name(kcli, config, content, kernel,
     assert (result.code, message in result.err) == (2, True), result.err
 
 
-def test_only_a_size_that_the_kernel_needs_is_refused(install, kcli, config, swept):
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_latent_model_goes_to_the_kernels_that_it_uses(kcli, config, swept, by_name):
     config.write_text(json.dumps(DEEPSEEK))
+    result = kcli(f"sweep --all --model {'deepseek_v3' if by_name else config} --sweep-mode model_config")
+    cases = {type(case).__module__.split(".")[3]: case for _, case in swept}
+    assert not {"decode", "prefix"} & set(cases)
+    assert "Left out, since decode does not take" in result.err
+    assert (cases["mla"].heads, cases["mla"].latent_dim, cases["mla"].rotary_dim) == (128, 512, 64)
+    assert (cases["prefill"].kv_heads, cases["prefill"].head_dim, cases["prefill"].v_head_dim) == (
+        128,
+        192,
+        128,
+    )
+
+
+def test_only_a_size_that_the_kernel_needs_is_refused(install, kcli, config, swept):
+    config.write_text(json.dumps(LLAMA | {"v_head_dim": 64}))
     assert kcli(f"sweep merge --model {config} --tokens 8").code == 0
     assert kcli(f"sweep decode --model {config} --kv-len 8 --kv-heads 1").code == 0
-    assert [case.head_dim for _, case in swept] == [128, 128]
+    assert [case.head_dim for _, case in swept] == [64, 64]
     install(toy=toy.plugin(for_model=lambda model: {"width": 2 * model.kv_heads}))
-    assert "kv_lora_rank" in kcli(f"bench toy --model {config}").err
+    assert "v_head_dim" in kcli(f"bench toy --model {config}").err
 
 
 def test_a_config_needs_the_extra(config, monkeypatch):

@@ -8,11 +8,11 @@ import sys
 
 import torch
 from vllm import LLM, SamplingParams
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 
 
 def layers_of(model):
-    return [module for module in model.modules() if isinstance(module, Attention)]
+    return [module for module in model.modules() if isinstance(module, Attention | MLAAttention)]
 
 
 def set_fp8_scales(model):

@@ -23,6 +23,14 @@ FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0},
     "gemma3_text": _GEMMA,
     "gpt_oss": _WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    # The real head sizes: 192 for K and 128 for V, over a latent cache of 512 + 64.
+    "deepseek_v3": {
+        "intermediate_size": 256,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 64,
+        "first_k_dense_replace": 2,
+    },
+    "gemma4_text": _WINDOWED | {"global_head_dim": 512, "vocab_size_per_layer_input": VOCABULARY},
 }
 
 

@@ -74,6 +74,19 @@ def test_a_family_gives_eager_attentions_logits(family):
     assert_generates_as_eager(tiny_model(family))
 
 
+@pytest.mark.parametrize(("family", "sizes"), [("deepseek_v3", (192, 128)), ("gemma4_text", (512, 512))])
+def test_those_models_have_the_real_head_sizes(monkeypatch, family, sizes):
+    seen = []
+
+    def recording(q, k, v, *tensors, **options):
+        seen.append((k.shape[3], v.shape[3]))
+        return q.new_zeros((*q.shape[:-1], v.shape[3]))
+
+    monkeypatch.setattr(adapter, "paged_decode", recording)
+    under("kcli", tiny_model(family))(tokens(1, 1))
+    assert sizes in seen
+
+
 @pytest.mark.parametrize(
     ("family", "option"),
     [

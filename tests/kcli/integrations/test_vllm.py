@@ -38,6 +38,17 @@ SCENARIOS = {
     "alibi": ("bloom", {}),
     "fp8": ("llama", {"kv_cache_dtype": "fp8"}),
     "speculative": ("llama", {"speculative_config": NGRAM}),
+    "wide": ("llama", {}),
+    "latent": ("deepseek_v3", {"compilation_config": {"cudagraph_capture_sizes": [4, 16, 64]}}),
+    "latent-fp8": ("deepseek_v3", {"kv_cache_dtype": "fp8"}),
+    "latent-speculative": ("deepseek_v3", {"speculative_config": NGRAM}),
+}
+PEERS = {  # where FLASH_ATTN cannot serve
+    "alibi": "TRITON_ATTN",
+    "wide": "TRITON_ATTN",
+    "latent": "FLASH_ATTN_MLA",
+    "latent-fp8": "TRITON_MLA",
+    "latent-speculative": "FLASH_ATTN_MLA",
 }
 
 
@@ -58,11 +69,11 @@ def waves():
     return [first, [prompt[:200] + tokens(rng.randint(1, 70)) for prompt in first]]
 
 
-def in_vllm(folder, backend, options):
+def in_vllm(folder, backend, options, prompts=None, **variables):
     job, result = folder / f"{backend}.job", folder / f"{backend}.result"
     options = ENGINE | options | {"model": str(folder / "model"), "attention_backend": backend}
-    torch.save({"options": options, "waves": waves(), "steps": STEPS}, job)
-    done = run_python(Path(__file__).with_name("in_vllm.py"), job, result, **OFFLINE)
+    torch.save({"options": options, "waves": prompts or waves(), "steps": STEPS}, job)
+    done = run_python(Path(__file__).with_name("in_vllm.py"), job, result, **OFFLINE, **variables)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return torch.load(result)
 
@@ -82,20 +93,22 @@ def in_eager_attention(folder, dtype):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_log_probabilities_are_nearer_to_the_peers_than_those_are_to_eager_attentions(tmp_path, scenario):
     family, options = SCENARIOS[scenario]
-    window = {"sliding_window": 40} if "sliding_window" in FAMILIES.get(family, {}) else {}
-    tiny_model(family, **window).bfloat16().save_pretrained(tmp_path / "model")
-    peer = "TRITON_ATTN" if scenario == "alibi" else "FLASH_ATTN"  # FlashAttention-3 has no ALiBi
+    changes = {"sliding_window": 40} if "sliding_window" in FAMILIES.get(family, {}) else {}
+    changes |= {"head_dim": 512} if scenario == "wide" else {}
+    tiny_model(family, **changes).bfloat16().save_pretrained(tmp_path / "model")
+    peer, is_latent = PEERS.get(scenario, "FLASH_ATTN"), "latent" in scenario
+    mode = "FULL_DECODE_ONLY" if is_latent else "FULL"
     with ThreadPoolExecutor() as pool:
         # In vLLM 0.26, FLASH_ATTN is wrong for some of these models in full graphs of mixed batches.
         jobs = [
-            (tmp_path, "CUSTOM", graphs("FULL") | options),
+            (tmp_path, "CUSTOM", graphs(mode) | options),
             (tmp_path, peer, graphs("FULL_DECODE_ONLY") | options),
         ]
         ours, theirs = pool.map(lambda job: in_vllm(*job), jobs)
-    assert ours["layers"] == ["KcliImpl"] * 2 != theirs["layers"]
-    assert ours["graphs"] == ("FULL_AND_PIECEWISE" if scenario == "compiled" else "FULL")
+    assert ours["layers"] == ["KcliMlaImpl" if is_latent else "KcliImpl"] * 2 != theirs["layers"]
+    assert ours["graphs"] == ("FULL_AND_PIECEWISE" if "compilation_config" in options else mode)
     assert ours["cached"] > 0
-    assert (ours["drafted"] > 0) == (scenario == "speculative")
+    assert (ours["drafted"] > 0) == ("speculative" in scenario)
 
     eager, truth = (in_eager_attention(tmp_path, dtype) for dtype in (torch.bfloat16, torch.float32))
     ours, theirs = ours["logprobs"], theirs["logprobs"]
@@ -103,8 +116,19 @@ def test_log_probabilities_are_nearer_to_the_peers_than_those_are_to_eager_atten
     def distance(a, b):
         return ((a - b).norm() / (truth - truth.mean()).norm()).item()
 
-    assert distance(ours, theirs) <= distance(theirs, eager) < (0.25 if scenario == "fp8" else 0.05)
+    assert distance(ours, theirs) <= distance(theirs, eager) < (0.25 if "fp8" in scenario else 0.05)
     assert distance(ours, truth) <= 1.1 * distance(theirs, truth)
+
+
+@needs_vllm
+@pytest.mark.gpu
+def test_in_batch_invariant_mode_a_prompt_alone_gives_the_same_bits(tmp_path):
+    tiny_model("llama").bfloat16().save_pretrained(tmp_path / "model")
+    together, options = waves()[0], graphs("FULL") | {"enable_prefix_caching": False}
+    prompts = [together, *([prompt] for prompt in together)]
+    found = in_vllm(tmp_path, "CUSTOM", options, prompts, VLLM_BATCH_INVARIANT="1")
+    assert found["layers"] == ["KcliImpl"] * 2
+    assert torch.equal(*found["logprobs"].chunk(2))
 
 
 def in_a_new_vllm(code):
@@ -146,7 +170,7 @@ usual = dict(head_size=128, dtype=torch.bfloat16, kv_cache_dtype="fp8", block_si
 usual |= dict.fromkeys(flags, False) | {"device_capability": DeviceCapability(8, 0)}
 assert backend.validate_configuration(**usual) == []
 for name, value, word in [
-    ("head_size", 512, "head_size"), ("use_mla", True, "MLA"), ("use_mm_prefix", True, "multimodal"),
+    ("head_size", 576, "head_size"), ("use_sparse", True, "sparse"), ("use_mm_prefix", True, "multimodal"),
     ("attn_type", "encoder_only", "encoder_only"), ("kv_cache_dtype", "nvfp4", "kv_cache_dtype"),
     ("device_capability", DeviceCapability(7, 5), "capability"),
 ]:
@@ -154,6 +178,19 @@ for name, value, word in [
     assert word in reason
 with pytest.raises(NotImplementedError, match="dual_chunk_attention_config"):
     backend.get_impl_cls()(4, 128, 1.0, dual_chunk_attention_config={})
+""")
+
+
+@needs_vllm
+def test_a_latent_model_gets_the_latent_backend_under_the_same_name():
+    in_a_new_vllm("""
+import types, vllm.config
+load_general_plugins()
+model = types.SimpleNamespace(use_mla=True)
+vllm.config.get_current_vllm_config_or_none = lambda: types.SimpleNamespace(model_config=model)
+for name in ["CUSTOM", "KCLI"] if hasattr(Slots, "register") else ["CUSTOM"]:
+    backend = Slots[name].get_class()
+    assert (backend.get_name(), backend.is_mla(), backend.supports_batch_invariance()) == (name, True, False)
 """)
 
 

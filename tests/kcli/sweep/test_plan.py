@@ -73,12 +73,14 @@ def test_token_length_doubles(request_fields, first, last):
     assert all(2 * a * b == c * d for (a, b), (c, d) in itertools.pairwise(shapes))
 
 
-def test_model_config_takes_every_model_at_one_shape():
+def test_model_config_takes_each_of_the_kernels_models_at_one_shape():
     fields = ("batch", "kv_len", "heads", "kv_heads", "dtype")
     assert planned("decode", *fields, sweep_mode="model_config") == [
         (1, 2048, heads, kv_heads, "bf16")
-        for heads, kv_heads in ((32, 32), (32, 8), (28, 4), (40, 8), (64, 8), (16, 16), (128, 128))
+        for heads, kv_heads in ((32, 32), (32, 8), (28, 4), (40, 8), (64, 8))
     ]
+    assert planned("mla", "heads", sweep_mode="model_config") == [(16,), (128,)]
+    assert set(planned("mla", "heads", sweep_mode="token_length")) == {(16,)}
     assert set(planned("decode", "batch", "kv_len", sweep_mode="model_config", total_tokens=16384)) == {
         (4, 4096)
     }

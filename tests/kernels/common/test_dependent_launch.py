@@ -50,11 +50,18 @@ def write(x, lse, cache):
     return cache["k_cache"].clone()
 
 
+def latent(x, lse, cache):
+    rows, paging = cache["k_cache"].view(-1, 16, 256), (cache["seq_lens"][:1], PAGES)
+    return kernels.mla_decode(x.view(1, 2, 256), rows, *paging, scale=0.1, latent_dim=256)
+
+
 STARTS = torch.arange(5, device=DEVICE)
+PAGES = torch.arange(32, device=DEVICE)[None]
 CALLS = {
     "append_kv": append,
     "merge_attn_states": merge_pair,
     "merge_states": lambda x, lse, cache: kernels.merge_states(x[None], lse[None])[0],
+    "mla_decode": latent,
     "mta_attention": attend,
     "multi_token_attention": convolve,
     "paged_attention": lambda x, lse, cache: kernels.paged_attention(x, cu_seqlens_q=STARTS, **cache),

@@ -8,6 +8,7 @@ import torch
 from kcli import kernels, references
 from tests.kernels.merge.test_merge import merge_pair, merged, sides
 from tests.kernels.paged import support as decoding
+from tests.kernels.paged.mla import support as latent
 from tests.kernels.paged.prefill.support import make as make_mix
 from tests.kernels.paged.test_append import check as check_append
 from tests.kernels.paged.test_append import make_append
@@ -26,6 +27,7 @@ def sparse(scale):
 CALLS = {
     "paged_decode": lambda scale: kernels.paged_decode(**decoding.make([20]), scale=scale),
     "paged_attention": lambda scale: kernels.paged_attention(**make_mix([(2, 20)]), scale=scale),
+    "mla_decode": lambda scale: kernels.mla_decode(**latent.make([20]) | {"scale": scale}),
     "shared prefix": lambda scale: kernels.shared_prefix_decode(
         **decoding.make([20, 30]), prefix_len=16, scale=scale
     ),

@@ -43,6 +43,7 @@ KERNELS = {
         configs_in("paged.prefill"),
         dict(batch=1, kv_len=150, new_tokens=20, decodes=1, decode_len=600, heads=2, kv_heads=1, head_dim=32),
     ),
+    "mla": (configs_in("paged.mla"), dict(batch=2, kv_len=150, heads=20, latent_dim=256, rotary_dim=32)),
     "shared-prefix": (
         configs_in("paged.prefix"),
         dict(batch=2, prefix_len=128, suffix_len=70, heads=2, kv_heads=1, head_dim=32),
@@ -116,8 +117,8 @@ def test_only_a_register_limit_may_be_none():
 def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name):
     (configs, sizes), spec = KERNELS[name], registry.load(name).spec
     cases = [spec.case(**sizes | LARGER.get(name, {}), dtype="fp16")]
-    if name == "prefill":  # one for each of its kernels
-        monkeypatch.setattr("kcli.kernels.paged.prefill.launch.is_hopper", lambda device: True)
+    if name in ("prefill", "mla"):  # one for each of its kernels
+        monkeypatch.setattr(f"kcli.kernels.paged.{name}.launch.is_hopper", lambda device: True)
         cases = [replace(cases[0], page_size=page_size) for page_size in (32, 5)]
     drawn = [calls.draw_inputs(spec, case, DEVICE, 0) for case in cases]
 
@@ -132,6 +133,8 @@ def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name)
         monkeypatch.setattr(KernelInterface, "__getitem__", record)
         for inputs in drawn:
             leaves = calls.make_leaves(spec, inputs)
+            if name == "prefill":
+                spec.providers["kcli"].run(**spec.providers["kcli"].prepare(**inputs), batch_invariant=True)
             result = load_providers(spec)[0].bind(inputs | leaves)()
             if leaves:
                 torch.autograd.grad(result, list(leaves.values()), result.detach())

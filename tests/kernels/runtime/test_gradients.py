@@ -64,6 +64,10 @@ def write_then_attend(x, q, k_cache, v_cache, seq_lens, table):
     return kernels.paged_attention(q, k_cache, v_cache, torch.arange(3, device=DEVICE), seq_lens, table)
 
 
+def decode_latents(x, q, k_cache, v_cache, *paging):
+    return kernels.mla_decode((q, x[..., :0]), k_cache[:, 0], *paging, scale=0.2, latent_dim=32)
+
+
 def append_then_read(x, q, k_cache, *rest):
     kernels.append_kv(x[:, :2], q[:, :2], k_cache, *rest)
     return k_cache
@@ -122,7 +126,7 @@ def check_refusal(step, x, *arguments):
     [
         decode, decode_into_a_buffer, decode_lse, decode_with_sinks, colossal, append_then_decode,
         append_then_read, append_to_a_view_then_read, append_to_unpacked_views_then_read, append_to_layers,
-        write_then_attend, merge_many, merge_two, merge_over_a_history,
+        write_then_attend, decode_latents, merge_many, merge_two, merge_over_a_history,
     ],
 )  # fmt: skip
 def test_serving_calls_run_forward_and_refuse_to_go_back(run, step):

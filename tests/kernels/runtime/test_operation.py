@@ -63,6 +63,18 @@ def test_one_whole_graph_serves_changing_mixes(backend):
     assert backend.frame_count == 2
 
 
+def test_latent_and_batch_invariant_decoding_are_whole_graphs(backend):
+    def decode(q, k_cache, v_cache, *paging):
+        latent = kernels.mla_decode(q.split([24, 8], -1), k_cache[:, 0], *paging, scale=0.2, latent_dim=24)
+        return latent, kernels.paged_decode(q, k_cache, v_cache, *paging, batch_invariant=True)
+
+    compiled = torch.compile(decode, fullgraph=True, backend=backend)
+    for lengths in ([5, 20], [40, 9, 0], [3, 70, 1, 8, 2]):
+        inputs = make(lengths, v_head_dim=16).values()
+        assert all(map(torch.equal, compiled(*inputs), decode(*inputs)))
+    assert backend.frame_count == 2
+
+
 def test_a_cache_that_grows_is_written_in_the_right_place(backend):
     def append(new, kv_cache, *paging):
         kernels.append_kv(*new, *kv_cache, *paging)
@@ -143,6 +155,7 @@ def test_the_operations_pass_opcheck():
             lse,
             heads,
         ),
+        "mla_decode": (q, q[..., :0].clone(), paged[0][:, 0].clone(), *paged[2:], out, lse, None, 0.2, 32),
         "write_kv": (q[0, :, :2].clone(), q[0, :, 2:].clone(), *paged[:2], paged[2], None, None, None, None),
         "merge_attn_states": (merged, outputs[0], lses[0], outputs[1], lses[1], lse, 3, None),
         "merge_states": (outputs, lses, merged, lse, True),

@@ -29,7 +29,7 @@ from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 _SCORES = gl.constexpr(accumulator(SIDE.value))
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, _SCORES.value, 2))
-_CLEARED_ROWS = gl.constexpr(16)  # in one step, within the few spare registers
+_CLEARED_ROWS = gl.constexpr(32)  # in one step, within the scores' registers
 
 
 @gluon.jit
@@ -116,9 +116,11 @@ def _clear_non_finite(buffers: Buffers, step: gl.tensor, SIZES: gl.constexpr) ->
     """0 · NaN is NaN, so such a value must go. A row that sees it gets NaN through its score instead."""
     BOXES: gl.constexpr = SIZES.block_dv // _CLEARED_ROWS
     boxes = as_boxes(buffers.latents, _CLEARED_ROWS)
-    for index in range(computed_now(gl.to_tensor(BOXES))):
+    index = gl.to_tensor(0)
+    while computed_now(index) < BOXES:  # or LLVM would unroll it
         box = boxes.index(stage_of(buffers.tiles, step) * BOXES + index)
         box.store(zero_unless_finite(box.load(row_major(SIDE, 8, 4))))
+        index += 1
 
 
 @gluon.jit
@@ -134,21 +136,26 @@ def _masked(
     ALL_RUNS: gl.constexpr = (1 << SIDE // SIZES.page_run) - 1
     valid_runs = gl.sum(buffers.valid_runs.index(stage_of(buffers.tiles, step)).load(IN_EACH_WARP))
     end_common = gl.minimum(span.end_key, span.first_position + 1)
+    is_spoilt = step < 0
     if uniform((valid_runs != ALL_RUNS) | ((tile + 1) * SIDE > end_common)):
-        if uniform(not all_finite(scores)):  # a value is part of its key, so it shows in the scores
-            _clear_non_finite(buffers, step, SIZES)
+        is_spoilt = uniform(not all_finite(scores))  # a value is part of its key, so it shows in the scores
         rows, columns = axes(SIDE, SIDE, _SCORES)
         position = span.first_position + queries_at(rows, call.tokens, SIZES).token
         # With the lane's offset moved over, each register's column is a constant.
         end = gl.minimum(span.end_key, position + 1)[:, None] - tile * SIDE - (columns & 6)
         visible = (columns & -7 < end) & (valid_runs >> (columns & -7) // SIZES.page_run & 1 != 0)
         scores = gl.where(visible, scores + 0 * scores, float("-inf"))
-    return scores
+    return scores, is_spoilt
 
 
 @gluon.jit
 def score_tiles(
-    call: Call, share: Share, cursor: Cursor, buffers: Buffers, SIZES: gl.constexpr, LEAD: gl.constexpr
+    call: Call,
+    share: Share,
+    cursor: Cursor,
+    buffers: Buffers,
+    SIZES: gl.constexpr,
+    LEAD: gl.constexpr,
 ) -> None:
     step = gl.to_tensor(0)
     while tl.condition(cursor.start < share.end, disable_licm=True):
@@ -159,12 +166,14 @@ def score_tiles(
         for tile in tl.range(span.first_tile, span.end_tile, disable_licm=True):
             wait_for(buffers.tiles.full, step)
             scores = _products(q, buffers, step, tile == span.first_tile, LEAD, SIZES) * scale
-            scores = _masked(scores, tile, span, call, buffers, step, SIZES)
+            scores, is_spoilt = _masked(scores, tile, span, call, buffers, step, SIZES)
             weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, BASE_2=True)
             wait_free(buffers.rescale, step)
             thread_barrier()  # every warp has read the rotary strip
             buffer_of(buffers.tiles, step).store(weights.to(buffers.latents.dtype))
             buffer_of(buffers.rescale, step).store(rescale)
+            if is_spoilt:
+                _clear_non_finite(buffers, step, SIZES)
             if tile == span.end_tile - 1:
                 buffers.normaliser.store(softmax_finish(row_max, row_sum)[0])
             fence_async_shared()
@@ -174,5 +183,12 @@ def score_tiles(
                 mbarrier.arrive(barrier_of(buffers.go, step), pred=tile == span.end_tile - 1)
             step += 1
         lse = softmax_finish(row_max, row_sum, BASE_2=True)[1]
-        store_lse(lse, gl.arange(0, SIDE, gl.SliceLayout(1, _SCORES)), span, span.is_split, call, SIZES)
+        store_lse(
+            lse,
+            gl.arange(0, SIDE, gl.SliceLayout(1, _SCORES)),
+            span,
+            span.is_split,
+            call,
+            SIZES,
+        )
         cursor = span.following
