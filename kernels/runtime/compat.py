@@ -22,6 +22,7 @@ from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.runtime import jit
 
 Constants = TypeVar("Constants", bound=tuple[Any, ...])
 
@@ -58,6 +59,21 @@ def as_constants(fields: Constants) -> Constants:
     kind: Any = type(fields)
     constants: Constants = _portable(kind)(*fields) if INTERPRETING else kind(*map(tl.constexpr, fields))
     return constants
+
+
+_serialise = jit.serialize_specialization_data
+
+
+def _serialise_with_tuples(name: str, signature: Any, constants: dict[Any, Any], *rest: Any) -> Any:
+    """Triton gives compile hooks a kernel's constants as JSON, and fails on those of `as_constants`."""
+    plain = {
+        key: [getattr(field, "value", field) for field in value] if isinstance(value, tuple) else value
+        for key, value in constants.items()
+    }
+    return _serialise(name, signature, plain, *rest)
+
+
+jit.serialize_specialization_data = _serialise_with_tuples  # vLLM sets such a hook once it has warmed up
 
 
 @functools.cache

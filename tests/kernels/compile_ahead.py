@@ -201,6 +201,9 @@ CALLS = {
 
 def compile_calls(calls, capability, quick_corners=False):
     compile_for(capability)
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: (
+        None
+    )  # as vLLM does: the constants must then go into JSON
     device._capability = lambda _: divmod(capability, 10)
     for name, module in list(sys.modules.items()):
         if name.startswith("kcli.kernels."):

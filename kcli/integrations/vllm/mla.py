@@ -48,6 +48,14 @@ class KcliMlaMetadataBuilder(MLACommonMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.UNIFORM
 
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        metadata = super().build(*args, **kwargs)
+        context = metadata.prefill and metadata.prefill.chunked_context
+        # vLLM 0.26 merges cached keys only into the batch's first prompts, which its new runner may not put first.
+        if hasattr(context, "prefill_tokens_with_context"):
+            context.prefill_tokens_with_context = None
+        return metadata
+
 
 class KcliMlaBackend(MLACommonBackend):
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
@@ -57,6 +65,10 @@ class KcliMlaBackend(MLACommonBackend):
     @staticmethod
     def get_name() -> str:
         return "KCLI"
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return 64  # a whole tile of the Hopper kernel
 
     @staticmethod
     def get_impl_cls() -> type[KcliMlaImpl]:

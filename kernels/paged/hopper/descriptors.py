@@ -32,15 +32,17 @@ def layout_of(cache: Tensor) -> Tensor:
     return torch.empty_strided(cache.shape, cache.stride(), dtype=cache.dtype, device="meta")
 
 
-def describe(address: int, cache: Tensor, page_run: int, block_d: int, padding: str) -> TensorDescriptor:
-    """A box is one strip of a run of keys. fp8 goes in pairs as fp16, which TMA can pad with NaN."""
+def describe(
+    address: int, cache: Tensor, page_run: int, block_d: int, padding: str, heads: int = 1
+) -> TensorDescriptor:
+    """A box is a strip of a run of keys, in some heads. fp8 goes in pairs as fp16, which TMA can pad with NaN."""
     dtype, pack = (cache.dtype, 1) if cache.itemsize == 2 else (torch.float16, 2)
     columns = min(BOX_COLUMNS.value, block_d // pack)
     return TensorDescriptor(
         _Address(address, dtype),
         shape=[*cache.shape[:3], cache.shape[3] // pack],
         strides=[*(stride // pack for stride in cache.stride()[:3]), 1],
-        block_shape=[1, 1, page_run, columns],
+        block_shape=[1, heads, page_run, columns],
         layout=swizzled(columns, rank=4),
         padding=padding,
     )

@@ -10,7 +10,6 @@ from kcli.kernels.runtime.device import is_hopper, sm_count
 
 class MlaConfig(NamedTuple):
     gluon: Annotated[int, (0, 1)]  # whether to run the Hopper kernel where it can
-    lead: Annotated[int, range(12)]
     sms: Annotated[int, range(1, 1025)]  # to spread the tiles over
     # The rest is for the other kernel.
     block_m: Annotated[int, powers_of_2(16, 64)]  # packed (token, head) rows in a CTA
@@ -18,6 +17,11 @@ class MlaConfig(NamedTuple):
     ctas_per_sm: Annotated[int, range(1, 5)]
     num_warps: Warps
     num_stages: Stages
+
+
+class HopperMlaConfig(NamedTuple):
+    tiles_in_flight: Annotated[int, range(1, 4)]  # from memory, for one SM
+    delays_values: Annotated[int, (0, 1)]  # whether a tile's P·V waits for the next tile's Q·Kᵀ
 
 
 class MlaCombineConfig(NamedTuple):
@@ -38,7 +42,6 @@ def mla_config(rows: int, q: Tensor) -> MlaConfig:
     sms = sm_count(q.device)
     return MlaConfig(
         gluon=1,
-        lead=6,
         sms=sms - sms % 8 or sms,  # so that equal sequences are rarely split
         block_m=block_m,
         block_n=block_n,
@@ -49,5 +52,10 @@ def mla_config(rows: int, q: Tensor) -> MlaConfig:
 
 
 @heuristic
-def mla_combine_config() -> MlaCombineConfig:
-    return MlaCombineConfig(loads=4096, num_warps=8, maxnreg=255)
+def hopper_mla_config(partial_rows: int, is_fp8: bool) -> HopperMlaConfig:
+    return HopperMlaConfig(tiles_in_flight=3, delays_values=int(not is_fp8))
+
+
+@heuristic
+def mla_combine_config(partial_rows: int) -> MlaCombineConfig:
+    return MlaCombineConfig(loads=2048 if partial_rows <= 16 else 4096, num_warps=8, maxnreg=255)

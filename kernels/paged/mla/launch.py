@@ -22,8 +22,8 @@ from kcli.kernels.paged.hopper.descriptors import describe, has_aligned_rows, la
 from kcli.kernels.paged.mla.call import Pointers, Sizes, Strides
 from kcli.kernels.paged.mla.checks import Options, Tensors, check_call
 from kcli.kernels.paged.mla.combine import mla_combine_kernel
-from kcli.kernels.paged.mla.config import MlaConfig, mla_combine_config, mla_config
-from kcli.kernels.paged.mla.hopper.buffers import SIDE
+from kcli.kernels.paged.mla.config import MlaConfig, hopper_mla_config, mla_combine_config, mla_config
+from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE
 from kcli.kernels.paged.mla.hopper.kernel import hopper_mla_kernel
 from kcli.kernels.paged.mla.kernel import mla_kernel
 from kcli.kernels.paged.workspace import workspace_floats
@@ -90,13 +90,27 @@ def _gluon(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
     sizes = _sizes(tensors, options, SIDE.value, SIDE.value)
     grid, arguments = _grid(tensors.q, sizes, config.sms), _arguments(tensors, options, sizes)
     # An SM's registers, shared evenly among the warpgroups at the start.
-    compiler = compiler_options() | FEW_REGISTERS | {"num_warps": 4, "maxnreg": 168, "LEAD": config.lead}
-    layout = layout_of(tensors.kv_cache)
+    compiler = (
+        compiler_options()
+        | FEW_REGISTERS
+        | {
+            "num_warps": 4,
+            "maxnreg": 168,
+            "CONFIG": as_constants(hopper_mla_config(sizes.partial_rows, sizes.fp8 is not None)),
+        }
+    )
+    rows = layout_of(tensors.kv_cache)
+    # With strips in place of heads, one box can hold several. They lie together only if a tile is one run.
+    strips = rows[:, 0, :, : options.latent_dim].unflatten(2, (-1, SIDE.value)).transpose(1, 2)
+    box_strips = strips.shape[1] // HALVES.value if sizes.page_run == SIDE.value else 1
 
     @functools.lru_cache(maxsize=1024)  # a model has a cache for each layer
     def at(address: int) -> Launch:
-        cache = describe(address, layout, sizes.page_run, SIDE.value, padding="zero")
-        return Launch(hopper_mla_kernel, grid, Pointers, cache=cache, **arguments, **compiler)
+        latent = describe(address, strips, sizes.page_run, SIDE.value, "zero", box_strips)
+        rotary = describe(address, rows, sizes.page_run, SIDE.value, "zero")
+        return Launch(
+            hopper_mla_kernel, grid, Pointers, latent=latent, rotary=rotary, **arguments, **compiler
+        )
 
     return _with_combine(at, grid, arguments, sizes, tensors.q.device)
 
@@ -110,7 +124,7 @@ def _with_combine(
 ) -> _Kernels:
     if grid[1] == 1:
         return _Kernels(attend, None, lambda: None)
-    config = mla_combine_config()
+    config = mla_combine_config(sizes.partial_rows)
     combine = Launch(
         mla_combine_kernel, grid, Pointers, **arguments, LOADS=config.loads, **compiler_options(config)
     )

@@ -5,7 +5,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -17,7 +16,7 @@ from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.mla.epilogue import as_output, store_partial, store_rows
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE, STAGES, Buffers
 from kcli.kernels.paged.mla.hopper.convert import convert_tile
-from kcli.kernels.paged.mla.hopper.load import first_pending, load_tile
+from kcli.kernels.paged.mla.hopper.load import Cache, first_pending, load_tile
 from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
@@ -63,10 +62,10 @@ def accumulate(
     share: Share,
     cursor: Cursor,
     buffers: Buffers,
-    cache: tma.tensor_descriptor,
+    cache: Cache,
     HALF: gl.constexpr,
     SIZES: gl.constexpr,
-    LEAD: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = SIZES.block_dv // HALVES
     layout: gl.constexpr = accumulator(WIDTH, WIDTH)
@@ -75,7 +74,7 @@ def accumulate(
     if HALF == _LOADING_HALF:
         pending = first_pending(cursor, share, call, SIZES)
         for step in range(gl.minimum(steps, STAGES)):
-            pending = load_tile(pending, step, share, call, buffers, cache, SIZES)
+            pending = load_tile(pending, step, share, call, buffers, cache, SIZES, CONFIG)
     if SIZES.fp8 is not None:
         for step in range(gl.minimum(steps, STAGES - 1)):
             convert_tile(buffers, step, HALF, SIZES)
@@ -93,7 +92,7 @@ def accumulate(
             thread_barrier()
             release(buffers.rescale, step)
             acc *= rescale[:, None]
-            if LEAD > 0:
+            if CONFIG.delays_values:
                 wait_for(buffers.go, step)
             values = buffers.latents.index(stage * HALVES + HALF)
             acc = warpgroup_mma(buffer_of(buffers.tiles, step), values, acc, is_async=True)
@@ -115,7 +114,7 @@ def accumulate(
                 release(buffers.tiles, step)
             elif step + STAGES < steps:
                 wait_for(buffers.tiles.done, step)
-                pending = load_tile(pending, step + STAGES, share, call, buffers, cache, SIZES)
+                pending = load_tile(pending, step + STAGES, share, call, buffers, cache, SIZES, CONFIG)
             if SIZES.fp8 is not None and step + STAGES - 1 < steps:
                 convert_tile(buffers, step + STAGES - 1, HALF, SIZES)
         cursor, first_step = span.following, end_step

@@ -29,7 +29,7 @@ class Buffers(NamedTuple):
 
 
 @gluon.jit
-def new_buffers(DTYPE: gl.constexpr, SIZES: gl.constexpr, LEAD: gl.constexpr) -> Buffers:
+def new_buffers(DTYPE: gl.constexpr, SIZES: gl.constexpr, CONFIG: gl.constexpr) -> Buffers:
     rotary = gl.allocate_shared_memory(DTYPE, [STAGES, SIDE, SIDE], swizzled(SIDE))
     rescale = gl.allocate_shared_memory(gl.float32, [1, SIDE], UNSWIZZLED)
     loaded = new_barriers(STAGES, 1)
@@ -40,7 +40,7 @@ def new_buffers(DTYPE: gl.constexpr, SIZES: gl.constexpr, LEAD: gl.constexpr) ->
         gl.allocate_shared_memory(gl.int32, [STAGES, 1], UNSWIZZLED),
         Ring(rescale, new_barriers(1, 1), new_barriers(1, HALVES)),
         gl.allocate_shared_memory(gl.float32, [SIDE], UNSWIZZLED),
-        new_barriers(STAGES, 1) if LEAD > 0 else loaded,
+        new_barriers(STAGES, 1) if CONFIG.delays_values else loaded,
         gl.allocate_shared_memory(DTYPE, [SIDE, SIDE], swizzled(SIDE)),
         gl.allocate_shared_memory(DTYPE, [SIDE, TAIL], swizzled(TAIL)),
     )

@@ -13,15 +13,14 @@ from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides
 from kcli.kernels.paged.mla.hopper.accumulate import accumulate
 from kcli.kernels.paged.mla.hopper.buffers import new_buffers
+from kcli.kernels.paged.mla.hopper.load import Cache
 from kcli.kernels.paged.mla.hopper.score import score_tiles
 from kcli.kernels.paged.mla.spans import count_tiles, cursor_at, share_of
 
 
 @gluon.jit
-def _run(
-    call: Call, cache: tma.tensor_descriptor, SIZES: gl.constexpr, PDL: gl.constexpr, LEAD: gl.constexpr
-) -> None:
-    buffers = new_buffers(cache.dtype, SIZES, LEAD)
+def _run(call: Call, cache: Cache, SIZES: gl.constexpr, PDL: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    buffers = new_buffers(cache.latent.dtype, SIZES, CONFIG)
     fence_async_shared()
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
@@ -34,9 +33,9 @@ def _run(
     # After the roles: the warps of each but the first, and their threads' registers. The first gets 184.
     gl.warp_specialize(
         [
-            (score_tiles, (call, share, cursor, buffers, SIZES, LEAD)),
-            (accumulate, (call, share, cursor, buffers, cache, gl.constexpr(0), SIZES, LEAD)),
-            (accumulate, (call, share, cursor, buffers, cache, gl.constexpr(1), SIZES, LEAD)),
+            (score_tiles, (call, share, cursor, buffers, SIZES, CONFIG)),
+            (accumulate, (call, share, cursor, buffers, cache, gl.constexpr(0), SIZES, CONFIG)),
+            (accumulate, (call, share, cursor, buffers, cache, gl.constexpr(1), SIZES, CONFIG)),
         ],
         [4, 4],
         [160, 160],
@@ -46,7 +45,8 @@ def _run(
 @gluon.jit(do_not_specialize=UNSPECIALISED)
 def hopper_mla_kernel(
     pointers: Pointers,
-    cache: tma.tensor_descriptor,
+    latent: tma.tensor_descriptor,
+    rotary: tma.tensor_descriptor,
     strides: Strides,
     scale: gl.tensor,
     kv_factor: gl.tensor,
@@ -57,13 +57,13 @@ def hopper_mla_kernel(
     stride_table_batch: gl.tensor,
     SIZES: gl.constexpr,
     PDL: gl.constexpr,
-    LEAD: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     # Not through a variable: under Triton 3.6, strides of 1 would then be no constants to the other warps.
     _run(
         Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch),
-        cache,
+        Cache(latent, rotary),
         SIZES,
         PDL,
-        LEAD,
+        CONFIG,
     )

@@ -7,12 +7,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from kcli.kernels.paged.gather import in_cache, load_page_ids
-from kcli.kernels.paged.hopper.ring import barrier_of, stage_of
+from kcli.kernels.paged.hopper.ring import barrier_of, stage_of, wait_for
 from kcli.kernels.paged.mla.call import Call
-from kcli.kernels.paged.mla.hopper.buffers import HALVES, IN_EACH_WARP, SIDE, Buffers
+from kcli.kernels.paged.mla.hopper.buffers import HALVES, IN_EACH_WARP, SIDE, STAGES, Buffers
 from kcli.kernels.paged.mla.hopper.convert import loaded_at
 from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at, table_of
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier, tma_load
+
+
+class Cache(NamedTuple):
+    latent: tma.tensor_descriptor  # [pages, strips, S, SIDE]
+    rotary: tma.tensor_descriptor  # [pages, 1, S, width]
 
 
 class Pending(NamedTuple):
@@ -40,12 +45,13 @@ def first_pending(cursor: Cursor, share: Share, call: Call, SIZES: gl.constexpr)
 
 @gluon.jit
 def _as_tma_boxes(
-    places: gl.shared_memory_descriptor, cache: tma.tensor_descriptor
+    places: gl.shared_memory_descriptor, source: tma.tensor_descriptor
 ) -> gl.shared_memory_descriptor:
-    ROWS: gl.constexpr = cache.block_shape[2]
-    COLUMNS: gl.constexpr = cache.block_shape[3]
-    BOXES: gl.constexpr = places.shape[0] * places.shape[1] * places.shape[2] // (ROWS * COLUMNS)
-    return reinterpret(places, cache.dtype, [BOXES, 1, 1, ROWS, COLUMNS], cache.layout)
+    STRIPS: gl.constexpr = source.block_shape[1]
+    ROWS: gl.constexpr = source.block_shape[2]
+    COLUMNS: gl.constexpr = source.block_shape[3]
+    BOXES: gl.constexpr = places.shape[0] * places.shape[1] * places.shape[2] // (STRIPS * ROWS * COLUMNS)
+    return reinterpret(places, source.dtype, [BOXES, 1, STRIPS, ROWS, COLUMNS], source.layout)
 
 
 @gluon.jit
@@ -55,29 +61,38 @@ def load_tile(
     share: Share,
     call: Call,
     buffers: Buffers,
-    cache: tma.tensor_descriptor,
+    cache: Cache,
     SIZES: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> Pending:
     """Into the step's stage, which must be free. For page −1, and past a row's end, TMA writes zeros."""
     RUNS: gl.constexpr = SIDE // SIZES.page_run
     STRIPS: gl.constexpr = SIZES.block_dv // HALVES // SIDE  # in a half
-    COLUMNS: gl.constexpr = cache.block_shape[3]  # of 16 bits, in a strip as it is stored
-    latents, rotary = _as_tma_boxes(buffers.latents, cache), _as_tma_boxes(buffers.tiles.buffers, cache)
+    BOX_STRIPS: gl.constexpr = cache.latent.block_shape[1]
+    COLUMNS: gl.constexpr = cache.latent.block_shape[3]  # of 16 bits, in a strip as it is stored
+    latents, rotary = (
+        _as_tma_boxes(buffers.latents, cache.latent),
+        _as_tma_boxes(buffers.tiles.buffers, cache.rotary),
+    )
     span, tile, lanes = pending.span, pending.tile, gl.arange(0, 32, IN_EACH_WARP)
-    stage, full = stage_of(buffers.tiles, step), barrier_of(buffers.loaded, step)
+    stage, loaded = stage_of(buffers.tiles, step), barrier_of(buffers.loaded, step)
     pages = gl.where(in_cache(pending.pages, call.pages), pending.pages, -1).to(gl.int32)
     valid_runs = gl.sum(gl.where(pages >= 0, 1 << lanes, 0))
     buffers.valid_runs.index(stage).store(gl.full([1], valid_runs, gl.int32, IN_EACH_WARP))
+    if CONFIG.tiles_in_flight < STAGES:
+        wait_for(buffers.loaded, step - CONFIG.tiles_in_flight, step >= CONFIG.tiles_in_flight)
     thread_barrier()
-    mbarrier.expect(full, (HALVES * STRIPS + 1) * SIDE * COLUMNS * 2)
+    mbarrier.expect(loaded, (HALVES * STRIPS + 1) * SIDE * COLUMNS * 2)
     for run in range(RUNS):
         page = gl.sum(gl.where(lanes == run, pages, 0))
         slot = ((tile * SIDE + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(gl.int32)
-        for strip in gl.static_range(HALVES * STRIPS):
-            box = loaded_at(stage * HALVES + strip // STRIPS, strip % STRIPS, STRIPS, SIZES) * RUNS + run
-            tma_load(cache, [page, 0, slot, strip * COLUMNS], full, latents.index(box))
-        box = loaded_at(stage, 0, 1, SIZES) * RUNS + run
-        tma_load(cache, [page, 0, slot, HALVES * STRIPS * COLUMNS], full, rotary.index(box))
+        for strip in gl.static_range(0, HALVES * STRIPS, BOX_STRIPS):
+            box = loaded_at(stage * HALVES + strip // STRIPS, strip % STRIPS, STRIPS, SIZES) // BOX_STRIPS
+            tma_load(cache.latent, [page, strip, slot, 0], loaded, latents.index(box * RUNS + run))
+        box = loaded_at(stage, 0, 1, SIZES)
+        tma_load(
+            cache.rotary, [page, 0, slot, HALVES * STRIPS * COLUMNS], loaded, rotary.index(box * RUNS + run)
+        )
     tile += 1
     if (tile == span.end_tile) & (span.following.start < share.end):
         span = span_at(span.following, share, call, SIZES)

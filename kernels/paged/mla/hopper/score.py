@@ -29,6 +29,7 @@ from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 _SCORES = gl.constexpr(accumulator(SIDE.value))
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, _SCORES.value, 2))
+_PIECES_LEFT = gl.constexpr(5)  # of Q·Kᵀ, when the previous tile's P·V may start
 _CLEARED_ROWS = gl.constexpr(32)  # in one step, within the scores' registers
 
 
@@ -90,7 +91,7 @@ def _products(
     buffers: Buffers,
     step: gl.tensor,
     is_first: gl.tensor,
-    LEAD: gl.constexpr,
+    CONFIG: gl.constexpr,
     SIZES: gl.constexpr,
 ) -> gl.tensor:
     STRIPS: gl.constexpr = SIZES.block_dv // SIDE
@@ -105,8 +106,8 @@ def _products(
         products = warpgroup_mma(
             q[piece], k[piece].permute((1, 0)), products, use_acc=piece > 0, is_async=True
         )
-    if LEAD > 0:
-        warpgroup_mma_wait(11 - LEAD, deps=[gl.full([SIDE], 0.0, gl.float32, gl.SliceLayout(1, _SCORES))])
+    if CONFIG.delays_values:
+        warpgroup_mma_wait(_PIECES_LEFT, deps=[gl.full([SIDE], 0.0, gl.float32, gl.SliceLayout(1, _SCORES))])
         mbarrier.arrive(barrier_of(buffers.go, step - 1), pred=not is_first)
     return warpgroup_mma_wait(0, deps=[products])
 
@@ -155,7 +156,7 @@ def score_tiles(
     cursor: Cursor,
     buffers: Buffers,
     SIZES: gl.constexpr,
-    LEAD: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     step = gl.to_tensor(0)
     while tl.condition(cursor.start < share.end, disable_licm=True):
@@ -165,7 +166,7 @@ def score_tiles(
         row_sum = gl.zeros_like(row_max)
         for tile in tl.range(span.first_tile, span.end_tile, disable_licm=True):
             wait_for(buffers.tiles.full, step)
-            scores = _products(q, buffers, step, tile == span.first_tile, LEAD, SIZES) * scale
+            scores = _products(q, buffers, step, tile == span.first_tile, CONFIG, SIZES) * scale
             scores, is_spoilt = _masked(scores, tile, span, call, buffers, step, SIZES)
             weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, BASE_2=True)
             wait_free(buffers.rescale, step)
@@ -179,7 +180,7 @@ def score_tiles(
             fence_async_shared()
             thread_barrier()
             mbarrier.arrive(barrier_of(buffers.rescale.full, step))
-            if LEAD > 0:
+            if CONFIG.delays_values:
                 mbarrier.arrive(barrier_of(buffers.go, step), pred=tile == span.end_tile - 1)
             step += 1
         lse = softmax_finish(row_max, row_sum, BASE_2=True)[1]

@@ -88,7 +88,7 @@ def test_long_sequences_with_the_default_segments():
 
 
 def test_the_default_is_not_invariant():
-    whole = make([(1, 1500), (1, 4000)], 4, 1)
+    whole = make([(1, 1500), (1, 400_000 if ON_GPU else 4000)], 16, 1)
     rows, alone = rearranged(whole, [(0, 0, 1)])
     assert not torch.equal(paged_attention(**alone), paged_attention(**whole)[rows])
     assert torch.equal(invariant(alone)[0], invariant(whole)[0][rows])
