@@ -25,6 +25,7 @@ class Sizes(NamedTuple):
     block_batch: int  # sequences that are scheduled together
     page_run: int  # see `gather.page_run`
     several_tokens: bool
+    defers_scale: bool  # to the softmax, where it is free. That needs a positive one
     fp8: str | None
     has_fp8_cast: bool
     cache_strides: CacheStrides  # the page's is 0 for a contiguous cache

@@ -21,6 +21,7 @@ class MlaConfig(NamedTuple):
 
 class HopperMlaConfig(NamedTuple):
     tiles_in_flight: Annotated[int, range(1, 4)]  # from memory, for one SM
+    prefetch: Annotated[int, range(3)]
     delays_values: Annotated[int, (0, 1)]  # whether a tile's P·V waits for the next tile's Q·Kᵀ
 
 
@@ -53,7 +54,7 @@ def mla_config(rows: int, q: Tensor) -> MlaConfig:
 
 @heuristic
 def hopper_mla_config(partial_rows: int, is_fp8: bool) -> HopperMlaConfig:
-    return HopperMlaConfig(tiles_in_flight=3, delays_values=int(not is_fp8))
+    return HopperMlaConfig(tiles_in_flight=1, prefetch=0, delays_values=int(not is_fp8))
 
 
 @heuristic

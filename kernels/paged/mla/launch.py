@@ -27,7 +27,7 @@ from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE
 from kcli.kernels.paged.mla.hopper.kernel import hopper_mla_kernel
 from kcli.kernels.paged.mla.kernel import mla_kernel
 from kcli.kernels.paged.workspace import workspace_floats
-from kcli.kernels.runtime.arguments import check_number
+from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR, check_number
 from kcli.kernels.runtime.compat import FEW_REGISTERS, as_constants
 from kcli.kernels.runtime.config import mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard
@@ -156,6 +156,7 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int) -> Si
         block_batch=next((size for size in _BLOCK_BATCHES if size >= len(q)), _BLOCK_BATCHES[-1]),
         page_run=page_run(page_size, block_n),
         several_tokens=token_count(q) > 1,
+        defers_scale=cache.itemsize > 1 and options.scale >= SMALLEST_DIVISOR,
         fp8=FP8_FORMATS.get(cache.dtype),
         has_fp8_cast=has_fp8_cast(q.device),
         cache_strides=CacheStrides(0 if is_contiguous_cache(table) else page, 0, slot, dim),

@@ -63,7 +63,8 @@ def waves():
     rng = random.Random(0)
 
     def tokens(count):
-        return rng.choices(range(1, VOCABULARY), k=count)
+        # All end alike, since vLLM 0.26 mixes up `allowed_token_ids` when it reorders a batch.
+        return [*rng.choices(range(1, VOCABULARY), k=count - 1), 7]
 
     first = [tokens(length) for length in (3, 7, 700, 1, 16, 130, 333, 49, 191, 64, 17, 500)]
     return [first, [prompt[:200] + tokens(rng.randint(1, 70)) for prompt in first]]
@@ -104,7 +105,9 @@ def test_log_probabilities_are_nearer_to_the_peers_than_those_are_to_eager_atten
             (tmp_path, "CUSTOM", graphs(mode) | options),
             (tmp_path, peer, graphs("FULL_DECODE_ONLY") | options),
         ]
-        ours, theirs = pool.map(lambda job: in_vllm(*job), jobs)
+        # The newer runner puts prompts with and without cached keys in any order.
+        runner = {"VLLM_USE_V2_MODEL_RUNNER": "1"} if scenario == "latent" else {}
+        ours, theirs = pool.map(lambda job: in_vllm(*job, **runner), jobs)
     assert ours["layers"] == ["KcliMlaImpl" if is_latent else "KcliImpl"] * 2 != theirs["layers"]
     assert ours["graphs"] == ("FULL_AND_PIECEWISE" if "compilation_config" in options else mode)
     assert ours["cached"] > 0

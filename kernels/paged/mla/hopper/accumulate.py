@@ -89,6 +89,7 @@ def accumulate(
                 buffer_of(buffers.rescale, step).load(by_row),
                 buffers.normaliser.load(by_row),
             )
+            fence_async_shared()  # for P's writer, who has less time
             thread_barrier()
             release(buffers.rescale, step)
             acc *= rescale[:, None]

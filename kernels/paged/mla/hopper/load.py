@@ -55,6 +55,26 @@ def _as_tma_boxes(
 
 
 @gluon.jit
+def _prefetch(page: gl.tensor, slot: gl.tensor, call: Call, SIZES: gl.constexpr) -> None:
+    """A run as one range, into L2. TMA would ask the memory for it strip by strip."""
+    STRIDES: gl.constexpr = SIZES.cache_strides
+    BYTES: gl.constexpr = SIZES.page_run * STRIDES.slot * (2 if SIZES.fp8 is None else 1)
+    run = call.pointers.cache + (page.to(gl.int64) * STRIDES.page + slot.to(gl.int64) * STRIDES.slot)
+    ptx: gl.constexpr = """{
+        .reg .pred p;
+        elect.sync _|p, -1;
+        mov.u32 $0, %tid.x;
+        and.b32 $0, $0, 96;
+        setp.eq.and.s32 p, $0, 0, p;
+        setp.ge.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $3;
+    }"""
+    gl.inline_asm_elementwise(
+        ptx, "=&r,l,r,r", [run.to(gl.int64), page, page * 0 + BYTES], gl.int32, False, 1
+    )
+
+
+@gluon.jit
 def load_tile(
     pending: Pending,
     step: gl.tensor,
@@ -86,6 +106,8 @@ def load_tile(
     for run in range(RUNS):
         page = gl.sum(gl.where(lanes == run, pages, 0))
         slot = ((tile * SIDE + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(gl.int32)
+        if CONFIG.prefetch == 1:
+            _prefetch(page, slot, call, SIZES)
         for strip in gl.static_range(0, HALVES * STRIPS, BOX_STRIPS):
             box = loaded_at(stage * HALVES + strip // STRIPS, strip % STRIPS, STRIPS, SIZES) // BOX_STRIPS
             tma_load(cache.latent, [page, strip, slot, 0], loaded, latents.index(box * RUNS + run))
@@ -97,4 +119,12 @@ def load_tile(
     if (tile == span.end_tile) & (span.following.start < share.end):
         span = span_at(span.following, share, call, SIZES)
         tile = span.first_tile
-    return _pending(span, tile, call, SIZES)  # type: ignore[no-any-return]
+    pending = _pending(span, tile, call, SIZES)
+    if CONFIG.prefetch == 2:
+        _prefetch(
+            gl.sum(gl.where((lanes == 0) & (tile < span.end_tile), pending.pages + 1, 0)) - 1,
+            tile * 0,
+            call,
+            SIZES,
+        )
+    return pending

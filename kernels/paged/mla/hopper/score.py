@@ -16,11 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from kcli.kernels.common.fp8 import fp16_unit
 from kcli.kernels.common.numerics import all_finite, zero_unless_finite
-from kcli.kernels.common.softmax import LOG2_E, softmax_finish, softmax_step
+from kcli.kernels.common.softmax import LOG2_E, softmax_finish
 from kcli.kernels.paged.decode.epilogue import queries_at
 from kcli.kernels.paged.hopper.hints import computed_now, uniform
 from kcli.kernels.paged.hopper.layouts import accumulator, as_boxes, axes, row_major
 from kcli.kernels.paged.hopper.ring import barrier_of, buffer_of, stage_of, wait_for, wait_free
+from kcli.kernels.paged.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.paged.mla.call import Call, load_q, with_kv_scale
 from kcli.kernels.paged.mla.epilogue import store_lse
 from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, TAIL, UNSWIZZLED, Buffers
@@ -29,7 +30,7 @@ from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 _SCORES = gl.constexpr(accumulator(SIDE.value))
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, _SCORES.value, 2))
-_PIECES_LEFT = gl.constexpr(5)  # of Q·Kᵀ, when the previous tile's P·V may start
+_BY_ROW = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
 _CLEARED_ROWS = gl.constexpr(32)  # in one step, within the scores' registers
 
 
@@ -45,7 +46,7 @@ def _as_fp16(strips: gl.tuple, scratch: gl.shared_memory_descriptor) -> gl.tuple
     units = reinterpret(scratch, gl.float32, [TAIL // 2, SIDE], UNSWIZZLED).index(0)
     units.store(gl.max(unit, 1))
     thread_barrier()
-    return converted, units.load(gl.SliceLayout(1, _SCORES))[:, None]
+    return converted, units.load(_BY_ROW)[:, None]
 
 
 @gluon.jit
@@ -64,14 +65,13 @@ def _load_queries(span: Span, call: Call, buffers: Buffers, SIZES: gl.constexpr)
     if loaded[0].dtype != buffers.latents.dtype:
         loaded, unit = _as_fp16(loaded, buffers.q_tail)
         scale *= unit
-    operands: gl.tuple = ()
-    for strip in gl.static_range(STRIPS - 1):
-        buffers.q_strip.store(loaded[strip])
-        operands += (buffers.q_strip.load(_OPERAND),)
     buffers.q_strip.store(loaded[STRIPS - 1])
     first, second, tail = _last_strip(buffers.q_strip)
-    operands += (first.load(_OPERAND), second.load(_OPERAND))
     buffers.q_tail.store(tail.load(row_major(TAIL, 8, 4)))
+    operands = (first.load(_OPERAND), second.load(_OPERAND))
+    for strip in gl.static_range(STRIPS - 2, -1, -1):
+        buffers.q_strip.store(loaded[strip])
+        operands = (buffers.q_strip.load(_OPERAND),) + operands
     thread_barrier()
     buffers.q_strip.store(loaded[STRIPS])
     fence_async_shared()
@@ -86,14 +86,7 @@ def _last_strip(strip: gl.shared_memory_descriptor) -> gl.tuple:
 
 
 @gluon.jit
-def _products(
-    q: gl.tuple,
-    buffers: Buffers,
-    step: gl.tensor,
-    is_first: gl.tensor,
-    CONFIG: gl.constexpr,
-    SIZES: gl.constexpr,
-) -> gl.tensor:
+def _start_products(q: gl.tuple, buffers: Buffers, step: gl.tensor, SIZES: gl.constexpr) -> gl.tensor:
     STRIPS: gl.constexpr = SIZES.block_dv // SIDE
     strips, first_strip = as_boxes(buffers.latents, SIDE), stage_of(buffers.tiles, step) * STRIPS
     k: gl.tuple = ()
@@ -106,10 +99,7 @@ def _products(
         products = warpgroup_mma(
             q[piece], k[piece].permute((1, 0)), products, use_acc=piece > 0, is_async=True
         )
-    if CONFIG.delays_values:
-        warpgroup_mma_wait(_PIECES_LEFT, deps=[gl.full([SIDE], 0.0, gl.float32, gl.SliceLayout(1, _SCORES))])
-        mbarrier.arrive(barrier_of(buffers.go, step - 1), pred=not is_first)
-    return warpgroup_mma_wait(0, deps=[products])
+    return products
 
 
 @gluon.jit
@@ -126,70 +116,71 @@ def _clear_non_finite(buffers: Buffers, step: gl.tensor, SIZES: gl.constexpr) ->
 
 @gluon.jit
 def _masked(
-    scores: gl.tensor,
-    tile: gl.tensor,
-    span: Span,
-    call: Call,
-    buffers: Buffers,
-    step: gl.tensor,
-    SIZES: gl.constexpr,
+    scores: gl.tensor, tile: gl.tensor, valid_runs: gl.tensor, span: Span, call: Call, SIZES: gl.constexpr
 ) -> gl.tensor:
-    ALL_RUNS: gl.constexpr = (1 << SIDE // SIZES.page_run) - 1
-    valid_runs = gl.sum(buffers.valid_runs.index(stage_of(buffers.tiles, step)).load(IN_EACH_WARP))
-    end_common = gl.minimum(span.end_key, span.first_position + 1)
-    is_spoilt = step < 0
-    if uniform((valid_runs != ALL_RUNS) | ((tile + 1) * SIDE > end_common)):
-        is_spoilt = uniform(not all_finite(scores))  # a value is part of its key, so it shows in the scores
-        rows, columns = axes(SIDE, SIDE, _SCORES)
-        position = span.first_position + queries_at(rows, call.tokens, SIZES).token
-        # With the lane's offset moved over, each register's column is a constant.
-        end = gl.minimum(span.end_key, position + 1)[:, None] - tile * SIDE - (columns & 6)
-        visible = (columns & -7 < end) & (valid_runs >> (columns & -7) // SIZES.page_run & 1 != 0)
-        scores = gl.where(visible, scores + 0 * scores, float("-inf"))
-    return scores, is_spoilt
+    rows, columns = axes(SIDE, SIDE, _SCORES)
+    position = span.first_position + queries_at(rows, call.tokens, SIZES).token
+    # With the lane's offset moved over, each register's column is a constant.
+    end, columns = gl.minimum(span.end_key, position + 1)[:, None] - tile * SIDE - (columns & 6), columns & -7
+    visible = (columns < end) & (valid_runs >> columns // SIZES.page_run & 1 != 0)
+    return gl.where(visible, scores + 0 * scores, float("-inf"))
+
+
+@gluon.jit
+def _lane_sums(weights: gl.tensor) -> gl.tensor:
+    """[rows, 4], one number for each thread and row."""
+    return gl.sum(thread_sums(weights).reshape(SIDE, 4, 2), 2)
+
+
+@gluon.jit
+def _finish(row_max: gl.tensor, sums: gl.tensor) -> gl.tuple:
+    return softmax_finish(
+        row_max, gl.convert_layout(gl.sum(sums, 1), _BY_ROW, assert_trivial=True), BASE_2=True
+    )
 
 
 @gluon.jit
 def score_tiles(
-    call: Call,
-    share: Share,
-    cursor: Cursor,
-    buffers: Buffers,
-    SIZES: gl.constexpr,
-    CONFIG: gl.constexpr,
+    call: Call, share: Share, cursor: Cursor, buffers: Buffers, SIZES: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
+    ALL_RUNS: gl.constexpr = (1 << SIDE // SIZES.page_run) - 1
     step = gl.to_tensor(0)
     while tl.condition(cursor.start < share.end, disable_licm=True):
         span = span_at(cursor, share, call, SIZES)
         q, scale = _load_queries(span, call, buffers, SIZES)
-        row_max = gl.full([SIDE], float("-inf"), gl.float32, gl.SliceLayout(1, _SCORES))
-        row_sum = gl.zeros_like(row_max)
+        row_max = gl.full([SIDE], float("-inf"), gl.float32, _BY_ROW)
+        sums = _lane_sums(gl.full([SIDE, SIDE], 0.0, gl.float32, _SCORES))
+        end_common = (
+            gl.minimum(span.end_key, span.first_position + 1) // SIDE
+        )  # of tiles that all rows see whole
         for tile in tl.range(span.first_tile, span.end_tile, disable_licm=True):
             wait_for(buffers.tiles.full, step)
-            scores = _products(q, buffers, step, tile == span.first_tile, CONFIG, SIZES) * scale
-            scores, is_spoilt = _masked(scores, tile, span, call, buffers, step, SIZES)
-            weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, BASE_2=True)
+            valid_runs = gl.sum(buffers.valid_runs.index(stage_of(buffers.tiles, step)).load(IN_EACH_WARP))
+            products = _start_products(q, buffers, step, SIZES)
+            if CONFIG.delays_values:
+                mbarrier.arrive(barrier_of(buffers.go, step - 1), pred=tile > span.first_tile)
             wait_free(buffers.rescale, step)
+            scores, is_spoilt = warpgroup_mma_wait(0, deps=[products]), step < 0
             thread_barrier()  # every warp has read the rotary strip
+            if not SIZES.defers_scale:
+                scores *= scale
+            if uniform((valid_runs != ALL_RUNS) | (tile >= end_common)):
+                is_spoilt = uniform(not all_finite(scores))  # a value is part of its key, so it shows here
+                scores = _masked(scores, tile, valid_runs, span, call, SIZES)
+            scores, rescale, row_max = subtract_max(scores, row_max, scale if SIZES.defers_scale else 1.0)
+            weights = gl.exp2(scores)
+            sums = rescaled(sums, rescale) + _lane_sums(weights)
             buffer_of(buffers.tiles, step).store(weights.to(buffers.latents.dtype))
             buffer_of(buffers.rescale, step).store(rescale)
             if is_spoilt:
                 _clear_non_finite(buffers, step, SIZES)
             if tile == span.end_tile - 1:
-                buffers.normaliser.store(softmax_finish(row_max, row_sum)[0])
-            fence_async_shared()
+                buffers.normaliser.store(_finish(row_max, sums)[0])
+                if CONFIG.delays_values:
+                    mbarrier.arrive(barrier_of(buffers.go, step))
             thread_barrier()
             mbarrier.arrive(barrier_of(buffers.rescale.full, step))
-            if CONFIG.delays_values:
-                mbarrier.arrive(barrier_of(buffers.go, step), pred=tile == span.end_tile - 1)
             step += 1
-        lse = softmax_finish(row_max, row_sum, BASE_2=True)[1]
-        store_lse(
-            lse,
-            gl.arange(0, SIDE, gl.SliceLayout(1, _SCORES)),
-            span,
-            span.is_split,
-            call,
-            SIZES,
-        )
+        lse = _finish(row_max, sums)[1]
+        store_lse(lse, gl.arange(0, SIDE, _BY_ROW), span, span.is_split, call, SIZES)
         cursor = span.following

@@ -18,8 +18,8 @@ from kcli.kernels.common.softmax import SoftmaxState
 from kcli.kernels.paged.hopper.hints import computed_now, not_unrolled, packed, unpacked
 from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, accumulator, axes, row_major
 from kcli.kernels.paged.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
+from kcli.kernels.paged.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.paged.prefill.call import Call
-from kcli.kernels.paged.prefill.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.paged.prefill.item import Item, unmasked_tiles
 from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, to_scores
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier
