@@ -102,10 +102,6 @@ def load_q(
         pointers = row_pointers(
             call.pointers.q, call.strides.q, sequence, queries, dims + (SIZES.v_head_dim if ROTARY else 0)
         )
-    # Not through L1, where the Hopper kernel's few spilled registers must stay.
     return tl.load(
-        pointers,
-        queries.exists[:, None] & (dims < (SIZES.rotary_dim if ROTARY else SIZES.v_head_dim)),
-        0.0,
-        cache_modifier=".cg",
+        pointers, queries.exists[:, None] & (dims < (SIZES.rotary_dim if ROTARY else SIZES.v_head_dim)), 0.0
     )

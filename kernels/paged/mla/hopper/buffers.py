@@ -24,7 +24,7 @@ class Buffers(NamedTuple):
     rescale: Ring  # of one stage, which is full once P is written too
     normaliser: gl.shared_memory_descriptor  # comes with a span's last `rescale`
     go: gl.shared_memory_descriptor
-    q_strip: gl.shared_memory_descriptor
+    q_rotary: gl.shared_memory_descriptor
     q_tail: gl.shared_memory_descriptor
 
 
