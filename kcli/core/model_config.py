@@ -137,7 +137,7 @@ def _latent_attention(config: Any, heads: int, value_dim: int | Unmapped) -> dic
         "head_dim": value_dim,
         "latent_dim": _size(config, "kv_lora_rank"),
         "rotary_dim": rotary_dim,
-        "qk_head_dim": unknown[0] if unknown else sum(parts),  # type: ignore[arg-type]
+        "qk_head_dim": unknown[0] if unknown else sum(parts),
     }
 
 

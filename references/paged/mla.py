@@ -17,7 +17,7 @@ def mla_decode(
     kv_scale: float | Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Decoding with one KV head, whose keys are the cache's rows, and whose values are their first channels."""
+    """Decoding with one KV head, whose keys are the cache's rows, and its values their first channels."""
     keys = kv_cache[:, None]
     return paged_decode(
         q if isinstance(q, Tensor) else torch.cat(q, -1),

@@ -30,7 +30,7 @@ def attend(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From query [B, H, T, D], key [B, Hkv, L, D] and value [B, Hkv, L, Dv], gives [B, T, H, Dv] and no weights."""
+    """From query [B, H, T, D], and key and value [B, Hkv, L, D or Dv], gives [B, T, H, Dv] and no weights."""
     if dropout:
         refuse("attention dropout, which model.eval() turns off")
     if options.get("output_attentions"):

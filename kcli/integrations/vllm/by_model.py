@@ -1,5 +1,7 @@
-"""The classes that are registered. vLLM has one kind of backend for MLA and one for the rest, and one name here
-serves both. So each class is chosen when vLLM looks it up, by the model that it is loading.
+"""The classes that are registered.
+
+vLLM has one kind of backend for MLA and one for the rest, and one name here serves both. So the class is
+chosen when vLLM looks it up, by the model that it is loading.
 """
 
 from typing import Any

@@ -51,7 +51,7 @@ class KcliMlaMetadataBuilder(MLACommonMetadataBuilder):
     def build(self, *args: Any, **kwargs: Any) -> Any:
         metadata = super().build(*args, **kwargs)
         context = metadata.prefill and metadata.prefill.chunked_context
-        # vLLM 0.26 merges cached keys only into the batch's first prompts, which its new runner may not put first.
+        # vLLM 0.26 takes the prompts with cached keys to come first, but its newer runner sorts by length.
         if hasattr(context, "prefill_tokens_with_context"):
             context.prefill_tokens_with_context = None
         return metadata

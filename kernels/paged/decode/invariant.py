@@ -1,4 +1,6 @@
-"""Batch-invariant decoding. It runs `paged_attention`'s kernel, so that both calls give a row the same bits."""
+"""Batch-invariant decoding. It runs `paged_attention`'s kernel, so both give a row the same bits."""
+
+from typing import Any
 
 import torch
 
@@ -14,7 +16,7 @@ def decode_as_prefill(tensors: Tensors, options: Options) -> None:
     if tokens == 0:
         return
     target = out if out.ndim == 3 or out.is_contiguous() else out.new_empty(out.shape)
-    packed = {
+    packed: dict[str, Any] = {
         "q": q.flatten(0, -3),
         "out": target.flatten(0, -3),
         "cu_seqlens_q": torch.arange(0, len(q) * tokens + 1, tokens, dtype=torch.int32, device=q.device),

@@ -35,7 +35,10 @@ def layout_of(cache: Tensor) -> Tensor:
 def describe(
     address: int, cache: Tensor, page_run: int, block_d: int, padding: str, heads: int = 1
 ) -> TensorDescriptor:
-    """A box is a strip of a run of keys, in some heads. fp8 goes in pairs as fp16, which TMA can pad with NaN."""
+    """A box is a strip of a run of keys, in `heads` heads.
+
+    fp8 goes in pairs as fp16, which TMA can pad with NaN.
+    """
     dtype, pack = (cache.dtype, 1) if cache.itemsize == 2 else (torch.float16, 2)
     columns = min(BOX_COLUMNS.value, block_d // pack)
     return TensorDescriptor(

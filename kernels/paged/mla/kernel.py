@@ -1,8 +1,8 @@
 """MLA decoding in plain Triton, for any GPU, dtype and strides.
 
-All heads share one cache, and a key's first channels are its value. So a CTA loads each tile once, and uses it
-in both products for a block of packed (token, head) rows. Grid axis 0 picks that block. Along axis 1, each CTA
-takes an equal range of the batch's tiles (spans.py). Axis 2 divides a very large batch.
+All heads share one cache, and a key's first channels are its value. So a CTA loads each tile once, and uses
+it in both products for a block of packed (token, head) rows. Grid axis 0 picks that block. Along axis 1, each
+CTA takes an equal range of the batch's tiles (spans.py). Axis 2 divides a very large batch.
 """
 
 import triton

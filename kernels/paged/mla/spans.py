@@ -1,4 +1,4 @@
-"""A CTA's part of the Stream-K schedule (paged/scheduler.py), as one span of tiles in each of its sequences."""
+"""A CTA's part of the Stream-K schedule (paged/scheduler.py): a span of tiles in each of its sequences."""
 
 from typing import NamedTuple
 

@@ -1,8 +1,8 @@
 """Batch invariance: split-KV at fixed positions.
 
 Keys are cut into segments of one size, counted from the sequence's start. Each segment's state is computed
-from nothing, and the states are merged one at a time, in order. A tile or a segment in which a row sees no key
-changes none of its bits. So a row's arithmetic is the same in whatever block, chunk or batch it stands.
+from nothing, and the states are merged one at a time, in order. A tile or a segment in which a row sees no
+key changes none of its bits. So a row's arithmetic is the same in whatever block, chunk or batch it stands.
 
 The scheduler is still free to choose who computes a segment. A long block's segments are shared among CTAs,
 like any splits. Otherwise one CTA takes them all as a chain, and merges each as soon as it has it.

@@ -95,6 +95,5 @@ BENCH_CASES = [
     replace(_GROUPED, batch=32, kv_len=8192, lengths="random"),
     replace(_GROUPED, batch=64, kv_dtype="e4m3"),
     replace(_GROUPED, batch=64, new_tokens=4),
-    Case(32, 4096, 32, 4, 512, 16),
 ]
 CPU_BENCH_CASES = [Case(batch=4, kv_len=256)]

@@ -41,9 +41,10 @@ class Case:
     @property
     def as_decoding(self) -> decode.Case:
         """Its K cache has the latent channels, and its V cache stands for the rotary ones."""
-        shared = dataclasses.asdict(self) | {"scale": 192**-0.5 if self.scale is None else self.scale}
-        widths = {"head_dim": shared.pop("latent_dim"), "v_head_dim": shared.pop("rotary_dim") or 1}
-        return decode.Case(kv_heads=1, **shared, **widths)
+        shared = dataclasses.asdict(self)
+        shared["scale"] = 192**-0.5 if self.scale is None else self.scale
+        latent_dim, rotary_dim = shared.pop("latent_dim"), shared.pop("rotary_dim")
+        return decode.Case(kv_heads=1, head_dim=latent_dim, v_head_dim=rotary_dim or 1, **shared)
 
 
 def for_model(model: Model) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Mistakes that MLA decoders make, for `verify --audit`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,8 +50,8 @@ def _without_channels(first: int, end: int | None) -> Callable[..., Any]:
     return mutant
 
 
-def _scale_from_width(q: Tensor, **rest: Any) -> Any:
-    return references.mla_decode(q, **rest | {"scale": 1 / math.sqrt(q.shape[-1])})
+def _scale_from_width(q: Tensor, scale: float, **rest: Any) -> Any:
+    return references.mla_decode(q, scale=q.shape[-1] ** -0.5, **rest)
 
 
 _decoders = paged_mutants(references.paged_decode)

@@ -1,4 +1,4 @@
-"""A warpgroup that adds up P·V for half of the latent channels, and stores them. One also refills the ring."""
+"""A warpgroup that adds up P·V for half the channels, and stores them. One also loads the tiles."""
 
 import triton.language as tl
 from triton.experimental import gluon

@@ -34,7 +34,8 @@ _CLEARED_ROWS = gl.constexpr(32)  # in one step, within the scores' registers
 def _start_products(q: gl.tuple, buffers: Buffers, step: gl.tensor, SIZES: gl.constexpr) -> gl.tensor:
     STRIPS: gl.constexpr = SIZES.block_dv // SIDE
     strips, first_strip = as_boxes(buffers.latents, SIDE), stage_of(buffers.tiles, step) * STRIPS
-    k = (buffer_of(buffers.tiles, step),)
+    k: gl.tuple = ()
+    k += (buffer_of(buffers.tiles, step),)
     for strip in gl.static_range(STRIPS - 1):
         k += (strips.index(first_strip + strip),)
     last = strips.index(first_strip + STRIPS - 1)

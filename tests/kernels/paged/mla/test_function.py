@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from kcli import references
-from kcli.kernels import mla_decode
+from kcli.kernels import append_kv, mla_decode
 from kcli.kernels.paged.mla import launch
 from kcli.kernels.paged.mla.config import MlaConfig
 from kcli.kernels.runtime.config import override
 from kcli.kernels.runtime.device import is_hopper
-from tests.kernels.paged.mla.support import WIDTHS, assert_matches_reference, check, make
+from tests.kernels.paged.mla.support import WIDTHS, assert_matches_reference, check, key_at, make
 from tests.kernels.paged.support import FP8_DTYPES
 from tests.support import DEVICE, DTYPES, scrambled
 
@@ -87,6 +87,14 @@ def test_nothing_to_do(sizes):
     assert mla_decode(**inputs).shape == (batch, tokens, 5, WIDTHS[0])
 
 
+def test_the_caches_two_parts_are_written_as_k_and_v():
+    inputs = make([1, 20], widths=(512, 64))
+    new = torch.randn(2, 1, 576).to(inputs["q"])
+    parts = inputs["kv_cache"][:, None].split([512, 64], -1)
+    append_kv(*new.split([512, 64], -1), *parts, inputs["seq_lens"], inputs["block_tables"])
+    assert torch.equal(torch.stack([key_at(inputs, 0, 0), key_at(inputs, 1, 19)]), new[:, 0])
+
+
 def test_a_contiguous_cache():
     check(make([37, 5], page_size=37))
 
@@ -124,13 +132,15 @@ def test_table_widths_and_cache_sizes_compile_nothing(kernel):
         (lambda x: {"scale": None}, "scale is missing. It has no default"),
         (lambda x: {"scale": math.nan}, "scale is nan"),
         (lambda x: {"q": x["q"][..., :192]}, "q has 192 channels, but must have kv_cache's 576"),
-        (lambda x: {"q": (x["q"][..., :512], x["q"][..., :32])}, "q's parts have 512 + 32 channels, but kv_cache has 576"),
-        (lambda x: {"q": (x["q"][..., :64], x["q"][..., 64:])}, "q's first part has 64 channels, but latent_dim is 512"),
+        (lambda x: {"q": (x["q"][..., :512], x["q"][..., :32])},
+         "q's parts have 512 + 32 channels, but kv_cache has 576"),
+        (lambda x: {"q": (x["q"][..., :64], x["q"][..., 64:])},
+         "q's first part has 64 channels, but latent_dim is 512"),
         (lambda x: {"q": (x["q"][..., :512], x["q"][:1, :, :64])}, "q's rotary part has shape [1, 5, 64]"),
         (lambda x: {"q": (x["q"],)}, "a pair of its latent and rotary parts"),
-        (lambda x: {"latent_dim": 256}, "kv_cache has 576 channels, but must have latent_dim, 256, and 0 to 64"),
+        (lambda x: {"latent_dim": 256}, "576 channels, but must have latent_dim, 256, and 0 to 64 rotary"),
         (lambda x: {"latent_dim": 576}, "latent_dim is 576, but must be from 1 to 512"),
-        (lambda x: {"q": x["q"][..., :288], "kv_cache": x["kv_cache"][..., :288]}, "kv_cache has 288 channels"),
+        (lambda x: {"q": x["q"][..., :288], "kv_cache": x["kv_cache"][..., :288]}, "has 288 channels"),
         (lambda x: {"kv_cache": x["kv_cache"][:, None]}, "but must be [pages, page_size, width]"),
         (lambda x: {"kv_scale": 2.0}, "kv_scale is for an fp8 cache"),
         (lambda x: {"out": torch.zeros_like(x["q"])}, "out has shape [2, 5, 576], but must be [2, 5, 512]"),
