@@ -4,6 +4,7 @@ from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
+from kcli.kernels.paged.cache import token_count
 from kcli.kernels.runtime.config import MaxRegisters, MmaSide, Stages, Warps, heuristic, mma_side, powers_of_2
 from kcli.kernels.runtime.device import is_hopper, sm_count
 
@@ -32,7 +33,8 @@ class MlaCombineConfig(NamedTuple):
 
 
 @heuristic
-def mla_config(rows: int, q: Tensor) -> MlaConfig:
+def mla_config(q: Tensor, cache: Tensor) -> MlaConfig:
+    rows = token_count(q) * q.shape[-2]
     block_m, block_n, ctas_per_sm, stages = 16, 32, 2, 3
     if q.itemsize == 4:
         block_n, stages = 16, 1
@@ -40,9 +42,11 @@ def mla_config(rows: int, q: Tensor) -> MlaConfig:
         block_m, block_n = min(mma_side(rows), 32), 16
     elif rows > 16:
         block_m, ctas_per_sm = min(mma_side(rows), 64), 1
+    elif cache.itemsize == 2 and token_count(q) == 1:  # otherwise a tile passes through registers
+        block_n, ctas_per_sm = 64, 1
     sms = sm_count(q.device)
     return MlaConfig(
-        gluon=1,
+        gluon=1,  # GL
         sms=sms - sms % 8 or sms,  # so that equal sequences are rarely split
         block_m=block_m,
         block_n=block_n,
@@ -53,8 +57,10 @@ def mla_config(rows: int, q: Tensor) -> MlaConfig:
 
 
 @heuristic
-def hopper_mla_config(partial_rows: int, is_fp8: bool) -> HopperMlaConfig:
-    return HopperMlaConfig(tiles_in_flight=1, prefetch=0, delays_values=int(not is_fp8))
+def hopper_mla_config(is_fp8: bool) -> HopperMlaConfig:
+    if is_fp8:
+        return HopperMlaConfig(tiles_in_flight=2, prefetch=0, delays_values=0)  # F8
+    return HopperMlaConfig(tiles_in_flight=1, prefetch=0, delays_values=1)  # F16
 
 
 @heuristic

@@ -62,7 +62,7 @@ def _prepare(tensors: Tensors, options: Options) -> tuple[_Kernels, _Kernels | N
     check_call(tensors, options)
     q, cache = tensors.q, tensors.kv_cache[:, None]  # with its one KV head
     tensors = tensors._replace(kv_cache=cache)
-    config = mla_config(token_count(q) * q.shape[-2], q)
+    config = mla_config(q, cache)
     suits_hopper = (
         is_hopper(q.device)
         and q.itemsize == 2
@@ -96,7 +96,7 @@ def _gluon(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
         | {
             "num_warps": 4,
             "maxnreg": 168,
-            "CONFIG": as_constants(hopper_mla_config(sizes.partial_rows, sizes.fp8 is not None)),
+            "CONFIG": as_constants(hopper_mla_config(sizes.fp8 is not None)),
         }
     )
     rows = layout_of(tensors.kv_cache)

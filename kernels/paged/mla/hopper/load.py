@@ -55,23 +55,22 @@ def _as_tma_boxes(
 
 
 @gluon.jit
-def _prefetch(page: gl.tensor, slot: gl.tensor, call: Call, SIZES: gl.constexpr) -> None:
-    """A run as one range, into L2. TMA would ask the memory for it strip by strip."""
+def _prefetch(pending: Pending, call: Call, SIZES: gl.constexpr) -> None:
+    """A tile that lies in one piece, into L2 in the memory's own order. TMA asks for it strip by strip."""
     STRIDES: gl.constexpr = SIZES.cache_strides
-    BYTES: gl.constexpr = SIZES.page_run * STRIDES.slot * (2 if SIZES.fp8 is None else 1)
-    run = call.pointers.cache + (page.to(gl.int64) * STRIDES.page + slot.to(gl.int64) * STRIDES.slot)
-    ptx: gl.constexpr = """{
-        .reg .pred p;
-        elect.sync _|p, -1;
-        mov.u32 $0, %tid.x;
-        and.b32 $0, $0, 96;
-        setp.eq.and.s32 p, $0, 0, p;
-        setp.ge.and.s32 p, $2, 0, p;
-        @p cp.async.bulk.prefetch.L2.global [$1], $3;
-    }"""
-    gl.inline_asm_elementwise(
-        ptx, "=&r,l,r,r", [run.to(gl.int64), page, page * 0 + BYTES], gl.int32, False, 1
-    )
+    LINE: gl.constexpr = 64 if SIZES.fp8 is None else 128  # elements in 128 bytes
+    ptx: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    if SIZES.page_run == SIDE and STRIDES.page > 0 and STRIDES.slot == SIZES.v_head_dim + SIZES.rotary_dim:
+        is_valid = in_cache(pending.pages, call.pages) & (pending.tile < pending.span.end_tile)
+        page = gl.max(gl.where(is_valid, pending.pages, -1).to(gl.int32))
+        slot = (pending.tile * SIDE).to(gl.uint32) % SIZES.page_size
+        tile_ptr = call.pointers.cache + (page.to(gl.int64) * STRIDES.page + slot.to(gl.int64) * STRIDES.slot)
+        for first in gl.static_range(0, SIDE * STRIDES.slot, 128 * LINE):
+            offsets = first + gl.arange(0, 128, IN_EACH_WARP) * LINE
+            is_wanted = ((offsets < SIDE * STRIDES.slot) & (page >= 0)).to(gl.int32)
+            gl.inline_asm_elementwise(
+                ptx, "=r,l,r", [(tile_ptr + offsets).to(gl.int64), is_wanted], gl.int32, False, 1
+            )
 
 
 @gluon.jit
@@ -103,11 +102,11 @@ def load_tile(
         wait_for(buffers.loaded, step - CONFIG.tiles_in_flight, step >= CONFIG.tiles_in_flight)
     thread_barrier()
     mbarrier.expect(loaded, (HALVES * STRIPS + 1) * SIDE * COLUMNS * 2)
+    if CONFIG.prefetch == 1:
+        _prefetch(pending, call, SIZES)
     for run in range(RUNS):
         page = gl.sum(gl.where(lanes == run, pages, 0))
         slot = ((tile * SIDE + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(gl.int32)
-        if CONFIG.prefetch == 1:
-            _prefetch(page, slot, call, SIZES)
         for strip in gl.static_range(0, HALVES * STRIPS, BOX_STRIPS):
             box = loaded_at(stage * HALVES + strip // STRIPS, strip % STRIPS, STRIPS, SIZES) // BOX_STRIPS
             tma_load(cache.latent, [page, strip, slot, 0], loaded, latents.index(box * RUNS + run))
@@ -121,10 +120,5 @@ def load_tile(
         tile = span.first_tile
     pending = _pending(span, tile, call, SIZES)
     if CONFIG.prefetch == 2:
-        _prefetch(
-            gl.sum(gl.where((lanes == 0) & (tile < span.end_tile), pending.pages + 1, 0)) - 1,
-            tile * 0,
-            call,
-            SIZES,
-        )
+        _prefetch(pending, call, SIZES)
     return pending
