@@ -160,7 +160,7 @@ CALLS = {
         (None, lambda: prefill(bf16, 192, v_head_dim=128, batch_invariant=True)),
     ],
     "mla": [
-        ("chosen", lambda: mla(bf16, 128)),
+        ("chosen", lambda: mla(bf16, 128, tokens=2)),
         (None, lambda: mla(bf16, 128, tokens=2, gluon=0)),
         (None, lambda: mla(bf16, 40, cache_dtype=torch.float8_e4m3fn)),
         (None, lambda: mla(fp32, 16, tokens=2)),

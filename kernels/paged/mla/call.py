@@ -51,6 +51,7 @@ class Strides(NamedTuple):
     page: int | None  # of a contiguous cache
     lens: int
     table_page: int
+    end: None = None  # see `Call`
 
 
 class Call(NamedTuple):
@@ -63,10 +64,11 @@ class Call(NamedTuple):
     pages: tl.tensor
     capacity: tl.tensor  # keys that a row of the table holds
     stride_table_batch: tl.tensor
+    end: None  # Triton 3.6 loses a nested tuple's strides of 1, unless a constant follows it
 
 
 # They change from one serving step to the next, and must not each compile a variant.
-UNSPECIALISED = Call._fields[5:]
+UNSPECIALISED = Call._fields[5:-1]
 
 
 @triton.jit

@@ -88,7 +88,7 @@ def mla_combine_kernel(
     SIZES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    call = Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch)
+    call = Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch, None)
     # The lengths can be read at once: the first launch starts this one only after its own wait.
     tile_counts = count_tiles(call, tl.arange(0, SIZES.block_batch), SIZES)
     share = share_of(tile_counts)

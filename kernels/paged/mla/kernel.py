@@ -111,7 +111,7 @@ def mla_kernel(
     SIZES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    call = Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch)
+    call = Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch, None)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     tile_counts = count_tiles(call, tl.arange(0, SIZES.block_batch), SIZES)

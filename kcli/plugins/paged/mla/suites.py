@@ -7,7 +7,7 @@ from kcli.plugins.paged.mla.case import Case
 
 VERIFY_CASES = [
     *in_each_dtype(
-        Case(1, 1100, 2, latent_dim=32, rotary_dim=16, pattern="planted"),  # many tiles, and no option
+        Case(1, 1100, 16, latent_dim=32, rotary_dim=16, pattern="planted"),  # many tiles, and no option
         Case(2, 1300, 4, latent_dim=32, rotary_dim=16, lengths="random", pattern="peaked"),
         Case(6, 65, 5, page_size=16, lengths="edges", pattern="planted", return_lse=True, out=True),
         Case(

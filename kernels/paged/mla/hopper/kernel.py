@@ -61,7 +61,7 @@ def hopper_mla_kernel(
 ) -> None:
     # Not through a variable: under Triton 3.6, strides of 1 would then be no constants to the other warps.
     _run(
-        Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch),
+        Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch, None),
         Cache(latent, rotary),
         SIZES,
         PDL,

@@ -95,8 +95,17 @@ def test_the_caches_two_parts_are_written_as_k_and_v():
     assert torch.equal(torch.stack([key_at(inputs, 0, 0), key_at(inputs, 1, 19)]), new[:, 0])
 
 
-def test_a_contiguous_cache():
-    check(make([37, 5], page_size=37))
+@pytest.mark.parametrize("tokens", [None, 2])
+def test_a_contiguous_cache(tokens):
+    check(make([37, 5], page_size=37, tokens=tokens))
+
+
+def test_strided_lengths_and_tables():
+    inputs = make([37, 5], tokens=2)
+    check(
+        inputs
+        | {name: inputs[name].repeat_interleave(2, -1)[..., ::2] for name in ("seq_lens", "block_tables")}
+    )
 
 
 @gpu
