@@ -43,7 +43,7 @@ BUDGETS = {
         ("plain Triton", "prefill_kernel"): Cost(185, 63, 0),
     },
     "mla": {
-        ("chosen", "hopper_mla_kernel"): Cost(213, 21, 88),
+        ("chosen", "hopper_mla_kernel"): Cost(321, 25, 56),
         ("chosen", "mla_combine_kernel"): Cost(110, 33, 0),
     },
     "shared-prefix": {

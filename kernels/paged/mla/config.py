@@ -22,7 +22,6 @@ class MlaConfig(NamedTuple):
 
 class HopperMlaConfig(NamedTuple):
     tiles_in_flight: Annotated[int, range(1, 4)]  # from memory, for one SM
-    prefetch: Annotated[int, range(3)]
     delays_values: Annotated[int, (0, 1)]  # whether a tile's P·V waits for the next tile's Q·Kᵀ
 
 
@@ -46,7 +45,7 @@ def mla_config(q: Tensor, cache: Tensor) -> MlaConfig:
         block_n, ctas_per_sm = 64, 1
     sms = sm_count(q.device)
     return MlaConfig(
-        gluon=1,  # GL
+        gluon=1,
         sms=sms - sms % 8 or sms,  # so that equal sequences are rarely split
         block_m=block_m,
         block_n=block_n,
@@ -58,9 +57,10 @@ def mla_config(q: Tensor, cache: Tensor) -> MlaConfig:
 
 @heuristic
 def hopper_mla_config(is_fp8: bool) -> HopperMlaConfig:
-    if is_fp8:
-        return HopperMlaConfig(tiles_in_flight=2, prefetch=0, delays_values=0)  # F8
-    return HopperMlaConfig(tiles_in_flight=1, prefetch=0, delays_values=1)  # F16
+    """More tiles in flight only let some SMs starve others. Delayed, P·V runs during the next softmax."""
+    if is_fp8:  # whose conversion leaves P·V no time to wait
+        return HopperMlaConfig(tiles_in_flight=2, delays_values=0)
+    return HopperMlaConfig(tiles_in_flight=1, delays_values=1)
 
 
 @heuristic

@@ -85,16 +85,14 @@ def accumulate(
         for step in tl.range(first_step, end_step, disable_licm=True):
             stage = stage_of(buffers.tiles, step)
             wait_for(buffers.rescale.full, step)
-            rescale, normaliser = (
-                buffer_of(buffers.rescale, step).load(by_row),
-                buffers.normaliser.load(by_row),
-            )
-            fence_async_shared()  # for P's writer, who has less time
+            rescale = buffer_of(buffers.rescale, step).load(by_row)
+            normaliser = buffers.normaliser.load(by_row)
+            fence_async_shared()  # for P: here, since the warpgroup that wrote it sets the pace
             thread_barrier()
             release(buffers.rescale, step)
             acc *= rescale[:, None]
             if CONFIG.delays_values:
-                wait_for(buffers.go, step)
+                wait_for(buffers.delays, step)
             values = buffers.latents.index(stage * HALVES + HALF)
             acc = warpgroup_mma(buffer_of(buffers.tiles, step), values, acc, is_async=True)
             acc = warpgroup_mma_wait(0, deps=[acc])

@@ -1,4 +1,4 @@
-"""Loading the tiles by TMA. The loads run three tiles ahead, also from one sequence into the next."""
+"""Loading the tiles by TMA. The loads run up to three tiles ahead, also from one sequence into the next."""
 
 from typing import NamedTuple
 
@@ -55,25 +55,6 @@ def _as_tma_boxes(
 
 
 @gluon.jit
-def _prefetch(pending: Pending, call: Call, SIZES: gl.constexpr) -> None:
-    """A tile that lies in one piece, into L2 in the memory's own order. TMA asks for it strip by strip."""
-    STRIDES: gl.constexpr = SIZES.cache_strides
-    LINE: gl.constexpr = 64 if SIZES.fp8 is None else 128  # elements in 128 bytes
-    ptx: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
-    if SIZES.page_run == SIDE and STRIDES.page > 0 and STRIDES.slot == SIZES.v_head_dim + SIZES.rotary_dim:
-        is_valid = in_cache(pending.pages, call.pages) & (pending.tile < pending.span.end_tile)
-        page = gl.max(gl.where(is_valid, pending.pages, -1).to(gl.int32))
-        slot = (pending.tile * SIDE).to(gl.uint32) % SIZES.page_size
-        tile_ptr = call.pointers.cache + (page.to(gl.int64) * STRIDES.page + slot.to(gl.int64) * STRIDES.slot)
-        for first in gl.static_range(0, SIDE * STRIDES.slot, 128 * LINE):
-            offsets = first + gl.arange(0, 128, IN_EACH_WARP) * LINE
-            is_wanted = ((offsets < SIDE * STRIDES.slot) & (page >= 0)).to(gl.int32)
-            gl.inline_asm_elementwise(
-                ptx, "=r,l,r", [(tile_ptr + offsets).to(gl.int64), is_wanted], gl.int32, False, 1
-            )
-
-
-@gluon.jit
 def load_tile(
     pending: Pending,
     step: gl.tensor,
@@ -102,8 +83,6 @@ def load_tile(
         wait_for(buffers.loaded, step - CONFIG.tiles_in_flight, step >= CONFIG.tiles_in_flight)
     thread_barrier()
     mbarrier.expect(loaded, (HALVES * STRIPS + 1) * SIDE * COLUMNS * 2)
-    if CONFIG.prefetch == 1:
-        _prefetch(pending, call, SIZES)
     for run in range(RUNS):
         page = gl.sum(gl.where(lanes == run, pages, 0))
         slot = ((tile * SIDE + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size).to(gl.int32)
@@ -118,7 +97,4 @@ def load_tile(
     if (tile == span.end_tile) & (span.following.start < share.end):
         span = span_at(span.following, share, call, SIZES)
         tile = span.first_tile
-    pending = _pending(span, tile, call, SIZES)
-    if CONFIG.prefetch == 2:
-        _prefetch(pending, call, SIZES)
-    return pending
+    return _pending(span, tile, call, SIZES)  # type: ignore[no-any-return]

@@ -97,21 +97,19 @@ def score_tiles(
         q, scale = load_queries(span, call, buffers, SIZES)
         row_max = gl.full([SIDE], float("-inf"), gl.float32, BY_ROW)
         sums = _lane_sums(gl.full([SIDE, SIDE], 0.0, gl.float32, SCORES))
-        end_common = (
-            gl.minimum(span.end_key, span.first_position + 1) // SIDE
-        )  # of tiles that all rows see whole
+        end_unmasked = gl.minimum(span.end_key, span.first_position + 1) // SIDE
         for tile in tl.range(span.first_tile, span.end_tile, disable_licm=True):
             wait_for(buffers.tiles.full, step)
             valid_runs = gl.sum(buffers.valid_runs.index(stage_of(buffers.tiles, step)).load(IN_EACH_WARP))
             products = _start_products(q, buffers, step, SIZES)
             if CONFIG.delays_values:
-                mbarrier.arrive(barrier_of(buffers.go, step - 1), pred=tile > span.first_tile)
+                mbarrier.arrive(barrier_of(buffers.delays, step - 1), pred=tile > span.first_tile)
             wait_free(buffers.rescale, step)
             scores, is_spoilt = warpgroup_mma_wait(0, deps=[products]), step < 0
             thread_barrier()  # every warp has read the rotary strip
             if not SIZES.defers_scale:
                 scores *= scale
-            if uniform((valid_runs != ALL_RUNS) | (tile >= end_common)):
+            if uniform((valid_runs != ALL_RUNS) | (tile >= end_unmasked)):
                 is_spoilt = uniform(not all_finite(scores))  # a value is part of its key, so it shows here
                 scores = _masked(scores, tile, valid_runs, span, call, SIZES)
             scores, rescale, row_max = subtract_max(scores, row_max, scale if SIZES.defers_scale else 1.0)
@@ -124,7 +122,7 @@ def score_tiles(
             if tile == span.end_tile - 1:
                 buffers.normaliser.store(_finish(row_max, sums)[0])
                 if CONFIG.delays_values:
-                    mbarrier.arrive(barrier_of(buffers.go, step))
+                    mbarrier.arrive(barrier_of(buffers.delays, step))
             thread_barrier()
             mbarrier.arrive(barrier_of(buffers.rescale.full, step))
             step += 1
