@@ -30,7 +30,7 @@ def test_a_cases_fields_are_options_with_help(install, kcli):
     [
         ("verify decod", "did you mean 'decode'?"),
         ("bench nothing --kv-len 4", "unknown kernel 'nothing'"),
-        ("bench", "name a kernel (decode, merge, merge-states, mta, mta-attention, prefill,"),
+        ("bench", "name a kernel (decode, merge, merge-states, mla, mta, mta-attention,"),
         ("bnech", "bnech"),
         ("bench decode --kv-len -5", "--kv-len is -5, but must be at least 1"),
         ("bench decode --kv-len 256,1024", "one value"),

@@ -59,14 +59,16 @@ def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, mo
         ("mta/scores/tiles.py", {"mta"}),
         ("mta/layer/bands.py", {"mta-attention"}),
         ("video/sparse/kernel.py", {"sparse"}),
-        ("paged/decode/kernel.py", {"decode", "prefill", "shared-prefix"}),
-        ("paged/prefill/hopper/attend.py", {"prefill"}),
+        ("paged/mla/hopper/score.py", {"mla"}),
+        ("paged/decode/kernel.py", {"decode", "mla", "prefill", "shared-prefix"}),
+        ("paged/prefill/hopper/attend.py", {"decode", "mla", "prefill", "shared-prefix"}),
         (
             "runtime/device.py",
             {
                 "decode",
                 "merge",
                 "merge-states",
+                "mla",
                 "mta",
                 "mta-attention",
                 "prefill",
