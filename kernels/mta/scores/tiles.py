@@ -9,9 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.prefetch import prefetch_to_l2
 from kcli.kernels.common.softmax import exp
 from kcli.kernels.mta.scores.fragments import VECTOR
+from kcli.kernels.runtime.compat import INTERPRETING
+
+_INTERPRETING = tl.constexpr(INTERPRETING)
 
 
 def is_unaligned(*lengths: int) -> bool:
@@ -105,8 +107,16 @@ def store_causal(rows: Rows, cols: tl.tensor, tile: tl.tensor, SPACING: tl.const
 
 @triton.jit
 def prefetch(rows: Rows, cols: tl.tensor) -> None:
-    """Bring the cache lines that hold these columns into L2."""
-    prefetch_to_l2(rows.pointers + cols.to(tl.int64) * rows.stride_col, _within(cols, rows.end))
+    """Bring the cache lines that hold these columns into L2, without waiting for them or taking registers."""
+    if not _INTERPRETING:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+            "=r,l,r",
+            [rows.pointers + cols.to(tl.int64) * rows.stride_col, _within(cols, rows.end).to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit

@@ -89,19 +89,16 @@ def mla_combine_kernel(
     PDL: tl.constexpr,
 ) -> None:
     call = Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch, None)
-    pdl_launch_dependents(PDL)
     # The lengths can be read at once: the first launch starts this one only after its own wait.
     tile_counts = count_tiles(call, tl.arange(0, SIZES.block_batch), SIZES)
     share = share_of(tile_counts)
-    if share.begin == share.end:
+    if share.begin == share.end:  # CTA 0 always stays, and waits
         return
     # Only the CTA's first and last sequences can be split.
     span = span_at(cursor_at(share.begin, tile_counts), share, call, SIZES)
     last = span_at(cursor_at(share.end - 1, tile_counts), share, call, SIZES)
-    # An idle CTA leaves its SM to the next kernel. CTA 0 stays, so that this launch ends after the first.
-    if not (span.is_split | last.is_split | (tl.program_id(1) == 0)):
-        return
     pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     for _ in tl.range(tl.where(last.sequence > span.sequence, 2, 1), num_stages=1):
         splits = span.last_cta - span.first_cta + 1
         if splits > 40:

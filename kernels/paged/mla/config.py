@@ -22,7 +22,6 @@ class MlaConfig(NamedTuple):
 
 class HopperMlaConfig(NamedTuple):
     tiles_in_flight: Annotated[int, range(1, 4)]  # from memory, for one SM
-    unlimited_tiles: Annotated[int, range(65)]  # a CTA that has no more ignores that limit
     delays_values: Annotated[int, (0, 1)]  # whether a tile's P·V waits for the next tile's Q·Kᵀ
 
 
@@ -60,8 +59,8 @@ def mla_config(q: Tensor, cache: Tensor) -> MlaConfig:
 def hopper_mla_config(is_fp8: bool) -> HopperMlaConfig:
     """More tiles in flight only let some SMs starve others. Delayed, P·V runs during the next softmax."""
     if is_fp8:  # whose conversion leaves P·V no time to wait
-        return HopperMlaConfig(tiles_in_flight=2, unlimited_tiles=8, delays_values=0)
-    return HopperMlaConfig(tiles_in_flight=1, unlimited_tiles=8, delays_values=1)
+        return HopperMlaConfig(tiles_in_flight=2, delays_values=0)
+    return HopperMlaConfig(tiles_in_flight=1, delays_values=1)
 
 
 @heuristic

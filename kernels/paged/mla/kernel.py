@@ -14,17 +14,16 @@ from kcli.kernels.common.numerics import dot, zero_unless_finite
 from kcli.kernels.common.softmax import LOG2_E, SoftmaxState, softmax_step
 from kcli.kernels.paged.decode.epilogue import queries_at
 from kcli.kernels.paged.gather import gather_tile, locate_tile, upcast
-from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides, load_q, with_kv_scale
-from kcli.kernels.paged.mla.epilogue import store_state
-from kcli.kernels.paged.mla.spans import (
-    Span,
-    count_tiles,
-    cursor_at,
-    prefetch_paging,
-    share_of,
-    span_at,
-    table_of,
+from kcli.kernels.paged.mla.call import (
+    UNSPECIALISED,
+    Call,
+    Pointers,
+    Strides,
+    load_q,
+    with_kv_scale,
 )
+from kcli.kernels.paged.mla.epilogue import store_state
+from kcli.kernels.paged.mla.spans import Span, count_tiles, cursor_at, share_of, span_at, table_of
 
 
 @triton.jit
@@ -113,7 +112,6 @@ def mla_kernel(
     PDL: tl.constexpr,
 ) -> None:
     call = Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch, None)
-    prefetch_paging(call, tl.arange(0, 32), SIZES)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     tile_counts = count_tiles(call, tl.arange(0, SIZES.block_batch), SIZES)

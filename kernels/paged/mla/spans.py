@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kcli.kernels.common.prefetch import prefetch_to_l2
 from kcli.kernels.paged.gather import BlockTable
 from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.scheduler import Schedule, cta_of, first_tile_of, sequence_of, stream_k, visible_keys
@@ -39,20 +38,6 @@ class Span(NamedTuple):
 @triton.jit
 def _sequence(index: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     return tl.program_id(2).to(tl.int64) * SIZES.block_batch + index
-
-
-@triton.jit
-def prefetch_paging(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> None:
-    """The lengths, and the CTA's part of the table's first columns. The first load needs both in turn."""
-    SECTOR: tl.constexpr = 8  # integers in 32 bytes
-    sequences = _sequence(lanes * SECTOR, SIZES)
-    prefetch_to_l2(call.pointers.lens + sequences * call.strides.lens, sequences < call.batch)
-    sectors = (lanes * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-    rows, columns = (sectors % call.batch).to(tl.int64), sectors // call.batch * SECTOR
-    prefetch_to_l2(
-        call.pointers.table + rows * call.stride_table_batch + columns.to(tl.int64) * call.strides.table_page,
-        columns < tl.cdiv(call.capacity, SIZES.page_size),
-    )
 
 
 @triton.jit

@@ -5,7 +5,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -74,7 +73,6 @@ def accumulate(
     steps, first_step = share.end - share.begin, gl.to_tensor(0)
     if HALF == _LOADING_HALF:
         pending = first_pending(cursor, share, call, SIZES)
-        mbarrier.wait(buffers.fetched.index(0), 0)
         for step in range(gl.minimum(steps, STAGES)):
             pending = load_tile(pending, step, share, call, buffers, cache, SIZES, CONFIG)
     if SIZES.fp8 is not None:

@@ -26,7 +26,6 @@ class Buffers(NamedTuple):
     delays: gl.shared_memory_descriptor  # by stage: barriers for which a delayed P·V waits
     q_rotary: gl.shared_memory_descriptor
     q_tail: gl.shared_memory_descriptor
-    fetched: gl.shared_memory_descriptor  # the barrier of `load.fetch_descriptors`
 
 
 @gluon.jit
@@ -44,5 +43,4 @@ def new_buffers(DTYPE: gl.constexpr, SIZES: gl.constexpr, CONFIG: gl.constexpr) 
         new_barriers(STAGES, 1) if CONFIG.delays_values else loaded,
         gl.allocate_shared_memory(DTYPE, [SIDE, SIDE], swizzled(SIDE)),
         gl.allocate_shared_memory(DTYPE, [SIDE, TAIL], swizzled(TAIL)),
-        new_barriers(1, 1),
     )

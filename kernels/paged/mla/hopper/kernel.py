@@ -7,23 +7,21 @@ producer warp, so the loads are issued where a stage falls free.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides
 from kcli.kernels.paged.mla.hopper.accumulate import accumulate
-from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, new_buffers
-from kcli.kernels.paged.mla.hopper.load import Cache, fetch_descriptors
+from kcli.kernels.paged.mla.hopper.buffers import new_buffers
+from kcli.kernels.paged.mla.hopper.load import Cache
 from kcli.kernels.paged.mla.hopper.score import score_tiles
-from kcli.kernels.paged.mla.spans import count_tiles, cursor_at, prefetch_paging, share_of
+from kcli.kernels.paged.mla.spans import count_tiles, cursor_at, share_of
 
 
 @gluon.jit
 def _run(call: Call, cache: Cache, SIZES: gl.constexpr, PDL: gl.constexpr, CONFIG: gl.constexpr) -> None:
     buffers = new_buffers(cache.latent.dtype, SIZES, CONFIG)
     fence_async_shared()
-    prefetch_paging(call, gl.arange(0, 32, IN_EACH_WARP), SIZES)
-    fetch_descriptors(buffers, cache)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     in_each_warp: gl.constexpr = gl.BlockedLayout([SIZES.block_batch // 32], [32], [4], [0])
@@ -31,7 +29,6 @@ def _run(call: Call, cache: Cache, SIZES: gl.constexpr, PDL: gl.constexpr, CONFI
     share = share_of(tile_counts)
     cursor = cursor_at(share.begin, tile_counts)
     if share.begin == share.end:
-        mbarrier.wait(buffers.fetched.index(0), 0)  # TMA must not write after the CTA has ended
         return
     # After the roles: the warps of each but the first, and their threads' registers. The first gets 184.
     gl.warp_specialize(

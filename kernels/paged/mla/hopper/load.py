@@ -55,17 +55,6 @@ def _as_tma_boxes(
 
 
 @gluon.jit
-def fetch_descriptors(buffers: Buffers, cache: Cache) -> None:
-    """Loads from no page, so that the first real load does not wait for the TMA descriptors."""
-    latent, rotary = cache.latent, cache.rotary
-    fetched = buffers.fetched.index(0)
-    thread_barrier()
-    mbarrier.expect(fetched, latent.block_type.nbytes + rotary.block_type.nbytes)
-    tma_load(latent, [-1, 0, 0, 0], fetched, _as_tma_boxes(buffers.latents, latent).index(0))
-    tma_load(rotary, [-1, 0, 0, 0], fetched, _as_tma_boxes(buffers.tiles.buffers, rotary).index(0))
-
-
-@gluon.jit
 def load_tile(
     pending: Pending,
     step: gl.tensor,
@@ -91,8 +80,7 @@ def load_tile(
     valid_runs = gl.sum(gl.where(pages >= 0, 1 << lanes, 0))
     buffers.valid_runs.index(stage).store(gl.full([1], valid_runs, gl.int32, IN_EACH_WARP))
     if CONFIG.tiles_in_flight < STAGES:
-        is_limited = (step >= CONFIG.tiles_in_flight) & (share.end - share.begin > CONFIG.unlimited_tiles)
-        wait_for(buffers.loaded, step - CONFIG.tiles_in_flight, is_limited)
+        wait_for(buffers.loaded, step - CONFIG.tiles_in_flight, step >= CONFIG.tiles_in_flight)
     thread_barrier()
     mbarrier.expect(loaded, (HALVES * STRIPS + 1) * SIDE * COLUMNS * 2)
     for run in range(RUNS):
