@@ -14,14 +14,7 @@ from kcli.kernels.common.numerics import dot, zero_unless_finite
 from kcli.kernels.common.softmax import LOG2_E, SoftmaxState, softmax_step
 from kcli.kernels.paged.decode.epilogue import queries_at
 from kcli.kernels.paged.gather import gather_tile, locate_tile, upcast
-from kcli.kernels.paged.mla.call import (
-    UNSPECIALISED,
-    Call,
-    Pointers,
-    Strides,
-    load_q,
-    with_kv_scale,
-)
+from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides, load_q, with_kv_scale
 from kcli.kernels.paged.mla.epilogue import store_state
 from kcli.kernels.paged.mla.spans import Span, count_tiles, cursor_at, share_of, span_at, table_of
 

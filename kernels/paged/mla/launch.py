@@ -71,17 +71,14 @@ def _prepare(tensors: Tensors, options: Options) -> tuple[_Kernels, _Kernels | N
         and page_run(compiled_page_size(cache, tensors.block_tables), SIDE.value) > 0
         and has_aligned_rows(cache)
     )
-    return _triton(tensors, options, config), _gluon(
-        tensors, options, config
-    ) if config.gluon and suits_hopper else None
+    gluon = _gluon(tensors, options, config) if config.gluon and suits_hopper else None
+    return _triton(tensors, options, config), gluon
 
 
 def _triton(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
     sizes = _sizes(tensors, options, config.block_m, config.block_n)
-    grid, arguments = (
-        _grid(tensors.q, sizes, config.sms * config.ctas_per_sm),
-        _arguments(tensors, options, sizes),
-    )
+    grid = _grid(tensors.q, sizes, config.sms * config.ctas_per_sm)
+    arguments = _arguments(tensors, options, sizes)
     launch = Launch(mla_kernel, grid, Pointers, **arguments, **compiler_options(config))
     return _with_combine(lambda address: launch, grid, arguments, sizes, tensors.q.device)
 
