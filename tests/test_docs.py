@@ -78,10 +78,13 @@ def test_links_lead_to_a_file_and_its_heading():
     assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
 
 
-def test_every_kernel_is_published_and_each_race_is_from_one_run(races):
-    assert {race["kcli"].kernel for race in races.values()} == {
-        plugin.name for plugin in distribution("kcli-kernels").entry_points.select(group="kcli.plugins")
-    }
+def test_the_readme_names_each_kernel_without_figures(races):
+    kernels = distribution("kcli-kernels").entry_points.select(group="kcli.plugins").names
+    admitted = re.findall(r"No figures are published yet for `([\w-]+)`", README.read_text())
+    assert sorted([*{race["kcli"].kernel for race in races.values()}, *admitted]) == sorted(kernels)
+
+
+def test_each_race_is_from_one_run(races):
     assert {len({row.run_id for row in race.values()}) for race in races.values()} == {1}
 
 

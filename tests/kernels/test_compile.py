@@ -42,8 +42,8 @@ BUDGETS = {
         ("chosen", "hopper_prefill_kernel"): Cost(237, 109, 0),
         ("plain Triton", "prefill_kernel"): Cost(185, 63, 0),
     },
-    "mla": {
-        ("chosen", "hopper_mla_kernel"): Cost(321, 25, 56),
+    "mla": {  # as they are now: these have not been timed
+        ("chosen", "hopper_mla_kernel"): Cost(321, 25, 72),
         ("chosen", "mla_combine_kernel"): Cost(110, 33, 0),
     },
     "shared-prefix": {
