@@ -46,10 +46,11 @@ def scrambled(tensor, random):
     return view[window].copy_(tensor)
 
 
+def without_interpreter(**variables):
+    """The environment of a fresh process, in which nothing has turned the interpreter on."""
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+
+
 def run_python(*args, **variables):
-    """A fresh process, in which nothing has turned the interpreter on."""
-    environment = {
-        name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"
-    } | variables
-    command = [sys.executable, "-P", *map(str, args)]
+    command, environment = [sys.executable, "-P", *map(str, args)], without_interpreter(**variables)
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=500)

@@ -1,20 +1,24 @@
 """Compile, without a GPU, the kernels that real calls launch.
 
-Usage: compile_ahead.py KERNEL CAPABILITY [--hot | --quick-corners | --quick]
+Each line of stdin is a request: KERNEL CAPABILITY [--hot | --quick-corners | --quick]
 
-Prints Triton's version and a summary of each compiled kernel, as JSON. --hot leaves out the corners,
---quick-corners their machine code, and --quick all machine code.
+Its answer is a line of JSON, with Triton's version and a summary of each compiled kernel. --hot leaves out
+the corners, --quick-corners their machine code, and --quick all machine code.
 """
 
 import contextlib
 import gc
 import json
+import multiprocessing
+import os
 import runpy
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 import triton
+from triton.runtime.cache import triton_key
 
 from kcli import kernels
 from kcli.benchmark import ceiling
@@ -201,9 +205,8 @@ CALLS = {
 
 def compile_calls(calls, capability, quick_corners=False):
     compile_for(capability)
-    triton.knobs.runtime.jit_post_compile_hook = lambda **_: (
-        None
-    )  # as vLLM does: the constants must then go into JSON
+    # As vLLM does: the constants must then go into JSON.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
     device._capability = lambda _: divmod(capability, 10)
     for name, module in list(sys.modules.items()):
         if name.startswith("kcli.kernels."):
@@ -228,11 +231,21 @@ def compile_calls(calls, capability, quick_corners=False):
         compiled.clear()
 
 
-if __name__ == "__main__":
-    gc.freeze()  # or every full collection walks all that the imports made
-    chosen = [(label, call) for label, call in CALLS[sys.argv[1]] if label or "--hot" not in sys.argv]
-    if "--quick" in sys.argv:
+def answer(kernel, capability, *options):
+    chosen = [(label, call) for label, call in CALLS[kernel] if label or "--hot" not in options]
+    if "--quick" in options:
         leave_out_machine_code()
-    summaries = list(compile_calls(chosen, int(sys.argv[2]), "--quick-corners" in sys.argv))
-    print(json.dumps({"triton": triton.__version__, "kernels": summaries}))
+    summaries = list(compile_calls(chosen, int(capability), "--quick-corners" in options))
+    return {"triton": triton.__version__, "kernels": summaries}
+
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the compiler prints is no answer
+    triton_key()  # which hashes the whole compiler
+    gc.freeze()  # or every full collection walks all that the imports made
+    for request in sys.stdin:
+        # A fork saves the imports' seconds, and keeps one request's patches from the next.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+            print(json.dumps(fork.submit(answer, *request.split()).result()), file=answers, flush=True)
     gc.unfreeze()  # or Triton's bindings report leaks at exit

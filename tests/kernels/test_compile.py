@@ -6,15 +6,17 @@ The interpreter accepts code that the compiler refuses, and cannot show what mak
 import json
 import os
 import re
+import sys
 import tomllib
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import NamedTuple
 
 import pytest
 import triton
 
 from tests.kernels.machine_code import constant_wgmma_operands, unset_wgmma_operands, unused_barriers
-from tests.support import ROOT, run_python
+from tests.support import ROOT, without_interpreter
 
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
@@ -135,20 +137,34 @@ def defined_in(*patterns):
     return set(re.findall(r"@(?:triton|gluon).jit(?:\([^)]*\))?\ndef (\w+_kernel)", sources))
 
 
-def compile_ahead(kernel, version, capability, *options):
+def start_compiler(version):
     """`make test` installs both Tritons in the folder TRITONS. Without it, the environment's own must do."""
     variables = {}
     if folder := os.environ.get("TRITONS"):
         variables["PYTHONPATH"] = os.pathsep.join([str(Path(folder) / version), os.environ["PYTHONPATH"]])
     elif not triton.__version__.startswith(f"{version}."):
         pytest.skip(f"needs Triton {version}, which `make test` installs")
-    script = Path(__file__).with_name("compile_ahead.py")
-    process = run_python(script, kernel, capability, *options, **variables)
-    assert process.returncode == 0, process.stderr[-3000:]
-    report = json.loads(process.stdout)
-    assert report["triton"].startswith(f"{version}.")
-    assert all(compiled["mma"] for compiled in report["kernels"] if compiled["name"] in PRODUCTS)
-    return report["kernels"]
+    command = [sys.executable, "-P", Path(__file__).with_name("compile_ahead.py")]
+    return Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=without_interpreter(**variables))
+
+
+@pytest.fixture(scope="module")
+def compile_ahead():
+    compilers = {}
+
+    def ask(kernel, version, capability, *options):
+        compiler = compilers.pop(version, None) or start_compiler(version)
+        print(kernel, capability, *options, file=compiler.stdin, flush=True)
+        answer = compiler.stdout.readline()
+        assert answer, "it does not compile: see stderr"
+        compilers[version], report = compiler, json.loads(answer)
+        assert report["triton"].startswith(f"{version}.")
+        assert all(compiled["mma"] for compiled in report["kernels"] if compiled["name"] in PRODUCTS)
+        return report["kernels"]
+
+    yield ask
+    for compiler in compilers.values():
+        compiler.communicate()
 
 
 def test_every_kernel_belongs_to_a_test():
@@ -159,7 +175,7 @@ def test_every_kernel_belongs_to_a_test():
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
 @pytest.mark.parametrize("kernel", FOLDERS)
-def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
+def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version, compile_ahead):
     # The oldest Triton meets the corners in the next test.
     options = ["--hot"] if version == OLDEST else ["--quick-corners"] if kernel in SLOW_CORNERS else []
     compiled = compile_ahead(kernel, version, 90, *options)
@@ -179,7 +195,7 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version):
 
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("kernel", FOLDERS)
-def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel):
+def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel, compile_ahead):
     # These are large, and have no instruction of sm_80's own in them.
     quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | dict.fromkeys(
         ("prefill", "mla"), ("--quick-corners",)
