@@ -1,7 +1,7 @@
 """FlashInfer's ways to decode. Planning happens in `prepare`, which is not timed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -24,8 +24,11 @@ def workspace(device: torch.device, path: str) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-def require_case(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+def require_case(q: Tensor, k_cache: Tensor, v_cache: Tensor, also: Sequence[tuple[int, int]] = ()) -> None:
+    """`also` lists further head sizes of K and V that the path takes."""
     require_one_of("the dtype", q.dtype, (torch.float16, torch.bfloat16))
+    if (k_cache.shape[3], v_cache.shape[3]) in also:
+        return
     require_one_of("the head size", q.shape[-1], (64, 128, 256))
     require_same_head_dim(k_cache, v_cache)
     if k_cache.stride() != v_cache.stride():
@@ -52,7 +55,7 @@ def _plan_decoder(
 ) -> Inputs:
     import flashinfer
 
-    require_case(q, k_cache, v_cache)
+    require_case(q, k_cache, v_cache, [(512, 512)] if tensor_cores else [])
     (heads, head_dim), (_, kv_heads, page_size, _) = q.shape[-2:], k_cache.shape
     if not tensor_cores:
         require_one_token(q)

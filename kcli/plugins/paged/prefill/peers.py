@@ -54,7 +54,7 @@ def _plan_flashinfer(
 ) -> Callable[[], Tensor]:
     import flashinfer
 
-    flashinfer_paths.require_case(q, k_cache, v_cache)
+    flashinfer_paths.require_case(q, k_cache, v_cache, [(512, 512), (192, 128)] if backend == "fa2" else [])
     (_, heads, head_dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
     *pages, last_page = flashinfer_paths.page_lists(seq_lens, block_tables, page_size)
     options = {"causal": causal, "sm_scale": scale, "q_data_type": q.dtype, "kv_data_type": k_cache.dtype}
@@ -69,7 +69,8 @@ def _plan_flashinfer(
         require_one_of("the cache's dtype", k_cache.dtype, (q.dtype,))
     workspace = flashinfer_paths.workspace(q.device, backend)
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
-    wrapper.plan(cu_seqlens_q, *pages, last_page, heads, kv_heads, head_dim, page_size, **options)
+    sizes = heads, kv_heads, head_dim, page_size
+    wrapper.plan(cu_seqlens_q, *pages, last_page, *sizes, head_dim_vo=v_cache.shape[3], **options)
     return functools.partial(wrapper.run, q, (k_cache, v_cache), **fp8_scales)
 
 
