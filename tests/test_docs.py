@@ -26,6 +26,7 @@ PUBLISHED = ROOT / "docs/results"
 PEERS = {
     "flashinfer": "FlashInfer",
     "fa3": "FlashAttention-3",
+    "flashmla": "FlashMLA",
     "vllm-cuda": "vLLM",
     "liger": "Liger",
     "cudnn": "dense cuDNN",
@@ -38,6 +39,9 @@ HEADLINES = [
     ("prefill", "forward", "(none)", "fa3"),
     ("prefill", "forward", "--page-size 128", "fa3"),
     ("prefill", "forward", "--batch 1 --decodes 64 --kv-len 8192 --new-tokens 1024", "fa3"),
+    ("mla", "forward", "(none)", "flashmla"),
+    ("mla", "forward", "(none)", "flashinfer"),
+    ("mla", "forward", "--heads 128 --new-tokens 2", "fa3"),
     ("merge", "forward", "(none)", "flashinfer"),
     ("merge", "forward", "(none)", "vllm-cuda"),
     ("mta", "full", "--seq-len 4096", "torch.compile"),
@@ -78,13 +82,10 @@ def test_links_lead_to_a_file_and_its_heading():
     assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
 
 
-def test_the_readme_names_each_kernel_without_figures(races):
-    kernels = distribution("kcli-kernels").entry_points.select(group="kcli.plugins").names
-    admitted = re.findall(r"No figures are published yet for `([\w-]+)`", README.read_text())
-    assert sorted([*{race["kcli"].kernel for race in races.values()}, *admitted]) == sorted(kernels)
-
-
-def test_each_race_is_from_one_run(races):
+def test_every_kernel_is_published_and_each_race_is_from_one_run(races):
+    assert {race["kcli"].kernel for race in races.values()} == {
+        plugin.name for plugin in distribution("kcli-kernels").entry_points.select(group="kcli.plugins")
+    }
     assert {len({row.run_id for row in race.values()}) for race in races.values()} == {1}
 
 

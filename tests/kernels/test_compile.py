@@ -44,7 +44,7 @@ BUDGETS = {
         ("chosen", "hopper_prefill_kernel"): Cost(237, 109, 0),
         ("plain Triton", "prefill_kernel"): Cost(185, 63, 0),
     },
-    "mla": {  # as they are now: these have not been timed
+    "mla": {
         ("chosen", "hopper_mla_kernel"): Cost(321, 25, 72),
         ("chosen", "mla_combine_kernel"): Cost(110, 33, 0),
     },
