@@ -37,6 +37,16 @@ def as_boxes(tiles: gl.shared_memory_descriptor, ROWS: gl.constexpr) -> gl.share
 
 
 @gluon.jit
+def pieces_of(tiles: gl.shared_memory_descriptor, index: gl.tensor, COLUMNS: gl.constexpr) -> gl.tuple:
+    """The buffers that hold a tile of so many columns."""
+    PIECES: gl.constexpr = COLUMNS // tiles.shape[2]
+    pieces: gl.tuple = ()
+    for piece in gl.static_range(PIECES):
+        pieces += (tiles.index(index * PIECES + piece),)
+    return pieces
+
+
+@gluon.jit
 def axes(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[
         None, :

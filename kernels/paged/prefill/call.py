@@ -20,6 +20,7 @@ class Sizes(NamedTuple):
     block_n: int  # keys in a tile
     block_d: int  # the head sizes, padded
     block_dv: int
+    qk_columns: int  # of a Q or K tile: `block_d`, or 192 in the Hopper kernel
     block_batch: int  # sequences that the scheduler looks at together
     part_rows: int  # of a work item, that one group of warps attends for
     page_run: int  # see `gather.page_run`

@@ -48,11 +48,11 @@ def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfi
 
 
 @heuristic
-def hopper_config(block_d: int, is_fp8: bool) -> HopperConfig:
+def hopper_config(columns: int, is_fp8: bool) -> HopperConfig:
     """Each fits an SM's 227 KB of shared memory. More stages that would also fit are no faster."""
-    block_n = 64 if block_d == 256 else 128
+    block_n = 64 if columns == 256 else 128
     if is_fp8:
-        stages = {64: (2, 3, 3, 5), 128: (1, 2, 2, 2), 256: (1, 2, 2, 1)}[block_d]
+        stages = {64: (2, 3, 3, 5), 128: (1, 2, 2, 2), 256: (1, 2, 2, 1)}[columns]
     else:
-        stages = {64: (2, 4, 4, 1), 128: (2, 2, 2, 1), 256: (1, 3, 2, 1)}[block_d]
+        stages = {64: (2, 4, 4, 1), 128: (2, 2, 2, 1), 192: (1, 2, 2, 1), 256: (1, 3, 2, 1)}[columns]
     return HopperConfig(block_n, *stages)

@@ -121,11 +121,14 @@ def _gluon(tensors: Tensors, options: Options, segment_keys: int) -> Callable[[i
     device = tensors.q.device
     block_d, block_dv = (max(mma_side(cache.shape[3]), 64) for cache in tensors[1:3])
     ctas, is_fp8 = sm_count(device), tensors.k_cache.itemsize == 1
-    config = hopper_config(max(block_d, block_dv), is_fp8)
+    # DeepSeek's size. Padded to 256, it would waste a quarter of Q·Kᵀ.
+    qk_columns = 192 if 128 < tensors.q.shape[2] <= 192 and not is_fp8 else block_d
+    config = hopper_config(max(qk_columns, block_dv), is_fp8)
     sizes = _sizes(tensors, options, 2 * _WARPGROUP_ROWS, config.block_n, segment_keys)
     sizes = sizes._replace(
         block_d=block_d,
         block_dv=block_dv,
+        qk_columns=qk_columns,
         block_batch=32,  # the scheduler is one warp
         part_rows=_WARPGROUP_ROWS,
         page_run=page_run(sizes.page_size, _MAX_BOX_ROWS),
@@ -167,6 +170,7 @@ def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, segme
         block_n=block_n,
         block_d=mma_side(head_dim),
         block_dv=mma_side(v_head_dim),
+        qk_columns=mma_side(head_dim),
         block_batch=64,
         part_rows=block_m,
         page_run=page_run(page_size, block_n),

@@ -15,6 +15,8 @@ SIZES = [
     {"head_dim": 64, "v_head_dim": 160, "cache_dtype": FP8_DTYPES[0]},
     pytest.param({"head_dim": 512, "dtype": torch.float32}, marks=gpu),
     pytest.param({"head_dim": 512, "dtype": torch.bfloat16, "cache_dtype": FP8_DTYPES[0]}, marks=gpu),
+    pytest.param({"head_dim": 144, "v_head_dim": 64, "dtype": torch.bfloat16}, marks=gpu),
+    pytest.param({"head_dim": 192, "v_head_dim": 128, "cache_dtype": FP8_DTYPES[0]}, marks=gpu),
     pytest.param({"head_dim": 256, "v_head_dim": 48, "dtype": torch.bfloat16}, marks=gpu),
 ]
 

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from kcli.kernels.common.softmax import SoftmaxState
 from kcli.kernels.paged.hopper.hints import computed_now, not_unrolled, packed, unpacked
-from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, accumulator, axes, row_major
+from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, accumulator, axes, pieces_of, row_major
 from kcli.kernels.paged.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
 from kcli.kernels.paged.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.paged.prefill.call import Call
@@ -86,7 +86,7 @@ def no_progress(DTYPE: gl.constexpr, SIZES: gl.constexpr) -> Progress:
 @gluon.jit
 def attend_tile(
     last: Progress,
-    q: gl.shared_memory_descriptor,
+    q: gl.tuple,  # see `pieces_of`
     k: Ring,
     v: Ring,
     first_step: gl.tensor,
@@ -101,11 +101,15 @@ def attend_tile(
     # Before the first V and after the last K, the product goes unused, so any loaded tile will do.
     k_step, v_step = step - (item.tiles == 0).to(gl.int32), gl.maximum(step - 1, 0)
     p = gl.convert_layout(
-        unpacked(last.weights, q.dtype), gl.DotOperandLayout(0, accumulator(SIZES.block_dv), 2)
+        unpacked(last.weights, v.buffers.dtype), gl.DotOperandLayout(0, accumulator(SIZES.block_dv), 2)
     )
-    unused = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, accumulator(SIZES.block_n))
+    products = gl.full([SIZES.part_rows, SIZES.block_n], 0.0, gl.float32, accumulator(SIZES.block_n))
     wait_for(k.full, k_step)
-    products = warpgroup_mma(q, buffer_of(k, k_step).permute((1, 0)), unused, use_acc=False, is_async=True)
+    keys = pieces_of(k.buffers, stage_of(k, k_step), SIZES.qk_columns)
+    for piece in gl.static_range(len(q)):
+        products = warpgroup_mma(
+            q[piece], keys[piece].permute((1, 0)), products, use_acc=piece > 0, is_async=True
+        )
     wait_for(v.full, v_step)
     acc = warpgroup_mma(p, buffer_of(v, v_step), last.acc, is_async=True)
 
@@ -124,7 +128,7 @@ def attend_tile(
 
     weights = gl.where(is_early, scores, gl.exp2(scores))
     sums = gl.where(done == 0, 0.0, rescaled(last.sums, rescale)) + thread_sums(weights)
-    pairs = computed_now(packed(weights.to(q.dtype)))
+    pairs = computed_now(packed(weights.to(v.buffers.dtype)))
     return Progress(pairs, row_max, rescaled(acc, rescale), computed_now(sums))
 
 

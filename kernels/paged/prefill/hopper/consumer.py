@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kcli.kernels.common.fp8 import as_fp16
-from kcli.kernels.paged.hopper.layouts import accumulator
+from kcli.kernels.paged.hopper.layouts import accumulator, pieces_of
 from kcli.kernels.paged.hopper.ring import Ring, release, stage_of, wait_for
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.combine import expect_splits
@@ -35,7 +35,7 @@ def _convert_in_place(q: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> g
     converted.store(scaled)
     fence_async_shared()
     thread_barrier()
-    return converted, unit
+    return (converted,), unit
 
 
 @gluon.jit
@@ -53,9 +53,9 @@ def consume(
         if has_rows:
             expect_splits(call, item, PART, SIZES)
         wait_for(q.full, index, is_running)
-        own_q, q_unit = q.buffers.index(stage_of(q, index) * PARTS + PART), 1.0
-        if own_q.dtype != k.buffers.dtype:
-            own_q, q_unit = _convert_in_place(own_q, S_LAYOUT)
+        own_q, q_unit = pieces_of(q.buffers, stage_of(q, index) * PARTS + PART, SIZES.qk_columns), 1.0
+        if q.buffers.dtype != k.buffers.dtype:  # with an fp8 cache, which has tiles of one piece
+            own_q, q_unit = _convert_in_place(own_q[0], S_LAYOUT)
         scoring = scoring_of(call, item, queries_at(rows, item, SIZES), q_unit, SIZES)
 
         steps = gl.where(has_rows, item.tiles, had_rows.to(gl.int32))

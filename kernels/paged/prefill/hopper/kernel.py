@@ -25,7 +25,9 @@ _CONSUMERS = gl.constexpr(2)
 def _new_tiles(
     DTYPE: gl.constexpr, TILES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(DTYPE, [TILES, ROWS, COLUMNS], swizzled(COLUMNS))
+    """A buffer's sides are powers of two, so a tile of 192 columns takes three, as its pieces."""
+    PIECE: gl.constexpr = COLUMNS & -COLUMNS
+    return gl.allocate_shared_memory(DTYPE, [TILES * COLUMNS // PIECE, ROWS, PIECE], swizzled(PIECE))
 
 
 @gluon.jit
@@ -49,12 +51,12 @@ def _run(
     PDL: gl.constexpr,
 ) -> None:
     q_tiles = _new_tiles(
-        call.pointers.q.dtype.element_ty, CONFIG.q_stages * _CONSUMERS, SIZES.part_rows, SIZES.block_d
+        call.pointers.q.dtype.element_ty, CONFIG.q_stages * _CONSUMERS, SIZES.part_rows, SIZES.qk_columns
     )
     q = Ring(q_tiles, new_barriers(CONFIG.q_stages, 1), new_barriers(CONFIG.q_stages, _CONSUMERS))
     # A step uses its own K and the previous step's V, and one arrival frees both.
     done = new_barriers(max(CONFIG.k_stages, CONFIG.v_stages), _CONSUMERS)
-    k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.block_d, done, SIZES)
+    k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.qk_columns, done, SIZES)
     v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_dv, done, SIZES)
     items = new_mailbox(CONFIG.k_stages + (0 if SIZES.fp8 is None else CONFIG.fp8_stages))
     wants_item = new_barriers(1, 1).index(0)

@@ -61,7 +61,7 @@ def schedule(
 @gluon.jit
 def load_queries(call: Call, items: Mailbox, ring: Ring, SIZES: gl.constexpr) -> None:
     """By cp.async, since a TMA box cannot hold the rows of every group size."""
-    COLUMNS: gl.constexpr = SIZES.block_d // BOX_COLUMNS
+    COLUMNS: gl.constexpr = SIZES.qk_columns // BOX_COLUMNS
     STEPS: gl.constexpr = SIZES.part_rows // _Q_ROWS  # for one warpgroup
     rows, dims = axes(_Q_ROWS, BOX_COLUMNS, row_major(32, 8, 1))  # two rows a thread
     boxes = as_boxes(ring.buffers, _Q_ROWS)
@@ -106,8 +106,8 @@ def load_cache(
     """K or V, from the last tile to the first. TMA reads nothing for page −1, and fills its box instead."""
     RUNS: gl.constexpr = SIZES.block_n // SIZES.page_run
     WIDTH: gl.constexpr = cache.block_shape[3]
-    COLUMNS: gl.constexpr = ring.buffers.shape[2] // WIDTH
-    STAGES: gl.constexpr = ring.buffers.shape[0]
+    STAGES: gl.constexpr = ring.full.shape[0]
+    COLUMNS: gl.constexpr = ring.buffers.shape[0] * ring.buffers.shape[2] // (STAGES * WIDTH)
     boxes = reinterpret(
         ring.buffers, cache.dtype, [STAGES * COLUMNS * RUNS, 1, 1, SIZES.page_run, WIDTH], cache.layout
     )
