@@ -38,6 +38,7 @@ HEADLINES = [
     ("shared-prefix", "forward", "(none)", "fa3"),
     ("prefill", "forward", "(none)", "fa3"),
     ("prefill", "forward", "--page-size 128", "fa3"),
+    ("prefill", "forward", "--head-dim 192 --heads 16 --kv-heads 16 --v-head-dim 128", "fa3"),
     ("prefill", "forward", "--batch 1 --decodes 64 --kv-len 8192 --new-tokens 1024", "fa3"),
     ("mla", "forward", "(none)", "flashmla"),
     ("mla", "forward", "(none)", "flashinfer"),
