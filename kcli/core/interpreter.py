@@ -37,11 +37,29 @@ def failing(error: Exception) -> Iterator[None]:
 
 @contextmanager
 def quick() -> Iterator[None]:
-    """Without work that changes no result, and takes half the time."""
+    """Without work that changes no result, and takes more than half the time."""
     import triton.language as tl
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+    from triton.runtime.interpreter import InterpretedFunction, _get_np_dtype, interpreter_builder
 
-    patch_and_call = InterpretedFunction.__call__
+    patch_and_call, describe_block = InterpretedFunction.__call__, tl.block_type.__init__
+    numpy_dtypes: dict[str, Any] = {}
+    blocks: dict[tuple[object, ...], dict[str, Any]] = {}
+
+    # Every operation makes these two anew, several times.
+    def numpy_dtype(kind: Any) -> Any:
+        if (name := kind.scalar.name) not in numpy_dtypes:
+            numpy_dtypes[name] = _get_np_dtype(kind)
+        return numpy_dtypes[name]
+
+    def block_type(self: Any, element: Any, shape: Any) -> None:
+        key = (element.name, *(getattr(side, "value", side) for side in shape))
+        if not all(type(side) is int for side in key[1:]):
+            describe_block(self, element, shape)  # which refuses it
+        elif key in blocks:
+            vars(self).update(blocks[key], element_ty=element)
+        else:
+            describe_block(self, element, shape)
+            blocks[key] = dict(vars(self))
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.fn.__globals__.get("tl") is tl:  # which the launch has patched already
@@ -53,6 +71,8 @@ def quick() -> Iterator[None]:
     with (
         mock.patch.object(interpreter_builder, "options", options),
         mock.patch.object(InterpretedFunction, "__call__", call),
+        mock.patch("triton.runtime.interpreter._get_np_dtype", numpy_dtype),
+        mock.patch.object(tl.block_type, "__init__", block_type),
     ):
         yield
 

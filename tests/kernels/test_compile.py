@@ -196,11 +196,9 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version, compile_a
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel, compile_ahead):
-    # These are large, and have no instruction of sm_80's own in them.
-    quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | dict.fromkeys(
-        ("prefill", "mla"), ("--quick-corners",)
-    )
-    compiled = compile_ahead(kernel, OLDEST, 80, *quick.get(kernel, ()))
+    # The first three are large, and have no instruction of sm_80's own in them.
+    quick = "--quick" if kernel in ("mta", "mta-attention", "video") else "--quick-corners"
+    compiled = compile_ahead(kernel, OLDEST, 80, *([] if kernel == "merge" else [quick]))
     assert {variant["name"] for variant in compiled} >= {
         name for name in defined_in(*FOLDERS[kernel]) if "hopper" not in name
     }
