@@ -12,6 +12,7 @@ from kcli.api import Wrong
 from kcli.correctness.closeness import STRICT, measure
 
 ROOT = Path(__file__).parents[1]
+TIMEOUT_SECONDS = 500  # for a process that a test starts
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float16, torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
@@ -46,11 +47,13 @@ def scrambled(tensor, random):
     return view[window].copy_(tensor)
 
 
-def without_interpreter(**variables):
-    """The environment of a fresh process, in which nothing has turned the interpreter on."""
+def fresh_environment(**variables):
+    """For a process in which nothing has turned the interpreter on."""
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
 
 
 def run_python(*args, **variables):
-    command, environment = [sys.executable, "-P", *map(str, args)], without_interpreter(**variables)
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False, timeout=500)
+    command, environment = [sys.executable, "-P", *map(str, args)], fresh_environment(**variables)
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=False, timeout=TIMEOUT_SECONDS
+    )

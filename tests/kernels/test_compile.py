@@ -9,6 +9,7 @@ import re
 import sys
 import tomllib
 from pathlib import Path
+from select import select
 from subprocess import PIPE, Popen
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import pytest
 import triton
 
 from tests.kernels.machine_code import constant_wgmma_operands, unset_wgmma_operands, unused_barriers
-from tests.support import ROOT, without_interpreter
+from tests.support import ROOT, TIMEOUT_SECONDS, fresh_environment
 
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
@@ -145,7 +146,7 @@ def start_compiler(version):
     elif not triton.__version__.startswith(f"{version}."):
         pytest.skip(f"needs Triton {version}, which `make test` installs")
     command = [sys.executable, "-P", Path(__file__).with_name("compile_ahead.py")]
-    return Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=without_interpreter(**variables))
+    return Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=fresh_environment(**variables))
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +156,7 @@ def compile_ahead():
     def ask(kernel, version, capability, *options):
         compiler = compilers.pop(version, None) or start_compiler(version)
         print(kernel, capability, *options, file=compiler.stdin, flush=True)
+        assert select([compiler.stdout], [], [], TIMEOUT_SECONDS)[0], "the compiler hangs"
         answer = compiler.stdout.readline()
         assert answer, "it does not compile: see stderr"
         compilers[version], report = compiler, json.loads(answer)
@@ -196,9 +198,11 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version, compile_a
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel, compile_ahead):
-    # The first three are large, and have no instruction of sm_80's own in them.
-    quick = "--quick" if kernel in ("mta", "mta-attention", "video") else "--quick-corners"
-    compiled = compile_ahead(kernel, OLDEST, 80, *([] if kernel == "merge" else [quick]))
+    # These are large, and have no instruction of sm_80's own in them.
+    quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | dict.fromkeys(
+        ("prefill", "mla"), ("--quick-corners",)
+    )
+    compiled = compile_ahead(kernel, OLDEST, 80, *quick.get(kernel, ()))
     assert {variant["name"] for variant in compiled} >= {
         name for name in defined_in(*FOLDERS[kernel]) if "hopper" not in name
     }
