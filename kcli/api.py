@@ -17,6 +17,7 @@ __all__ = [
     "Part",
     "Plugin",
     "Provider",
+    "Space",
     "Stage",
     "Unsupported",
     "Wrong",
@@ -187,6 +188,9 @@ class Doubling:
 Grid = Mapping[str, Sequence[Any] | Doubling]
 """Values by the name of a case's field. It stands for all their combinations."""
 
+Space = Mapping[type, Mapping[str, Sequence[int | str | None]]]
+"""By a config's named tuple, and then by its fields' names: the values to try."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Generic[CaseT]):
@@ -259,6 +263,8 @@ class Plugin(Stage[CaseT]):
     """Replaces it without a GPU."""
     grids: Mapping[str, Grid] = field(default_factory=dict)
     """More sweeps, for `sweep --grid NAME`."""
+    space: Space | Callable[[torch.device], Space] = field(default_factory=dict)
+    """What `tune` searches. The kernel passes such configs through `kcli.kernels.configured`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

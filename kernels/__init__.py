@@ -13,6 +13,7 @@ from kcli.kernels.paged.decode.function import paged_decode
 from kcli.kernels.paged.mla.function import mla_decode
 from kcli.kernels.paged.prefill.function import paged_attention
 from kcli.kernels.paged.prefix.function import shared_prefix_decode
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.video.layout import BlockLayout
 from kcli.kernels.video.reblock.factors import landmark_direction_factors, landmark_single_direction_factor
 from kcli.kernels.video.reblock.function import reblock
@@ -25,6 +26,7 @@ __all__ = [
     "MTAAttention",
     "MultiTokenAttention",
     "append_kv",
+    "configured",
     "context_parallel_decode",
     "flash_decoding_attention",
     "hilbert_midpoint_sample_indices",

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from kcli.benchmark import ceiling, environment, nvml
-from kcli.benchmark.clocks import clock_for, method_for
+from kcli.benchmark.clocks import Clock, CpuClock, CudaClock, eager_clock
+from kcli.benchmark.graphs import GraphClock
 from kcli.benchmark.race import Race, Report
 from kcli.benchmark.rows import Ceilings, make_rows
+from kcli.benchmark.sampling import until_steady
 from kcli.core import cases, machine
 from kcli.core.fingerprint import input_files
 from kcli.core.providers import DeviceLost, forget_compiled, load_providers
@@ -31,6 +34,17 @@ class Settings:
     provider_names: Sequence[str] = ()
     modes: Sequence[str] = ()
     sample_seconds: float | None = None
+    in_graph: bool = False
+
+
+def clock_for(settings: Settings) -> Clock:
+    return GraphClock(settings.device) if settings.in_graph else eager_clock(settings.device)
+
+
+def method_for(settings: Settings) -> str:
+    if settings.in_graph:
+        return GraphClock.method
+    return CudaClock.method if settings.device.type == "cuda" else CpuClock.method
 
 
 def standard_cases(plugin: LoadedPlugin, device: torch.device) -> Sequence[Any]:
@@ -80,12 +94,17 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     return Ceilings(ceiling.bytes_per_second(device), ceiling.flops_per_second(device))
 
 
-def run_race(plugin: LoadedPlugin, race: Race, settings: Settings, report: Report) -> None:
+def guarded(plugin: LoadedPlugin, race: Race) -> AbstractContextManager[None]:
     label = f"{plugin.name} ({cases.summarise(race.case)})"
-    with machine.memory_guard(race.device, label, race.stage, race.case, race.backward):
+    return machine.memory_guard(race.device, label, race.stage, race.case, race.backward)
+
+
+def run_race(plugin: LoadedPlugin, race: Race, settings: Settings, report: Report) -> None:
+    with guarded(plugin, race):
         report("measuring the device's ceilings")
         measure_ceilings(race.device)  # which are cached: after the race, the GPU may take no more work
-        race.run(clock_for(race.device), settings.seed, report, settings.sample_seconds)
+        clock = clock_for(settings)
+        race.run(clock, settings.seed, report, until_steady(clock, settings.sample_seconds))
 
 
 def race_rows(
@@ -101,7 +120,7 @@ def race_rows(
         mode=race.mode,
         params=dataclasses.asdict(case),
         seed=settings.seed,
-        timing_method=method_for(device),
+        timing_method=method_for(settings),
         device=environment.device_name(device),
         driver=nvml.driver_version(device),
         git_commit=environment.git_commit(type(case)),
@@ -111,6 +130,7 @@ def race_rows(
     # With the defaults, a reader without the plugin can complete older rows that lack a field.
     defaults = dataclasses.asdict(type(case)())
     files = input_files(dataclasses.asdict(case))
+    tuned = plugin.tuned(device)
     for row in rows:
         row.extra |= {
             "code": plugin.code,
@@ -120,4 +140,6 @@ def race_rows(
         }
         if files:
             row.extra["input_files"] = files
+        if tuned:
+            row.extra["tuned"] = tuned
     return rows

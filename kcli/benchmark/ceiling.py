@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kcli.benchmark.clocks import Call, clock_for
+from kcli.benchmark.clocks import Call, eager_clock
 from kcli.core.machine import free_memory, interpreting
 
 _READ_BLOCK = 4096
@@ -20,7 +20,7 @@ def read_kernel(values_ptr: tl.tensor, sums_ptr: tl.tensor, BLOCK: tl.constexpr)
 
 
 def _best_seconds(device: torch.device, call: Call) -> float:
-    clock = clock_for(device)
+    clock = eager_clock(device)
     call()
     batch = [call] * (4 if device.type == "cuda" else 1)
     return min(clock.measure(batch, 1, 100).device_us for _ in range(5)) / 1e6

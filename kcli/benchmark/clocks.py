@@ -33,21 +33,23 @@ class Clock(Protocol):
     def measure(self, calls: Sequence[Call], keep: int, expected_host_us: float) -> Reading:
         """Time the calls back to back. The last `keep` results stay alive, so that outputs rotate too."""
 
+    def repeatable(
+        self, batch: Callable[[], Sequence[Call]], keep: int, expected_host_us: float
+    ) -> Callable[[], Reading]:
+        """A function that takes one sample."""
+        return lambda: self.measure(batch(), keep, expected_host_us)
+
     def host_time(self, calls: Iterable[Call]) -> float | None:
         """The median microseconds that the host spends in a call, where that is not the call's whole time."""
 
     def peak_memory(self, call: Call) -> int | None: ...
 
 
-def clock_for(device: torch.device) -> Clock:
+def eager_clock(device: torch.device) -> Clock:
     return CudaClock(device) if device.type == "cuda" else CpuClock()
 
 
-def method_for(device: torch.device) -> str:
-    return CudaClock.method if device.type == "cuda" else CpuClock.method
-
-
-def _issue(calls: Sequence[Call], keep: int) -> float:
+def issue(calls: Sequence[Call], keep: int) -> float:
     """Make the calls, and return the host's microseconds for one."""
     results: collections.deque[object] = collections.deque(maxlen=keep)
     start = time.perf_counter()
@@ -56,7 +58,7 @@ def _issue(calls: Sequence[Call], keep: int) -> float:
     return (time.perf_counter() - start) * 1e6 / len(calls)
 
 
-class CudaClock:
+class CudaClock(Clock):
     method = "cuda-events/blocker/cold-l2"
     min_samples = 20
     noise_target = 0.002
@@ -75,7 +77,7 @@ class CudaClock:
         self._flush.sum()  # reading, unlike writing, leaves no dirty lines for the timed calls to pay for
         hold_other_streams()
         start.record()
-        host_us = _issue(calls, keep)
+        host_us = issue(calls, keep)
         end.record()
         gapless = not start.query()
         end.synchronize()
@@ -85,7 +87,7 @@ class CudaClock:
 
     def host_time(self, calls: Iterable[Call]) -> float | None:
         # In an unbroken loop, as in a model: after each wait for the GPU, the CPU starts cold and slow.
-        median = statistics.median(_issue([call], 1) for call in calls)
+        median = statistics.median(issue([call], 1) for call in calls)
         torch.cuda.synchronize(self.device)
         return median
 
@@ -100,7 +102,7 @@ class CudaClock:
             gc.enable()
 
 
-class CpuClock:
+class CpuClock(Clock):
     method = "cpu-wall/cold-cache"
     cache_bytes = 32 << 20
     min_samples = 5
@@ -111,7 +113,7 @@ class CpuClock:
 
     def measure(self, calls: Sequence[Call], keep: int, expected_host_us: float) -> Reading:
         self._flush.sum()
-        wall_us = _issue(calls, keep)
+        wall_us = issue(calls, keep)
         return Reading(wall_us, wall_us)
 
     def host_time(self, calls: Iterable[Call]) -> float | None:

@@ -11,7 +11,8 @@ import torch
 
 from kcli.api import Inputs, Stage
 from kcli.benchmark.clocks import Clock
-from kcli.benchmark.sampling import Sampler, is_enough
+from kcli.benchmark.graphs import GraphClock
+from kcli.benchmark.sampling import IsEnough, Sampler
 from kcli.benchmark.workload import MAX_SETS, Rotation, Workload
 from kcli.core.providers import DeviceLost, Failure, LoadedProvider, as_failure, without_interpreter
 from kcli.correctness.trial import Trial, Verdict
@@ -58,9 +59,11 @@ class Race:
         return [state for state in self.states if state.status == "ok"]
 
     def drop_unavailable(self) -> None:
-        self._each(self.running, lambda state: state.provider.require_available(self.device))
+        self.each(self.running, lambda state: state.provider.require_available(self.device))
 
-    def run(self, clock: Clock, seed: int, report: Report, seconds_each: float | None = None) -> None:
+    def run(
+        self, clock: Clock, seed: int, report: Report, is_enough: IsEnough, checks_again: bool = True
+    ) -> None:
         self.drop_unavailable()
         self._check(seed, None, report)
         if not self.running:
@@ -70,11 +73,13 @@ class Race:
         def warm_up(state: ProviderState) -> None:
             report(f"warming up {state.provider.name}")
             state.sampler = Sampler(Workload(self.stage, state.provider, self.mode, rotation), clock)
+            if isinstance(clock, GraphClock) and state.provider.role != "floor":
+                clock.check(state.sampler.workload)
 
-        self._each(self.running, warm_up)
-        self._sample(clock, report, seconds_each)
-        # In tensors that were timed, and with values that no provider has seen.
-        self._check(seed + 1 + 2 * MAX_SETS, rotation.sets[0], report)
+        self.each(self.running, warm_up)
+        self._sample(report, is_enough)
+        if checks_again:  # in tensors that were timed, and with values that no provider has seen
+            self._check(seed + 1 + 2 * MAX_SETS, rotation.sets[0], report)
 
     def _check(self, seed: int, reuse: Inputs | None, report: Report) -> None:
         states = [state for state in self.running if state.provider.role != "floor"]
@@ -88,25 +93,25 @@ class Race:
             state.seed = seed
             state.verdict = trial.check(state.provider, reuse)
 
-        self._each(states, check, "after timing, " if reuse else "")
+        self.each(states, check, "after timing, " if reuse else "")
 
-    def _sample(self, clock: Clock, report: Report, seconds_each: float | None) -> None:
+    def _sample(self, report: Report, is_enough: IsEnough) -> None:
         gc.collect()
         start = time.perf_counter()
         for rounds in itertools.count():
             states = self.running
             samplers = [state.sampler for state in states if state.sampler]
-            if is_enough(samplers, clock, rounds, time.perf_counter() - start, seconds_each):
+            if is_enough(samplers, rounds, time.perf_counter() - start):
                 return
             if rounds % 10 == 0:
                 report(f"timing, round {rounds + 1}")
             first = rounds % len(states)  # rotate, so that no provider always runs after the same one
-            self._each(
+            self.each(
                 states[first:] + states[:first],
                 lambda state: state.sampler.sample() if state.sampler else None,
             )
 
-    def _each(
+    def each(
         self, states: Sequence[ProviderState], step: Callable[[ProviderState], object], when: str = ""
     ) -> None:
         """Run the step for each provider. One that fails is stopped, and the others go on."""

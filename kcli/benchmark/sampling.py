@@ -1,6 +1,8 @@
 """Collecting one provider's samples, and deciding when there are enough."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,7 +19,7 @@ MIN_SLOW_SAMPLES = 8  # of calls so slow that the usual minimum would take twice
 class Sampler:
     def __init__(self, workload: Workload, clock: Clock) -> None:
         """Warms up on every input set, and sizes the batches."""
-        self._workload, self._clock = workload, clock
+        self.workload, self._clock = workload, clock
         self._sets = len(workload.rotation.sets)
         for _ in range(self._sets):
             workload.batch(1)[0]()
@@ -27,27 +29,28 @@ class Sampler:
         self.peak_memory = clock.peak_memory(workload.batch(1)[0])
         host_calls = int(np.clip(HOST_LOOP_US / max(one_call_us, 1), 3, 25))
         self.host_us = clock.host_time(workload.batch(1)[0] for _ in range(host_calls))
-        self._readings: list[Reading] = []
+        self.all_readings: list[Reading] = []
+        batch = functools.partial(workload.batch, self.calls_per_sample)
+        self._measure = clock.repeatable(batch, self._sets, self._cold_host_us)
         if self.calls_per_sample > 1:
             self._measure()  # lets the allocator grow to a whole batch
 
-    def _measure(self) -> Reading:
-        return self._clock.measure(
-            self._workload.batch(self.calls_per_sample), self._sets, self._cold_host_us
-        )
-
     def sample(self) -> None:
-        self._readings.append(self._measure())
+        self.all_readings.append(self._measure())
 
     @property
     def readings(self) -> list[Reading]:
         """Without those that a hiccup on the host spoilt, unless the provider always waits for the GPU."""
-        gapless = [reading for reading in self._readings if reading.gapless]
-        return gapless if 2 * len(gapless) >= len(self._readings) else self._readings
+        gapless = [reading for reading in self.all_readings if reading.gapless]
+        return gapless if 2 * len(gapless) >= len(self.all_readings) else self.all_readings
 
     @property
     def samples_us(self) -> list[float]:
         return [reading.device_us for reading in self.readings]
+
+    @property
+    def median_us(self) -> float:
+        return float(np.median(self.samples_us))
 
     @property
     def is_steady(self) -> bool:
@@ -66,11 +69,15 @@ class Sampler:
         return [flag for flag, is_raised in raised.items() if is_raised]
 
 
-def is_enough(
-    samplers: list[Sampler], clock: Clock, rounds: int, seconds: float, seconds_each: float | None = None
-) -> bool:
-    """All stop together, so that every provider is sampled over the same stretch of time."""
-    allowed = (seconds_each or SECONDS_PER_PROVIDER) * len(samplers)
-    if rounds < clock.min_samples:
-        return not samplers or (rounds >= MIN_SLOW_SAMPLES and seconds >= 2 * allowed)
-    return rounds >= MAX_SAMPLES or seconds >= allowed or all(sampler.is_steady for sampler in samplers)
+IsEnough = Callable[[list[Sampler], int, float], bool]
+"""Given the rounds and the seconds so far. All stop together, so that all span the same stretch of time."""
+
+
+def until_steady(clock: Clock, seconds_each: float | None = None) -> IsEnough:
+    def is_enough(samplers: list[Sampler], rounds: int, seconds: float) -> bool:
+        allowed = (seconds_each or SECONDS_PER_PROVIDER) * len(samplers)
+        if rounds < clock.min_samples:
+            return not samplers or (rounds >= MIN_SLOW_SAMPLES and seconds >= 2 * allowed)
+        return rounds >= MAX_SAMPLES or seconds >= allowed or all(sampler.is_steady for sampler in samplers)
+
+    return is_enough

@@ -43,6 +43,7 @@ class Rotation:
 class Workload:
     def __init__(self, stage: Stage[Any], provider: LoadedProvider, mode: str, rotation: Rotation) -> None:
         self.stage, self.mode, self.rotation = stage, mode, rotation
+        self._finish = provider.spec.finish
         # Also for `forward`, which is thus the first half of `full`, and not a different program.
         self._leaves = [calls.make_leaves(stage, inputs) for inputs in rotation.sets]
         self._forward = [
@@ -51,13 +52,25 @@ class Workload:
         self._turns = itertools.cycle(range(len(rotation.sets)))
 
     def batch(self, count: int) -> list[Call]:
-        """The next calls to time. For a backward pass, this runs their forward passes."""
-        turns = list(itertools.islice(self._turns, count))
+        """The next calls to time."""
+        return list(map(self.call, itertools.islice(self._turns, count)))
+
+    def call(self, turn: int) -> Call:
+        """On one set of inputs. For a backward pass, this runs its forward pass."""
         if self.mode == "forward":
-            return [self._forward[turn] for turn in turns]
+            return self._forward[turn]
         if self.mode == "full":
-            return [functools.partial(self._full, turn) for turn in turns]
-        return [functools.partial(self._backward, turn, self._outputs(turn)) for turn in turns]
+            return functools.partial(self._full, turn)
+        return functools.partial(self._backward, turn, self._outputs(turn))
+
+    def results(self, turn: int, returned: Any) -> Results:
+        """By their names, from what `call(turn)` returned."""
+        if self.mode != "forward":
+            return dict(returned)
+        inputs = self.rotation.sets[turn]
+        return calls.name_outputs(
+            self.stage, inputs, self._finish(returned, inputs) if self._finish else returned
+        )
 
     def _outputs(self, turn: int) -> Results:
         return calls.name_outputs(self.stage, self.rotation.sets[turn], self._forward[turn]())

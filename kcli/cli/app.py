@@ -4,6 +4,8 @@ import logging
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -15,22 +17,44 @@ from kcli.cli.listing import list_kernels
 from kcli.cli.new import new
 from kcli.cli.output import notice
 from kcli.cli.plot import FIELDS_AS_OPTIONS, plot
+from kcli.cli.profile import profile
 from kcli.cli.report import report
 from kcli.cli.sweep import sweep
+from kcli.cli.tune import tune
 from kcli.cli.verify import verify
 from kcli.core.errors import InputError, one_line
 
 app = typer.Typer(
     help="Check and time Triton attention kernels against their references and their peers.",
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # plugins' help is text, not markup
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        versions = [f"{name} {metadata.version(name)}" for name in ("torch", "triton")]
+        print(f"kcli {metadata.version('kcli-kernels')} ({', '.join(versions)})")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("list")(list_kernels)
 app.command(cls=KernelCommand)(verify)
 app.command(cls=KernelCommand)(bench)
 app.command(cls=KernelCommand)(sweep)
+app.command(cls=KernelCommand)(profile)
+app.command(cls=KernelCommand)(tune)
 app.command(context_settings=FIELDS_AS_OPTIONS)(plot)
 app.command()(compare)
 app.command()(report)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_settings, load_plugins, only_with
+from kcli.cli.kernel_command import case_settings, cases_in_file, load_plugins, only_with
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError
 
@@ -25,7 +25,7 @@ def bench(
     all_cases: Annotated[
         bool, typer.Option("--all", help="Run the kernel's standard cases; without KERNEL, every kernel's.")
     ] = False,
-    provider: options.Providers = None,
+    provider: options.RacedProviders = None,
     mode: options.Modes = None,
     results: options.Results = "results",
     tag: options.NewTag = None,
@@ -33,11 +33,14 @@ def bench(
     device_name: options.Device = "auto",
     output_format: options.Format = "table",
     debug: options.Debug = False,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME|FILE", help="Take the sizes of a model, or of a Hugging Face config.json."
-        ),
+    model: options.Model = None,
+    cases_file: options.Cases = None,
+    timing: options.Timing = "eager",
+    against: Annotated[
+        str | None, typer.Option(metavar="REF", help="Race the working tree against this git revision.")
+    ] = None,
+    threshold: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="The smallest change that counts there; else 1%.")
     ] = None,
 ) -> int:
     """Check and time every provider on one case.
@@ -52,10 +55,16 @@ def bench(
     from kcli.results.store import RunWriter
 
     options.require_kernel_or_all(kernel_name, all_cases)
+    if all_cases and cases_file is not None:
+        raise InputError("--cases names its own cases, so it takes no --all")
+    if against is None and threshold is not None:
+        raise InputError("--threshold belongs to --against")
+    if against is not None and (kernel_name is None or tag):
+        raise InputError("--against needs a KERNEL. It stores no rows, so it takes no --tag")
     device = machine.select_device(device_name)
-    plugins, any_broken = load_plugins(kernel_name)
+    plugins, any_broken = load_plugins(kernel_name, provider)
     plugins = plugins if model is None else only_with("for_model", plugins)
-    provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
+    provider_names, modes = options.choose_racers(provider, plugins), options.choose_modes(mode, plugins)
     given = case_settings(context)
     chosen = None if model is None else find_model(model)
     if chosen and len(plugins) > 1:
@@ -64,15 +73,32 @@ def bench(
     for plugin in plugins:
         from_model, labels = apply_model(plugin, chosen, given)
         labels["code"] = plugin.code  # read now, while the source is still what was imported
-        if all_cases:
+        if cases_file is not None:
+            listed = cases_in_file(cases_file, plugins, given, from_model)
+            labels = {"code": plugin.code}  # a row may change the model's sizes
+        elif all_cases:
             listed = cases.with_settings(standard_cases(plugin, device), from_model | given)
         else:
             listed = [cases.make_case(plugin.spec.case, from_model | given)]
         work += [(plugin, case, labels) for case in listed]
 
+    settings = Settings(
+        "", device, seed, tag, provider_names, modes, in_graph=options.is_graph(timing, device)
+    )
+    if against is not None:
+        from kcli.cli.against import bench_against
+
+        settings = dataclasses.replace(
+            settings, provider_names=[options.choose_one_provider(provider, plugins[0])]
+        )
+        percent = options.percentage(threshold or "1%")
+        return bench_against(
+            plugins[0], [case for _, case, _ in work], against, percent, settings, output_format
+        )
+
     writer = RunWriter(options.path(results))
     try:
-        refusals = _run(work, Settings(writer.run_id, device, seed, tag, provider_names, modes), writer)
+        refusals = _run(work, dataclasses.replace(settings, run_id=writer.run_id), writer)
     finally:  # what was measured before an error or Ctrl-C is shown, even if it cannot be stored
         if writer.rows:
             emit(output_format, [dataclasses.asdict(row) for row in writer.rows], bench_sections(writer.rows))

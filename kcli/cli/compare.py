@@ -8,7 +8,6 @@ import typer
 from kcli.cli import options
 from kcli.cli.output import emit, notice
 from kcli.core.errors import InputError
-from kcli.core.spelling import parse_float
 
 _Side = Annotated[str, typer.Argument(help="A tag, a run, or a results folder or file.", show_default=False)]
 
@@ -40,7 +39,7 @@ def compare(
     from kcli.results import compare as judging
     from kcli.results.selection import find_runs, narrow_all
 
-    percent = _percent(threshold)
+    percent = options.percentage(threshold)
     old, new = (
         narrow_all(rows, kernel=kernel, device=device, mode=mode, provider=provider)
         for rows in find_runs(options.path(results), [before, after])
@@ -58,15 +57,3 @@ def compare(
     if found.is_partial and not (partial and found.count(*judging.COMPARED)):
         raise InputError("a regression may hide in what was not compared: measure that, or pass --partial")
     return 0
-
-
-def _percent(text: str) -> float:
-    try:
-        percent = parse_float(text.strip().removesuffix("%"))
-    except ValueError:
-        percent = -1
-    if percent < 0:
-        raise InputError(f"--threshold is {text!r}, but must be a percentage, such as 3%")
-    if 0 < percent < 1 and "%" not in text:
-        raise InputError(f"--threshold is {text!r}: write {percent:g}% or {100 * percent:g}%")
-    return percent

@@ -3,13 +3,15 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from kcli.cli import options
 from kcli.cli.output import notice
+from kcli.core import entry_points
 from kcli.core.errors import InputError
 from kcli.core.spelling import BOOLEANS, format_value
 
@@ -33,6 +35,8 @@ _COMMON = (
     "--seed",
     "--tag",
 )
+# `sweep` has always refused these as fields. Any other option of kcli's gives way to a field of its name.
+_OF_SWEEP = ("--bt", "--overwrite", "--sample-time", "--scale-dim", "--sweep-mode", "--timeout")
 
 
 def case_settings(context: typer.Context) -> dict[str, Any]:
@@ -45,12 +49,36 @@ def case_lists(context: typer.Context) -> dict[str, list[Any]]:
     return {field.name: field.parse_list(text) for field, text in context.meta.get(_TYPED, [])}
 
 
-def load_plugins(name: str | None) -> tuple[list["LoadedPlugin"], bool]:
+def one_case(context: typer.Context, plugin: "LoadedPlugin", model: str | None) -> Any:
+    from kcli.core import cases
+    from kcli.core.models import apply_model, find_model
+
+    given = case_settings(context)
+    from_model, _ = apply_model(plugin, None if model is None else find_model(model), given)
+    return cases.make_case(plugin.spec.case, from_model | given)
+
+
+def cases_in_file(
+    text: str, plugins: Sequence["LoadedPlugin"], typed: Mapping[str, Any], preset: Mapping[str, Any]
+) -> list[Any]:
+    from kcli.core.case_files import read_cases
+
+    if len(plugins) != 1:
+        raise InputError("--cases needs the KERNEL whose cases it holds")
+    return read_cases(options.path(text, "--cases"), plugins[0].spec.case, typed, preset)
+
+
+def load_plugins(
+    name: str | None, providers: Sequence[str] | None = None
+) -> tuple[list["LoadedPlugin"], bool]:
     """The named kernel's plugin or else all plugins, and whether any failed to load."""
     from kcli.core import registry
 
+    _, files = entry_points.split_providers(providers)
+    if files and name is None:
+        raise InputError(f"--provider {files[0]} needs the KERNEL that it implements")
     with contextlib.redirect_stdout(sys.stderr):
-        plugins, broken = registry.load_all() if name is None else ([registry.load(name)], {})
+        plugins, broken = registry.load_all() if name is None else ([registry.load(name, files)], {})
     for message in (*broken.values(), *(why for plugin in plugins for why in plugin.left_out.values())):
         notice(message)
     return plugins, bool(broken)
@@ -71,22 +99,31 @@ class KernelCommand(TyperCommand):
         name, device = self._peek(args)
         if name is None:
             return super().parse_args(ctx, args)
+        try:
+            entry_points.find_plugin(name)  # before torch is imported
+            return self._parse_with_fields(ctx, args, name, device)
+        except InputError:
+            if ctx.resilient_parsing:  # a shell is completing the line
+                return super().parse_args(ctx, args)
+            raise
 
+    def _parse_with_fields(self, ctx: Any, args: list[str], name: str, device: str | None) -> list[str]:
+        from kcli.api import option_name
         from kcli.core import cases, machine, registry
 
         machine.find_device(device)
         with contextlib.redirect_stdout(sys.stderr):
             plugin = registry.load(name)
         fields = cases.case_fields(plugin.spec.case)
-        given_up = {"grid": not plugin.spec.grids, "model": not plugin.spec.for_model}
-        for field in fields:
-            if given_up.get(field.name):  # the plugin makes no use of that option, so it means the field
-                self.params = [p for p in self.params if f"--{field.name}" not in p.opts]
+        used = {"--grid": plugin.spec.grids, "--model": plugin.spec.for_model}
+        kept = {*_COMMON, *_OF_SWEEP, *(option for option, is_used in used.items() if is_used)}
+        given_up = {option_name(field.name) for field in fields} - kept
+        self.params = [p for p in self.params if not given_up.intersection(p.opts)]
         _refuse_collisions(self.params, plugin.name, fields)
         self.params = [*_as_parameters(fields), *self.params]
         self.help = f"{self.help}\n\n{plugin.name}: {plugin.spec.summary}".removesuffix(": ")
         rest = super().parse_args(ctx, _spell_out_flags(args, fields))
-        ctx.meta[_TYPED] = [(f, text) for f in fields if (text := ctx.params.pop(_key(f))) is not None]
+        ctx.meta[_TYPED] = [(f, text) for f in fields if (text := ctx.params.pop(_key(f), None)) is not None]
         return rest
 
     def _peek(self, args: Sequence[str]) -> tuple[str | None, str | None]:
@@ -107,9 +144,7 @@ class KernelCommand(TyperCommand):
 
 
 def _is_kernel(text: str) -> bool:
-    from kcli.core.registry import installed
-
-    return text.lower() in map(str.lower, installed())
+    return entry_points.is_file_name(text) or text.lower() in map(str.lower, entry_points.installed())
 
 
 def _spell_out_flags(args: Sequence[str], fields: Sequence["CaseField"]) -> list[str]:

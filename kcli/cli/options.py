@@ -1,17 +1,21 @@
 """The options that commands share."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kcli.core import entry_points
 from kcli.core.errors import InputError, match_name
-from kcli.core.spelling import split_list
+from kcli.core.spelling import parse_float, split_list
 from kcli.core.statuses import MODES, SWEEP_MODES
 from kcli.report.table import FORMATS
 
 if TYPE_CHECKING:
+    import torch
+
     from kcli.core.registry import LoadedPlugin
 
 
@@ -35,17 +39,54 @@ def _storable_tag(text: str | None) -> str | None:
     return text or None
 
 
+def positive_seconds(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise typer.BadParameter(f"{value:g} is not a positive number of seconds")
+    return value
+
+
+def kernel_names(incomplete: str) -> list[str]:
+    """For a shell's completion."""
+    folder, slash, _ = incomplete.rpartition("/")
+    files = (folder + slash + file.name for file in Path(folder + slash).expanduser().glob("*.py"))
+    return [*entry_points.installed(), *sorted(files)]
+
+
 Format = Annotated[
     str, typer.Option("--format", metavar="|".join(FORMATS), callback=_known_format, help="How to print.")
 ]
 Device = Annotated[str, typer.Option("--device", metavar="auto|cpu|cuda:N", help="Where to run.")]
 Seed = Annotated[int, typer.Option("--seed", metavar="N", callback=_usable_seed, help="Seeds the inputs.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks.")]
-KernelName = Annotated[
-    str | None, typer.Argument(metavar="KERNEL", help="One that `kcli list` shows.", show_default=False)
-]
+_KERNEL = typer.Argument(
+    metavar="KERNEL",
+    help="One that `kcli list` shows, or a .py file that defines `plugin`.",
+    show_default=False,
+    autocompletion=kernel_names,
+)
+KernelName = Annotated[str | None, _KERNEL]
+RequiredKernel = Annotated[str, _KERNEL]
 Providers = Annotated[
     list[str] | None, typer.Option("--provider", metavar="NAME,...", help="Only these providers.")
+]
+RacedProviders = Annotated[
+    list[str] | None,
+    typer.Option("--provider", metavar="NAME|FILE.py,...", help="Only these. A file adds its `provider`."),
+]
+Cases = Annotated[
+    str | None, typer.Option("--cases", metavar="FILE", help="JSON Lines or CSV, with a case in each row.")
+]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="NAME|FILE", help="Take the sizes of a model, or of a Hugging Face config.json."
+    ),
+]
+Timing = Annotated[
+    str, typer.Option("--timing", metavar="eager|graph", help="graph replays the calls from a CUDA graph.")
+]
+OneMode = Annotated[
+    str | None, typer.Option("--mode", metavar="|".join(MODES), help="The fullest if left out.")
 ]
 Modes = Annotated[list[str] | None, typer.Option("--mode", metavar="|".join(MODES), help="Only these modes.")]
 SweepMode = Annotated[
@@ -75,15 +116,14 @@ StoredDevice = Annotated[
 
 def path(text: str, option: str = "--results") -> Path:
     if not text.strip():
-        raise InputError(f"{option} is empty, but must name a {'file' if option == 'FILE' else 'folder'}")
+        kind = "file" if option in ("FILE", "--cases", "--trace") else "folder"
+        raise InputError(f"{option} is empty, but must name a {kind}")
     return Path(text).expanduser()
 
 
 def require_kernel_or_all(kernel_name: str | None, everything: bool) -> None:
-    from kcli.core import registry
-
     if kernel_name is None and not everything:
-        raise InputError(f"name a kernel ({', '.join(registry.installed())}), or pass --all")
+        raise InputError(f"name a kernel ({', '.join(entry_points.installed())}), or pass --all")
 
 
 def choose(kind: str, typed: Sequence[str] | None, names: Iterable[str]) -> list[str]:
@@ -101,8 +141,42 @@ def choose_metrics(typed: Sequence[str]) -> list[str]:
 
 
 def choose_providers(typed: Sequence[str] | None, plugins: Sequence["LoadedPlugin"]) -> list[str]:
+    """Those that are named, and those of the files."""
+    names, files = entry_points.split_providers(typed)
     stages = [stage for plugin in plugins for stage in plugin.stages.values()]
-    return choose("provider", typed, (name for stage in stages for name in stage.providers))
+    known = [name for stage in stages for name in stage.providers]
+    chosen = [match_name("provider", name, dict.fromkeys(known)) for name in names]
+    return [*chosen, *(entry_points.file_entry(file, "provider").name for file in files)]
+
+
+def choose_racers(typed: Sequence[str] | None, plugins: Sequence["LoadedPlugin"]) -> list[str]:
+    """Files alone join all the others, for which no names stand."""
+    return choose_providers(typed, plugins) if entry_points.split_providers(typed)[0] else []
+
+
+def choose_one_provider(typed: Sequence[str] | None, plugin: "LoadedPlugin") -> str:
+    names = choose_providers(typed, [plugin]) or list(plugin.spec.providers)[:1]
+    if len(names) > 1:
+        raise InputError(f"--provider takes one provider here, not {', '.join(names)}")
+    return names[0]
+
+
+def choose_one_mode(typed: str | None, plugin: "LoadedPlugin") -> str:
+    modes = choose_modes([typed] if typed else None, [plugin]) or [
+        "full" if plugin.spec.gradients else "forward"
+    ]
+    if len(modes) > 1:
+        raise InputError(f"--mode takes one mode here, not {', '.join(modes)}")
+    if modes != ["forward"] and not plugin.spec.gradients:
+        raise InputError(f"--mode is {modes[0]}, but only a stage of {plugin.name} has gradients")
+    return modes[0]
+
+
+def is_graph(timing: str, device: "torch.device") -> bool:
+    in_graph = match_name("--timing", timing, ("eager", "graph")) == "graph"
+    if in_graph and device.type != "cuda":
+        raise InputError("--timing graph needs a GPU")
+    return in_graph
 
 
 def choose_modes(typed: Sequence[str] | None, plugins: Sequence["LoadedPlugin"]) -> list[str]:
@@ -113,3 +187,15 @@ def choose_modes(typed: Sequence[str] | None, plugins: Sequence["LoadedPlugin"])
     if absent := [mode for mode in modes if mode not in offered]:
         raise InputError(f"--mode is {absent[0]}, but {', '.join(k.name for k in plugins)} has no gradients")
     return modes
+
+
+def percentage(text: str) -> float:
+    try:
+        percent = parse_float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if percent < 0:
+        raise InputError(f"--threshold is {text!r}, but must be a percentage, such as 3%")
+    if 0 < percent < 1 and "%" not in text:
+        raise InputError(f"--threshold is {text!r}: write {percent:g}% or {100 * percent:g}%")
+    return percent

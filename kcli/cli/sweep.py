@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import signal
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_lists, load_plugins, only_with
+from kcli.cli.kernel_command import case_lists, cases_in_file, load_plugins, only_with
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError, match_name
 from kcli.core.spelling import parse_int
@@ -20,12 +19,6 @@ if TYPE_CHECKING:
     from kcli.core.registry import LoadedPlugin
     from kcli.sweep.plan import Series
     from kcli.sweep.run import Sweep
-
-
-def _seconds(value: float) -> float:
-    if not 0 < value < math.inf:
-        raise typer.BadParameter(f"{value:g} is not a positive number of seconds")
-    return value
 
 
 def sweep(
@@ -50,16 +43,24 @@ def sweep(
         str | None,
         typer.Option(metavar="N", help="Total tokens: of each model_config case (2048), or at most."),
     ] = None,
-    provider: options.Providers = None,
+    provider: options.RacedProviders = None,
     mode: options.Modes = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Measure stored cases again.")] = False,
     timeout: Annotated[
         float,
-        typer.Option(metavar="SECONDS", callback=_seconds, help="Without progress, before it is a hang."),
+        typer.Option(
+            metavar="SECONDS",
+            callback=options.positive_seconds,
+            help="Without progress, before it is a hang.",
+        ),
     ] = 300,
     sample_time: Annotated[
         float,
-        typer.Option(metavar="SECONDS", callback=_seconds, help="For each provider, to get a steady median."),
+        typer.Option(
+            metavar="SECONDS",
+            callback=options.positive_seconds,
+            help="For each provider, to get a steady median.",
+        ),
     ] = 0.4,
     results: options.Results = "results",
     tag: options.NewTag = None,
@@ -67,6 +68,8 @@ def sweep(
     device_name: options.Device = "auto",
     output_format: options.Format = "table",
     debug: options.Debug = False,
+    cases_file: options.Cases = None,
+    timing: options.Timing = "eager",
 ) -> int:
     """Check and time every provider on many cases.
 
@@ -85,12 +88,13 @@ def sweep(
     options.require_kernel_or_all(kernel_name, everything)
     rank = ranks.this_rank()
     device = machine.find_device(ranks.own_device(device_name, rank))
-    plugins, any_broken = load_plugins(kernel_name)
+    in_graph = options.is_graph(timing, device)
+    plugins, any_broken = load_plugins(kernel_name, provider)
     if model or sweep_mode == "model_config":
         plugins = only_with("for_model", plugins)
     if sweep_mode or scale_dim or bt or (model and not grid):
         plugins = only_with("length_axis", plugins)
-    provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
+    provider_names, modes = options.choose_racers(provider, plugins), options.choose_modes(mode, plugins)
     request = Request(
         typed=case_lists(context),
         grid=grid,
@@ -98,6 +102,7 @@ def sweep(
         models=find_models(model or ()),
         scale_dim=None if scale_dim is None else match_name("--scale-dim", scale_dim, ("T", "B", "BT")),
         total_tokens=None if bt is None else _total_tokens(bt),
+        listed=() if cases_file is None else cases_in_file(cases_file, plugins, {}, {}),
     )
     requests = [request]
     if everything and not (grid or sweep_mode or model or scale_dim or bt):
@@ -110,7 +115,7 @@ def sweep(
             work.append((plugin, [series for r in own for series in plan(plugin, r, device, notice)]))
 
     writer = RunWriter(options.path(results))
-    settings = Settings(writer.run_id, device, seed, tag, provider_names, modes, sample_time)
+    settings = Settings(writer.run_id, device, seed, tag, provider_names, modes, sample_time, in_graph)
     run = Sweep(writer, settings, rank, timeout, overwrite, notice, progress)
     # Schedulers end a job with SIGTERM.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)

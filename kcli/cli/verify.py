@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_settings, load_plugins
+from kcli.cli.kernel_command import case_settings, cases_in_file, load_plugins
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError
+from kcli.core.files import make_folder
 
 if TYPE_CHECKING:
     import torch
@@ -22,44 +24,56 @@ Suites = Sequence[tuple["LoadedPlugin", Sequence[Any]]]
 
 def verify(
     context: typer.Context,
-    kernel_name: Annotated[
-        str | None, typer.Argument(metavar="KERNEL", help="All of them if left out.", show_default=False)
-    ] = None,
+    kernel_name: options.KernelName = None,
     full: Annotated[bool, typer.Option("--full", help="Add the kernel's long list of cases.")] = False,
     audit: Annotated[
         bool, typer.Option("--audit", help="Test the check itself, with wrong kernels.")
     ] = False,
     provider: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="Check these, not the kernel under test.")
+        list[str] | None,
+        typer.Option(metavar="NAME|FILE.py,...", help="Check these, not the kernel under test."),
     ] = None,
     mode: Annotated[
         list[str] | None, typer.Option(metavar="forward|full", help="forward leaves out the gradients.")
+    ] = None,
+    cases_file: options.Cases = None,
+    save: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Keep each failing case's tensors there.")
     ] = None,
     seed: options.Seed = 0,
     device_name: options.Device = "auto",
     output_format: options.Format = "table",
     debug: options.Debug = False,
 ) -> int:
-    """Check a kernel against its float64 reference.
+    """Check a kernel, or all of them, against its float64 reference.
 
     A kernel's own options (see `kcli verify KERNEL --help`) set that field in each of its cases.
     """
     from kcli.core import cases, machine
 
     device = machine.select_device(device_name)
-    plugins, any_broken = load_plugins(kernel_name)
+    plugins, any_broken = load_plugins(kernel_name, provider)
     provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
-    if audit and (provider_names or modes):
-        raise InputError("--audit runs its own wrong kernels, so it takes no --provider or --mode")
-    suites = []
+    if audit and (provider_names or modes or save is not None):
+        raise InputError("--audit runs its own wrong kernels, so it takes no --provider, --mode or --save")
+    if full and cases_file is not None:
+        raise InputError("--cases names its own cases, so it takes no --full")
+    suites, given = [], case_settings(context)
     for plugin in plugins:
-        listed = [*plugin.spec.verify_cases, *(plugin.spec.full_cases if full else ())]
-        suites.append((plugin, cases.with_settings(listed, case_settings(context))))
+        if cases_file is None:
+            listed = [*plugin.spec.verify_cases, *(plugin.spec.full_cases if full else ())]
+            suites.append((plugin, cases.with_settings(listed, given)))
+        else:
+            suites.append((plugin, cases_in_file(cases_file, plugins, given, {})))
+    if folder := None if save is None else options.path(save, "--save"):
+        make_folder(folder)
 
     if audit:
         failed = _audit(suites, device, seed, output_format)
     else:
-        failed = _verify(suites, provider_names, set(modes) != {"forward"}, device, seed, output_format)
+        failed = _verify(
+            suites, provider_names, set(modes) != {"forward"}, device, seed, folder, output_format
+        )
     return int(failed or any_broken)
 
 
@@ -69,12 +83,14 @@ def _verify(
     gradients: bool,
     device: "torch.device",
     seed: int,
+    save_in: Path | None,
     output_format: str,
 ) -> bool:
     from kcli.core import cases, machine
     from kcli.core.compat import check_interpreter
     from kcli.core.statuses import is_failure
     from kcli.correctness.compiling import Compiler
+    from kcli.correctness.precompiling import precompiling
     from kcli.correctness.verify import Check, verify_case
     from kcli.report.checks import check_sections
 
@@ -84,10 +100,16 @@ def _verify(
     work = [(plugin, case) for plugin, suite in suites for case in suite]
     checks: list[Check] = []
     try:
-        with progress(len(work)) as show, contextlib.closing(Compiler()) as compiler:
+        with (
+            precompiling(suites, provider_names, device, gradients),
+            progress(len(work)) as show,
+            contextlib.closing(Compiler()) as compiler,
+        ):
             for done, (plugin, case) in enumerate(work):
                 show(done, f"{plugin.name} {cases.summarise(case)}")
-                for check in verify_case(plugin, case, provider_names, device, seed, gradients, compiler):
+                for check in verify_case(
+                    plugin, case, provider_names, device, seed, gradients, compiler, save_in
+                ):
                     checks.append(check)
     finally:  # what was found before an error or Ctrl-C is still shown
         # Here a peer was asked for by name, so its crash counts as the kernel's would.

@@ -48,6 +48,11 @@ class CaseField:
             expected = ("one value: " if "," in text else "") + self.syntax.expected
             raise InputError(f"{option_name(self.name)} is {text!r}, but must be {expected}") from None
 
+    def accepts(self, kind: type) -> bool:
+        is_union = typing.get_origin(self.type) in (typing.Union, types.UnionType)
+        hints = typing.get_args(self.type) if is_union else [self.type]
+        return any((typing.get_origin(hint) or hint) is kind for hint in hints)
+
     def parse_list(self, text: str) -> list[Any]:
         return list(dict.fromkeys(map(self.parse, split_list(text))))
 
@@ -90,7 +95,10 @@ def case_dtype(case: Any) -> str | None:
 def summarise(case: Any) -> str:
     """The fields in which the case differs from the default one."""
     defaults = dataclasses.asdict(type(case)())
-    return describe({k: v for k, v in dataclasses.asdict(case).items() if v != defaults[k]}) or "defaults"
+    return (
+        describe({k: v for k, v in dataclasses.asdict(case).items() if v != defaults[k]}, brief=True)
+        or "defaults"
+    )
 
 
 def as_options(case: Any) -> str:
@@ -131,7 +139,8 @@ def _tuple_syntax(hints: Sequence[Any]) -> Syntax:
     metavar = f"{item.metavar}x..." if any_length else "x".join([item.metavar] * len(hints))
 
     def parse(text: str) -> tuple[Any, ...]:
-        pieces = re.split(r"\s*[xX×]\s*", text)
+        listed = re.fullmatch(r"[\[(](.*)[])]", text)  # as Python and JSON write them
+        pieces = re.split(r"[,;\s]+", listed[1].strip(", ")) if listed else re.split(r"\s*[xX×]\s*", text)
         piece_hints = [hints[0]] * len(pieces) if any_length else hints
         return tuple(_syntax(hint).parse(piece) for hint, piece in zip(piece_hints, pieces, strict=True))
 

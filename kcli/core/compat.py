@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from kcli.core.errors import InputError
 
 __all__ = [
+    "UNINITIALISED",
     "TorchDispatchMode",
     "check_interpreter",
     "full_precision",
@@ -23,6 +24,9 @@ __all__ = [
     "spin_gpu",
     "tree_leaves",
 ]
+
+_aten = torch.ops.aten
+UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 
 
 def spin_gpu(cycles: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import zlib
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 """A spreadsheet runs a cell that starts so."""
+_MOST_SHOWN = 8
 _SUFFIXES = {"": 1, "k": 1024, "m": 1024**2}
 _TORCH_DTYPES = {
     "half": "fp16",
@@ -55,7 +57,8 @@ def short_dtype(text: str) -> str:
 
 
 def split_list(text: str) -> list[str]:
-    return [piece.strip() for piece in text.strip(", ").split(",")]
+    """At commas, but for those within a list of numbers in brackets."""
+    return [piece.strip() for piece in re.split(r",(?![\d\s,]*\])", text.strip(", "))]
 
 
 def format_value(value: Any) -> str:
@@ -64,8 +67,16 @@ def format_value(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
-def describe(params: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={format_value(value)}" for name, value in params.items() if value is not None)
+def describe(params: Mapping[str, Any], brief: bool = False) -> str:
+    shown = brief_value if brief else format_value
+    return " ".join(f"{name}={shown(value)}" for name, value in params.items() if value is not None)
+
+
+def brief_value(value: Any) -> str:
+    """A long tuple, such as a batch's lengths, by its beginning and a checksum that tells it from others."""
+    if not isinstance(value, tuple | list) or len(value) <= _MOST_SHOWN:
+        return format_value(value)
+    return f"{format_value(value[:3])}x…#{zlib.crc32(format_value(value).encode()) % 0x10000:04x}"
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,6 @@
 """Calling a stage's functions: drawing inputs, naming what comes back, and taking gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from kcli.api import Inputs, Stage, Wrong
 from kcli.core.errors import InputError, one_line
 from kcli.core.machine import is_out_of_memory
+from kcli.core.providers import LoadedProvider
 from kcli.core.statuses import MODES
 
 Results = dict[str, Tensor]
@@ -97,3 +98,18 @@ def take_gradients(outputs: Results, leaves: Mapping[str, Tensor], incoming: Res
         materialize_grads=True,
     )
     return dict(zip(map(gradient_name, leaves), gradients, strict=True))
+
+
+def one_pass(
+    stage: Stage[Any],
+    provider: LoadedProvider,
+    inputs: Inputs,
+    backward: bool,
+    lay_out: Callable[[Tensor], Tensor] = Tensor.contiguous,
+) -> None:
+    """Call the provider, and its backward pass if asked, for what it does and not for its results."""
+    leaves = make_leaves(stage, inputs)
+    returned, finish = provider.bind(inputs | leaves)(), provider.spec.finish
+    if backward:
+        outputs = name_outputs(stage, inputs, finish(returned, inputs) if finish else returned)
+        take_gradients(outputs, leaves, {name: lay_out(g) for name, g in random_incoming(outputs, 0).items()})

@@ -11,7 +11,6 @@ import os
 import pickle
 import queue
 import subprocess
-import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +19,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from kcli.core import processes
 from kcli.core.errors import one_line
 from kcli.correctness import compile_worker
 from kcli.correctness.compile_worker import Refusal
@@ -66,8 +66,7 @@ class Compiler:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
-            worker.kill()
-            worker.wait()
+            processes.stop(worker)
 
     def _compile(self, name: str, launch: tuple[bytes, bytes]) -> Refusal | None:
         try:
@@ -85,14 +84,8 @@ class Compiler:
         return refusal
 
     def _start_worker(self) -> "subprocess.Popen[bytes]":
-        program = f"from {compile_worker.__name__} import serve; serve()"
-        worker = subprocess.Popen(
-            [sys.executable, "-P", "-c", program],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is for the command
-        )
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+        worker = processes.start(f"{compile_worker.__name__}:serve", compiles=True, **pipes)
         self._workers.append(worker)
         return worker
 

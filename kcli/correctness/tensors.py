@@ -11,19 +11,11 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, slice_of_wider
-from kcli.core.compat import TorchDispatchMode
+from kcli.core.compat import UNINITIALISED, TorchDispatchMode
 from kcli.core.streams import hold_stream
 
 _ALIGNED_MARGIN = 16  # so that a kernel need not be compiled again for unaligned rows
 _LATE_US = 3000
-_aten = torch.ops.aten
-_UNINITIALISED = (
-    _aten.empty,
-    _aten.empty_like,
-    _aten.empty_strided,
-    _aten.new_empty,
-    _aten.new_empty_strided,
-)
 
 
 def _map(value: Any, name: str, change: Callable[[str, Tensor], Tensor]) -> Any:
@@ -138,7 +130,7 @@ class PoisonedAllocations(TorchDispatchMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        return poison(result, self._again) if func.overloadpacket in _UNINITIALISED else result
+        return poison(result, self._again) if func.overloadpacket in UNINITIALISED else result
 
 
 def with_rows_apart(tensor: Tensor) -> Tensor:

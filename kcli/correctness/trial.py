@@ -47,6 +47,8 @@ class Trial:
         self.stage, self._device = stage, device
         self._draw = lambda draw: Answers(stage, case, device, seed + draw * _DRAW_SEED_STEP, backward)
         self.answers = self._draw(0)
+        self.last_run: tuple[Answers, Results] = self.answers, {}
+        """What was being judged when a check failed. A provider that crashed has no results."""
 
     def check(
         self,
@@ -56,6 +58,7 @@ class Trial:
     ) -> Verdict:
         """Run the provider several times, in the tensors of `reuse` if given. Any fault raises `Wrong`."""
         answers = self.answers
+        self.last_run = answers, {}
         inputs = tensors.overwrite(reuse, answers.inputs) if reuse else tensors.duplicate(answers.inputs)
         checks_streams = self._device.type == "cuda" and not reuse
         first = runs.run(answers, provider, inputs, Conditions())
@@ -85,6 +88,7 @@ class Trial:
         # Other strides may change the order of a gradient's sums.
         unexplained = [name for name in differing if name in self.stage.outputs or not conditions.lay_out]
         if unexplained and provider.role in OWN_ROLES:
+            self.last_run = self.answers, results
             raise Wrong(f"{unexplained[0]} has other bits {conditions.when}")
         if differing:
             self._judge(provider, results, conditions)
@@ -109,6 +113,7 @@ class Trial:
             found = judge(self.answers, results, provider, conditions.whole)
             excesses = self._settle(provider, found, conditions)
         except Wrong as error:
+            self.last_run = self.answers, results
             raise Wrong(", ".join(filter(None, [conditions.when, str(error)]))) from None
         margin = 1 - max(excesses) if excesses else None
         return Verdict(found.max_error, margin, found.part, found.figures)

@@ -5,6 +5,7 @@ import itertools
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ from kcli.core.providers import (
     without_interpreter,
 )
 from kcli.core.registry import LoadedPlugin
+from kcli.core.statuses import FAULTS
 from kcli.correctness.autotuning import ConfigChoice
 from kcli.correctness.compiling import Compiler
+from kcli.correctness.saving import save_failure
 from kcli.correctness.tensors import tensors_in
 from kcli.correctness.trial import Trial, Verdict
 
@@ -46,6 +49,8 @@ class Check:
     checked_part: str | None = None
     figures: dict[str, float] = dataclasses.field(default_factory=dict)
     repeat: str = ""
+    saved: str | None = None
+    """The file with its tensors."""
 
 
 def is_small(stage: Stage[Any], case: Any) -> bool:
@@ -92,8 +97,8 @@ def _check_each_config(
 
 def repeat_command(plugin: LoadedPlugin, case: Any, provider_name: str, seed: int, backward: bool) -> str:
     mode = "full" if backward else "forward"
-    common = f"--provider={shlex.quote(provider_name)} --mode={mode} --seed={seed}"
-    return f"kcli verify {shlex.quote(plugin.name)} {cases.as_options(case)} {common}"
+    common = f"--provider={shlex.quote(plugin.typed(provider_name))} --mode={mode} --seed={seed}"
+    return f"kcli verify {shlex.quote(plugin.source.kernel)} {cases.as_options(case)} {common}"
 
 
 def verify_case(
@@ -104,6 +109,7 @@ def verify_case(
     seed: int,
     gradients: bool,
     compiler: Compiler,
+    save_in: Path | None = None,
 ) -> Iterator[Check]:
     """Check the named providers, or else the kernel under test, in each of the kernel's stages."""
     for stage_name, stage in plugin.stages.items():
@@ -135,7 +141,12 @@ def verify_case(
             except machine.TooLarge as error:
                 yield dataclasses.replace(check, status="skipped", reason=str(error))
             except Failure as failure:
-                yield dataclasses.replace(check, status=failure.status, reason=failure.reason)
+                check = dataclasses.replace(check, status=failure.status, reason=failure.reason)
+                if save_in and trial and failure.status in FAULTS:
+                    facts = {"params": check.params, "reason": check.reason, "repeat": check.repeat}
+                    stem = " ".join(filter(None, (plugin.name, stage_name, name)))
+                    check = dataclasses.replace(check, saved=str(save_failure(save_in, stem, trial, facts)))
+                yield check
             except DeviceLost as error:
                 yield dataclasses.replace(check, status="crashed", reason=str(error))
                 raise

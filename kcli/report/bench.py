@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 from kcli.core.spelling import describe
 from kcli.core.statuses import RACED_ROLES
-from kcli.report.cells import figures_text, grouped, mebibytes, number, percent, words
+from kcli.report.cells import (
+    TUNED,
+    figures_text,
+    grouped,
+    heading,
+    mebibytes,
+    method_words,
+    number,
+    percent,
+    words,
+)
 from kcli.report.table import Section
 from kcli.results.schema import Row
 
@@ -26,6 +36,7 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
         first = group[0]
         title = words(
             f"{words(first.kernel, first.stage, first.mode)} on {first.device}",
+            method_words(first.timing_method),
             first.tag and f"({first.tag})",
         )
         notes = [f"{row.provider}: {remarks}" for row in group if (remarks := _remarks(row))]
@@ -35,7 +46,17 @@ def bench_sections(rows: Sequence[Row]) -> list[Section]:
         ]
         commands = [row.extra["repeat"] for row in group if "repeat" in row.extra]
         table = [_bench_cells(row) for row in group]
-        sections.append(Section(title, _BENCH_COLUMNS, table, 1, describe(first.params), notes, commands))
+        sections.append(
+            Section(
+                title,
+                _BENCH_COLUMNS,
+                table,
+                1,
+                heading(first.params, first.extra.get("defaults", {})),
+                notes,
+                commands,
+            )
+        )
     return sections
 
 
@@ -73,6 +94,7 @@ def _remarks(row: Row) -> str:
     )
     remarks = [
         row.note,
+        TUNED if row.role == "kernel" and "tuned" in row.extra else None,
         f"the best of its paths ({tried})" if row.extra.get("path") else None,
         figures_text(row.extra.get("figures", {})),
         *(_FLAGS[flag] for flag in row.flags),

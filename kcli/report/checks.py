@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Sequence
 
+from kcli.core.spelling import printable
 from kcli.core.statuses import is_failure
 from kcli.correctness.audit import Finding
 from kcli.correctness.verify import Check
@@ -28,6 +29,7 @@ def check_sections(checks: Sequence[Check]) -> list[Section]:
             if is_failure(check.status, "kernel"):
                 section.notes.append(f"{check.status} at {check.case}: {check.reason}")
                 section.commands.append(check.repeat)
+                section.commands += [f"# its tensors are in {printable(check.saved)}"] if check.saved else []
         reasons = collections.Counter(check.reason for check in left)
         section.notes += [f"{count} not run ({reason})" for reason, count in reasons.items()]
         section.notes += dict.fromkeys(c.reason for c in group if c.status == "ok" and c.reason)

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from kcli.core.spelling import describe, some_of
-from kcli.report.cells import grouped, number, tally, words
+from kcli.report.cells import change, grouped, heading, interval, method_words, number, tally, words
 from kcli.report.table import Section
 from kcli.report.timings import split_fields, with_model
 from kcli.results.compare import COMPARED, NOT_COMPARED, REGRESSIONS, VERDICTS, Comparison
@@ -45,7 +45,7 @@ def comparison_sections(title: str, found: Comparison, percent: float) -> list[S
         listed, lambda pair: (pair["kernel"], pair["stage"], pair["device"], pair["timing_method"])
     )
     summary = Section(f"{title}: {headline(found)}", _SUMMARY, _summary(judged), 2, notes=notes)
-    return [summary, *map(_kernel_section, groups)]
+    return [summary, *(_kernel_section(group, found.defaults) for group in groups)]
 
 
 def headline(found: Comparison) -> str:
@@ -63,17 +63,14 @@ def _summary(judged: pl.DataFrame) -> list[Any]:
     counts = [pl.col("verdict").is_in(kind).sum().alias(kind[0]) for kind in kinds]
     totals = judged.group_by("kernel", "provider").agg(*counts, pl.col("ratio").log().mean().exp())
     return [
-        (kernel, provider, *(f"{count:,}" for count in tallies), _change(ratio))
+        (kernel, provider, *(f"{count:,}" for count in tallies), change(ratio))
         for kernel, provider, *tallies, ratio in totals.sort("kernel", "provider").rows()
     ]
 
 
-def _change(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio - 1:+.1%}"
-
-
-def _kernel_section(pairs: list[dict[str, Any]]) -> Section:
+def _kernel_section(pairs: list[dict[str, Any]], all_defaults: dict[str, dict[str, Any]]) -> Section:
     first = pairs[0]
+    defaults = all_defaults.get(first["kernel"], {})
     cases = [
         {
             **with_model(json.loads(pair["case"]), pair["model"]),
@@ -89,23 +86,35 @@ def _kernel_section(pairs: list[dict[str, Any]]) -> Section:
         n: values[0] for n, values in usual.items() if len(differing) > 2 and 2 * len(values) > len(cases)
     }
     section = Section(
-        words(first["kernel"], first["stage"], f"on {first['device']}"),
+        words(first["kernel"], first["stage"], f"on {first['device']}", method_words(first["timing_method"])),
         ("case", "verdict", "before\nµs", "after\nµs", "change", "interval"),
         [],
         2,
-        words(describe(shared), describe(common) and f"and, unless named, {describe(common)}"),
+        words(
+            heading(shared, defaults),
+            describe(common) and f"and, unless named, {describe(common, brief=True)}",
+        ),
     )
     for pair, case in zip(pairs, cases, strict=True):
         label = (
-            describe({n: case.get(n) for n in differing if n not in common or case.get(n) != common[n]})
+            describe(
+                {n: case.get(n) for n in differing if n not in common or case.get(n) != common[n]}, brief=True
+            )
             or "-"
         )
         times = [
             number(pair[f"{side}_us"]) if pair[f"{side}_status"] == "ok" else pair[f"{side}_status"] or "-"
             for side in ("before", "after")
         ]
-        interval = f"{pair['ratio_low'] - 1:+.1%}…{pair['ratio_high'] - 1:+.1%}" if pair["ratio_low"] else "-"
-        section.rows.append((label, pair["verdict"], *times, _change(pair["ratio"]), interval))
+        section.rows.append(
+            (
+                label,
+                pair["verdict"],
+                *times,
+                change(pair["ratio"]),
+                interval(pair["ratio_low"], pair["ratio_high"]),
+            )
+        )
         if pair["verdict"] == "broken":
             section.notes.append(f"{label}: {pair['reason']}")
     return section

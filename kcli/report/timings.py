@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kcli.core.spelling import describe, format_value, sort_key
+from kcli.core.spelling import brief_value, describe, format_value, sort_key
 from kcli.core.statuses import FAULTS, RACED_ROLES
-from kcli.report.cells import grouped, mebibytes, number, percent, words
+from kcli.report.cells import TUNED, grouped, heading, mebibytes, method_words, number, percent, words
 from kcli.report.table import Section
 from kcli.results.schema import Row
 
@@ -105,13 +105,23 @@ def _section(rows: Sequence[Row], narrow: bool) -> Section:
     as_one = narrow and len(table.differing) > _MOST_FIELD_COLUMNS
     headings = ["case"] if as_one else table.differing
     cells: list[Sequence[str]] = []
+    defaults = first.extra.get("defaults", {})
     for line in table.lines:
         case = {name: _fields(_leader(line)).get(name) for name in table.differing}
-        labels = ["-" if value is None else format_value(value) for value in case.values()]
-        cells.append([*([describe(case)] if as_one else labels), *table.cells(line)])
-    title = words(first.kernel, first.stage, first.mode, f"on {first.device}", first.tag and f"({first.tag})")
+        labels = ["-" if value is None else brief_value(value) for value in case.values()]
+        cells.append([*([heading(case, defaults) or "defaults"] if as_one else labels), *table.cells(line)])
+    title = words(
+        first.kernel,
+        first.stage,
+        first.mode,
+        f"on {first.device}",
+        method_words(first.timing_method),
+        first.tag and f"({first.tag})",
+    )
     columns = [*headings, *table.columns]
-    return Section(title, columns, cells, len(headings), describe(table.shared), table.notes, table.repeats)
+    return Section(
+        title, columns, cells, len(headings), heading(table.shared, defaults), table.notes, table.repeats
+    )
 
 
 def _repeatable_section(rows: Sequence[Row]) -> Section:
@@ -123,7 +133,8 @@ def _repeatable_section(rows: Sequence[Row]) -> Section:
         cells.append([case_options(own), *table.cells(line), *costs])
     columns = ["OPTIONS", *table.columns, "of ceiling", "host µs", "extra MiB"]
     notes = [*table.notes, f"The last three columns are {_leader(table.lines[0]).provider}'s."]
-    command = shlex.join(["kcli", "bench", first.kernel, "--mode", first.mode, "OPTIONS"])
+    timing = ["--timing", "graph"] if method_words(first.timing_method) else []
+    command = shlex.join(["kcli", "bench", first.kernel, "--mode", first.mode, *timing, "OPTIONS"])
     title = f"{words(first.kernel, first.stage)}, {first.mode}"
     return Section(title, columns, cells, 1, "", notes, [command, *table.repeats])
 
@@ -162,7 +173,7 @@ def _notes(rows: Sequence[Row], differing: Sequence[str], speedups: bool) -> lis
             notes.append(f"{own[0].provider}: {remarks}")
     faults = [row for row in rows if row.status in FAULTS]
     for row in faults[:_MOST_FAULTS]:
-        case = describe({name: _fields(row).get(name) for name in differing})
+        case = describe({name: _fields(row).get(name) for name in differing}, brief=True)
         notes.append(f"{words(row.provider, row.status, case and f'at {case}')}: {row.reason}")
     if len(faults) > _MOST_FAULTS:
         notes.append(f"And {len(faults) - _MOST_FAULTS:,} more failures; --format csv gives every reason.")
@@ -175,6 +186,7 @@ def _remarks(rows: Sequence[Row]) -> str:
     """On one provider: what a reader must know of its times, and why it has none in some cases."""
     remarks = [None if rows[0].role in RACED_ROLES else f"a {rows[0].role}, not a peer"]
     remarks += dict.fromkeys(row.note for row in rows if row.status == "ok")
+    remarks += [TUNED] if any(row.role == "kernel" and "tuned" in row.extra for row in rows) else []
     left = [row for row in rows if row.status not in ("ok", *FAULTS)]
     if left and left[0].status == "unsupported":
         remarks.append(f"does not take {len(left):,} case(s); in the first, {left[0].reason}")

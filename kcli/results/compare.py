@@ -1,7 +1,7 @@
 """Whether each case got faster or slower between two sets of rows, judged from their samples."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -9,7 +9,7 @@ import polars as pl
 from kcli.core.errors import InputError
 from kcli.core.spelling import some_of
 from kcli.core.statuses import FAULTS, OWN_ROLES
-from kcli.results.selection import CASE, SOURCE, distinct, newest, with_labels
+from kcli.results.selection import CASE, SOURCE, default_cases, distinct, newest, with_labels
 
 VERDICTS = ("broken", "slower", "absent", "throttled", "unclear", "new", "fixed", "faster", "same")
 """Worst first."""
@@ -31,6 +31,7 @@ class Comparison(NamedTuple):
     """A row for each case and provider that either side ran. Those that are `judged` decide."""
     not_run: list[str]
     """The kernels whose own code neither side ran, as on a CPU. Their peers are judged instead."""
+    defaults: dict[str, dict[str, Any]]
 
     def count(self, *verdicts: str) -> int:
         return len(self.pairs.filter("judged", pl.col("verdict").is_in(verdicts)))
@@ -83,7 +84,12 @@ def compare(before: pl.DataFrame, after: pl.DataFrame, threshold: float, judge_a
     )
     if pairs["verdict"].is_in(("absent", "new")).all():
         raise InputError(f"no case was timed on both sides: {_difference(before, after)}")
-    return Comparison(pairs, not_run)
+    return Comparison(pairs, not_run, default_cases(sides))
+
+
+def median_rank(count: int) -> int:
+    """The median's 95% confidence interval runs from this index of sorted samples to its mirror image."""
+    return max(0, round((count - _Z_95 * math.sqrt(count)) / 2) - 1)
 
 
 def _failed(column: str) -> pl.Expr:
@@ -101,7 +107,7 @@ def _estimates(rows: pl.DataFrame) -> pl.DataFrame:
     for count in map(int, np.unique(counts[counts > 0])):  # numpy sorts far faster than polars' lists
         alike = np.flatnonzero(counts == count)
         samples = np.sort(rows["samples_us"].gather(alike).list.to_array(count).to_numpy())
-        rank = max(0, round((count - _Z_95 * math.sqrt(count)) / 2) - 1)
+        rank = median_rank(count)
         median = (samples[:, (count - 1) // 2] + samples[:, count // 2]) / 2
         found[alike] = np.column_stack([samples[:, rank], median, samples[:, -1 - rank]])
     figures = pl.DataFrame(found, ["low", "median", "high"], orient="row").fill_nan(None)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from kcli.core.csv_table import read_table, results_header
 from kcli.core.errors import InputError
 from kcli.core.spelling import parse_timestamp, unescape_cell
-from kcli.results.csv_table import read_table
 from kcli.results.schema import SCHEMA, SCHEMA_VERSION
 
 _FREE_TEXT = ("tag", "reason", "note")
@@ -27,7 +27,10 @@ _REQUIRED = (
 
 
 def read_csv(text: str) -> pl.DataFrame:
-    return pl.DataFrame(list(read_table(text, SCHEMA.names(), _from_cells)), schema=SCHEMA)
+    return pl.DataFrame(
+        list(read_table(text, results_header(text, SCHEMA.names()), SCHEMA.names(), _from_cells)),
+        schema=SCHEMA,
+    )
 
 
 def read_json(text: str) -> pl.DataFrame:

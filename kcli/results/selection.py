@@ -38,15 +38,24 @@ def read_some(folder: Path) -> pl.DataFrame:
     return rows
 
 
+def _strict_extra(rows: pl.DataFrame) -> pl.Expr:
+    loose = rows["extra"].filter(rows["extra"].str.contains_any(["NaN", "Infinity"]))
+    return pl.col("extra").replace({text: strict_json(text) for text in loose})
+
+
+def default_cases(rows: pl.DataFrame) -> dict[str, dict[str, Any]]:
+    """By kernel. Each field has the default that it had at its birth."""
+    defaults: dict[str, dict[str, Any]] = {}
+    firsts = rows.unique(["kernel", "run_id"], keep="first", maintain_order=True)
+    stored = firsts.select("kernel", _strict_extra(firsts).str.json_path_match("$.defaults")).drop_nulls()
+    for kernel, text in stored.unique(maintain_order=True).rows():
+        defaults[kernel] = json.loads(text) | defaults.get(kernel, {})
+    return defaults
+
+
 def with_labels(rows: pl.DataFrame) -> pl.DataFrame:
     """Adds the labels in `extra` as columns, and `case`: `params`, with any missing field at its default."""
-    defaults: dict[str, dict[str, Any]] = {}
-    loose = rows["extra"].filter(rows["extra"].str.contains_any(["NaN", "Infinity"]))
-    extra = pl.col("extra").replace({text: strict_json(text) for text in loose})
-    firsts = rows.unique(["kernel", "run_id"], keep="first", maintain_order=True)
-    stored = firsts.select("kernel", extra.str.json_path_match("$.defaults")).drop_nulls()
-    for kernel, text in stored.unique(maintain_order=True).rows():
-        defaults[kernel] = json.loads(text) | defaults.get(kernel, {})  # the default at a field's birth
+    defaults, extra = default_cases(rows), _strict_extra(rows)
     lacks_a_field = pl.lit(False)
     for kernel, fields in defaults.items():
         has_each = (pl.col("params").str.contains(f"{json.dumps(name)}:", literal=True) for name in fields)
@@ -96,6 +105,12 @@ def _matches(column: str, text: str, there: Sequence[str]) -> list[str]:
         return found
     if column == "device":
         return [name for name in there if plain in plain_spelling(name)]
+    if column in ("kernel", "provider"):  # one from a file, by its path or its stem
+        return [
+            name
+            for name in there
+            if name.endswith(".py") and f"/{text.removesuffix('.py')}.py".endswith(f"/{name}")
+        ]
     if column == "run_id":
         found = list(there[:1]) if text == "latest" else [name for name in there if name.startswith(text)]
         if len(found) > 1:

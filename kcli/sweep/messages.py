@@ -1,10 +1,11 @@
-"""What a sweep and its worker send each other. Cases travel as their fields."""
+"""What a command and its worker send each other. Cases travel as their fields."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kcli.benchmark.bench import Settings
+from kcli.core.registry import Source
 
 ProviderKey = tuple[str, str | None]
 """A provider's name, and its path."""
@@ -19,7 +20,9 @@ class Fault(NamedTuple):
 class Start:
     """The first request. It is answered by `Ready`."""
 
-    kernel: str
+    server: str
+    """The class that answers the others, as "module:name"."""
+    source: Source
     settings: Settings
     log_level: int
 
@@ -29,6 +32,7 @@ class Ready:
     device: str
     timing_method: str
     code: str
+    tuned: str | None = None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ class Request:
     models: Sequence[Model] = ()
     scale_dim: str | None = None
     total_tokens: int | None = None
+    listed: Sequence[Any] = ()
+    """Cases from a file, which replace any grid."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,8 @@ def plan(
     names_a_mode = bool(request.sweep_mode or request.scale_dim or request.total_tokens)
     if request.grid and names_a_mode:
         raise InputError("--grid names its own cases, so it takes no --sweep-mode, --scale-dim or --bt")
+    if request.listed and (request.grid or names_a_mode or request.models):
+        raise InputError("--cases names its own cases, so it takes no --all, --grid, --model or sweep mode")
     taken = [model for model in MODELS.values() if not why_not_for(plugin, model)] or [DEFAULT_MODEL]
     if request.sweep_mode == "model_config":
         models = request.models or taken
@@ -81,7 +85,7 @@ def plan(
     try:
         return _valid_series(plugin, request, models, others, walk, notice)
     except InputError:
-        if request.grid or request.models or names_a_mode or not request.typed:
+        if request.grid or request.models or request.listed or names_a_mode or not request.typed:
             raise
     # The typed values, such as a file of inputs, rule out the default sweep. They may still make a case.
     walk = _over_values({**request.typed}, plugin.spec)
@@ -133,8 +137,8 @@ def _over_a_grid(plugin: LoadedPlugin, request: Request, device: torch.device) -
         named = grids[match_name("grid", request.grid, grids)]
     else:
         named = {} if any(len(values) > 1 for values in request.typed.values()) else default
-    if named is None:
-        listed = [dataclasses.asdict(case) for case in standard_cases(plugin, device)]
+    if named is None or request.listed:
+        listed = [dataclasses.asdict(case) for case in request.listed or standard_cases(plugin, device)]
         return _Walk(lambda model, fixed: listed, request.typed, {})
     return _over_values({**named, **request.typed}, spec)
 

@@ -79,10 +79,7 @@ def _race_footprint(race: Race) -> int:
             ):
                 provider.require_available(race.device)
                 inputs = calls.draw_inputs(stage, race.case, race.device, 0)
-                leaves = calls.make_leaves(stage, inputs)
-                outputs = calls.name_outputs(stage, inputs, provider.bind(inputs | leaves)())
-                if race.backward:
-                    calls.take_gradients(outputs, leaves, calls.random_incoming(outputs, 0))
+                calls.one_pass(stage, provider, inputs, race.backward)
         except Failure as failure:
             if failure.status == "oom":
                 raise MemoryError from None

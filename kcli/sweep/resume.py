@@ -33,6 +33,7 @@ class Finished:
         self._rows = {
             (_key(row.params), row.extra.get("model"), row.stage, row.mode, row.provider): row
             for row in to_rows(current)
+            if row.extra.get("tuned") == ready.tuned
         }
 
     def rows(

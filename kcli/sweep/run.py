@@ -45,7 +45,9 @@ class Sweep:
     def run(self, plugin: LoadedPlugin, planned: Sequence[Series]) -> None:
         if not plan_races(plugin, plugin.spec.case(), self.settings):
             return  # it has none of the providers, or of the modes
-        with contextlib.closing(Worker(plugin.name, self.settings, self.timeout)) as worker:
+        with contextlib.closing(
+            Worker("kcli.sweep.worker:SweepServer", plugin.source, self.settings, self.timeout)
+        ) as worker:
             ready = worker.start()
             points = self._points(plugin, planned, worker)
             settings = dataclasses.replace(

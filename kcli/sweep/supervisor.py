@@ -4,27 +4,20 @@ import contextlib
 import functools
 import logging
 import multiprocessing
-import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from kcli.benchmark.bench import Settings
-from kcli.sweep.messages import Activity, Fault, GivingUp, Measure, Probe, ProviderKey, Ready, Start, Turn
+from kcli.core import processes
+from kcli.core.registry import Source
+from kcli.sweep.messages import Activity, Fault, GivingUp, ProviderKey, Ready, Start, Turn
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 300
-# prctl(PR_SET_PDEATHSIG): a hung worker must not outlive a killed sweep, and keep the GPU.
-_PROGRAM = """
-import ctypes, signal, sys
-ctypes.CDLL(None).prctl(1, signal.SIGKILL)
-from kcli.sweep.worker import serve
-serve(int(sys.argv[1]))
-"""
 
 
 class WorkerLost(Exception):
@@ -36,28 +29,22 @@ class WorkerLost(Exception):
 class Worker:
     """For one kernel only, since importing a peer may change PyTorch's settings for the whole process."""
 
-    def __init__(self, kernel: str, settings: Settings, timeout: float) -> None:
-        self._start = Start(kernel, settings, logging.getLogger("kcli").level)
+    def __init__(self, server: str, source: Source, settings: Settings, timeout: float) -> None:
+        self._start = Start(server, source, settings, logging.getLogger("kcli").level)
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> Ready:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a plugin prints is not data
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"},
-                start_new_session=True,  # Ctrl-C is for the sweep, and a kill for the worker's compilers too
-            )
+            descriptor = theirs.fileno()
+            self._process = processes.start("kcli.sweep.worker:serve", str(descriptor), pass_fds=[descriptor])
         ready: Ready = self._exchange(
             self._start, max(self._timeout, _START_SECONDS), functools.cache(log.warning)
         )
         return ready
 
-    def ask(self, request: Probe | Measure, report: Callable[[str], None]) -> Any:
+    def ask(self, request: object, report: Callable[[str], None]) -> Any:
         """Raises `WorkerLost`, after which the next request starts another."""
         if not self._process or self._process.poll() is not None:  # a death while idle is nobody's fault
             self.close()
@@ -67,9 +54,7 @@ class Worker:
     def close(self) -> None:
         if process := self._process:
             self._process = None
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            processes.stop(process)
             self._connection.close()
 
     def _exchange(self, request: object, limit: float, report: Callable[[str], None]) -> Any:

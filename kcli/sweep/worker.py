@@ -2,13 +2,14 @@
 
 import gc
 import logging
+import pkgutil
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
 from kcli.benchmark import environment
-from kcli.benchmark.bench import measure_ceilings, race_rows, run_race
-from kcli.benchmark.clocks import method_for
+from kcli.benchmark.bench import measure_ceilings, method_for, race_rows, run_race
 from kcli.benchmark.race import Race
 from kcli.benchmark.turns import WAITING, own_turn
 from kcli.core import machine, registry
@@ -17,18 +18,18 @@ from kcli.core.errors import InputError, one_line
 from kcli.core.providers import DeviceLost, Failure, as_failure, forget_compiled, load_providers
 from kcli.results.schema import Row
 from kcli.sweep.messages import Activity, GivingUp, Measure, Probe, Ready, Start, Turn
-from kcli.sweep.probe import find_bound
+from kcli.sweep.probe import Bound, find_bound
 
 log = logging.getLogger(__name__)
 
 
-def serve(descriptor: int) -> None:
-    connection = Connection(descriptor)
+def serve(descriptor: str) -> None:
+    connection = Connection(int(descriptor))
     try:
         start: Start = connection.recv()
         device = machine.select_device(str(start.settings.device))
         with own_turn(device, lambda: connection.send(Activity(WAITING))):
-            _Server(connection, start).answer_forever()
+            pkgutil.resolve_name(start.server)(connection, start).answer_forever()
     except Exception as error:
         log.debug("the worker gave up", exc_info=True)
         connection.send(
@@ -36,36 +37,54 @@ def serve(descriptor: int) -> None:
         )
 
 
-class _Server:
+class Server:
     def __init__(self, connection: Connection, start: Start) -> None:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("kcli").setLevel(start.log_level)
         self.connection, self.settings = connection, start.settings
         self.device = start.settings.device
-        self.plugin = registry.load(start.kernel)
-        ready = Ready(environment.device_name(self.device), method_for(self.device), self.plugin.code)
-        self.last_case = None
-        # Paid now, and not within some provider's time limit.
-        load_dynamo()
-        environment.library_versions("torch")
-        measure_ceilings(self.device)
+        self.plugin = registry.load(*start.source)
+        name, tuned = environment.device_name(self.device), self.plugin.tuned(self.device)
+        ready = Ready(name, method_for(self.settings), self.plugin.code, tuned)
+        self.warm_up()
         connection.send(ready)
+
+    def warm_up(self) -> None:
+        """Paid now, and not within some provider's time limit."""
+        load_dynamo()
+
+    def answer(self, request: Any) -> Any:
+        raise NotImplementedError
+
+    def report(self, activity: str) -> None:
+        self.connection.send(Activity(activity))
 
     def answer_forever(self) -> None:
         frozen = False
         while True:
             request = self.connection.recv()
-            if isinstance(request, Probe):
-                cases = [self.plugin.spec.case(**params) for params in request.cases]
-                self.connection.send(find_bound(self.plugin, cases, self.settings))
-            else:
-                self.connection.send(self._measure(request))
+            self.connection.send(self.answer(request))
             # Each race starts from an empty allocator, whatever ran before it.
             gc.collect()
             torch.cuda.empty_cache()
-            if isinstance(request, Measure) and not frozen:
+            if not isinstance(request, Probe) and not frozen:
                 frozen = True
                 gc.freeze()  # the peers are imported by now, and walking them all takes longer than a race
+
+
+class SweepServer(Server):
+    last_case = None
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        environment.library_versions("torch")
+        measure_ceilings(self.device)
+
+    def answer(self, request: Probe | Measure) -> Bound | list[Row]:
+        if isinstance(request, Measure):
+            return self._measure(request)
+        cases = [self.plugin.spec.case(**params) for params in request.cases]
+        return find_bound(self.plugin, cases, self.settings)
 
     def _measure(self, request: Measure) -> list[Row]:
         case, stage = self.plugin.spec.case(**request.params), self.plugin.stages[request.stage]
@@ -89,6 +108,6 @@ class _Server:
 
     def _run(self, race: Race) -> None:
         try:
-            run_race(self.plugin, race, self.settings, lambda text: self.connection.send(Activity(text)))
+            run_race(self.plugin, race, self.settings, self.report)
         except machine.TooLarge as error:
             raise Failure("oom", str(error)) from None

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
-from kcli.kernels.runtime.config import Warps, heuristic, powers_of_2
+from kcli.kernels.runtime.config import Warps, configured, powers_of_2
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 
 _TILE_BYTES = 4096
@@ -45,11 +45,26 @@ def _streaming_tile(heads: int, head_dim: int, itemsize: int) -> PairConfig:
     return PairConfig(rows // block_heads, block_heads, block_dim, num_warps=8)
 
 
-pair_config = heuristic(_streaming_tile)
+def _problem(output: Tensor) -> dict[str, object]:
+    tokens, heads, head_dim = output.shape[-3:]
+    return {"tokens": next_power_of_2(tokens), "heads": heads, "head_dim": head_dim, "dtype": output.dtype}
 
 
-@heuristic
+def pair_config(prefix_output: Tensor, suffix_output: Tensor) -> PairConfig:
+    narrower = prefix_output if prefix_output.itemsize <= suffix_output.itemsize else suffix_output
+    _, heads, head_dim = narrower.shape
+    return configured(
+        _streaming_tile(heads, head_dim, narrower.itemsize), narrower.device, **_problem(narrower)
+    )
+
+
 def states_config(outputs: Tensor) -> StatesConfig:
+    return configured(
+        _states_tile(outputs), outputs.device, states=next_power_of_2(len(outputs)), **_problem(outputs)
+    )
+
+
+def _states_tile(outputs: Tensor) -> StatesConfig:
     states, tokens, heads, head_dim = outputs.shape
     if states <= 16 or tokens * heads > 512:
         tile = _streaming_tile(heads, head_dim, outputs.itemsize)

@@ -165,7 +165,7 @@ def _prepare(tensors: _Tensors, prefix_tokens: int | None) -> Launch:
         check_tensor("output_lse", output_lse, (heads, tokens), (torch.float32,), device)
         check_writable("output_lse", output_lse)
 
-    config = pair_config(heads, head_dim, min(dtype.itemsize, suffix_output.itemsize))
+    config = pair_config(prefix_output, suffix_output)
     return Launch(
         merge_pair_kernel,
         (row_tiles(config, tokens, heads),),

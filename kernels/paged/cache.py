@@ -191,3 +191,13 @@ def score_scale(head_dim: int, scale: float | None, k_factor: float | None) -> f
     """What multiplies the products of q and the stored keys."""
     scale = head_dim**-0.5 if scale is None else check_number("scale", scale)
     return check_number("scale · k_scale", scale * (k_factor or 1))
+
+
+def cache_problem(q: Tensor, v_cache: Tensor, page_size: int) -> dict[str, object]:
+    """For `configured`. The lengths are not part of it, since only the GPU knows them."""
+    return {
+        "heads": (q.shape[-2], v_cache.shape[1]),
+        "head_dims": (q.shape[-1], v_cache.shape[3]),
+        "page_size": page_size,
+        "dtypes": (q.dtype, v_cache.dtype),
+    }

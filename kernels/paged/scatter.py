@@ -23,7 +23,7 @@ from kcli.kernels.paged.cache import (
 from kcli.kernels.paged.gather import in_cache
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_tensor, check_writable
 from kcli.kernels.runtime.compat import as_mask
-from kcli.kernels.runtime.config import Warps, heuristic, powers_of_2
+from kcli.kernels.runtime.config import Warps, configured, powers_of_2
 from kcli.kernels.runtime.device import rounds_to_fp8
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import (
@@ -41,7 +41,6 @@ class ScatterConfig(NamedTuple):
     num_warps: Warps = 4
 
 
-@heuristic
 def scatter_config(kv_heads: int, block_dim: int) -> ScatterConfig:
     return ScatterConfig(block_heads=min(next_power_of_2(kv_heads), ceil_div(1024, block_dim)))
 
@@ -187,7 +186,8 @@ def _launch(tensors: Tensors, options: Options) -> Launch:
     k, v, k_cache, v_cache, places, table = tensors[:6]
     pages, kv_heads, page_size, head_dim = k_cache.shape
     block_dim = next_power_of_2(max(head_dim, v_cache.shape[3]))
-    config = scatter_config(kv_heads, block_dim)
+    problem = {"kv_heads": kv_heads, "block_dim": block_dim, "dtypes": (k.dtype, k_cache.dtype)}
+    config = configured(scatter_config(kv_heads, block_dim), k.device, **problem)
     return Launch(
         scatter_kernel,
         (options.rows, ceil_div(kv_heads, config.block_heads)),

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +16,24 @@ _ALREADY_CURRENT = nullcontext()
 _gpu_count = functools.cache(torch.cuda.device_count)
 
 
+class StandIn(NamedTuple):
+    """A GPU that is not there, for which launches on CPU tensors are only compiled."""
+
+    capability: tuple[int, int]
+    sms: int
+
+
+stand_in: StandIn | None = None
+
+
 def launch_guard(name: str, tensor: Tensor) -> AbstractContextManager[object]:
     """Make the tensor's device current, since Triton launches there; refuse one where it cannot run."""
     if INTERPRETING:
         _check_interpreter(name, tensor)
         return _ALREADY_CURRENT
     if not tensor.is_cuda:
+        if stand_in:
+            return _ALREADY_CURRENT
         raise RuntimeError(
             f"{name} is on {tensor.device}, but the kernels need a CUDA device: set TRITON_INTERPRET=1 "
             "before importing kcli.kernels to run them slowly on the CPU, or use kcli.references"
@@ -54,7 +67,7 @@ def _check_interpreter(name: str, tensor: Tensor) -> None:
 @functools.cache
 def sm_count(device: torch.device) -> int:
     if device.type != "cuda":
-        return _INTERPRETER_SMS
+        return stand_in.sms if stand_in else _INTERPRETER_SMS
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
@@ -72,6 +85,8 @@ def _pinned(table: Tensor) -> Tensor:
 
 
 def _capability(device: torch.device) -> tuple[int, int]:
+    if stand_in:
+        return stand_in.capability
     is_nvidia = device.type == "cuda" and not INTERPRETING and torch.version.cuda
     return torch.cuda.get_device_capability(device) if is_nvidia else (0, 0)
 

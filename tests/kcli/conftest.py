@@ -1,13 +1,25 @@
 import dataclasses
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from kcli.benchmark import clocks, sampling
 from kcli.cli.app import main
-from kcli.core import registry
+from kcli.core import entry_points
 from kcli.correctness.compiling import Compiler
+
+
+@pytest.fixture(autouse=True)
+def without_leftover_imports(tmp_path, monkeypatch):
+    """Loading a plugin from a file adds its folder to the path."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    known = set(sys.modules)
+    yield
+    for name in set(sys.modules) - known:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture
@@ -19,7 +31,7 @@ def install(monkeypatch):
             name: SimpleNamespace(name=name, value=name, load=lambda plugin=plugin: plugin)
             for name, plugin in plugins.items()
         }
-        monkeypatch.setattr(registry, "installed", lambda: entries)
+        monkeypatch.setattr(entry_points, "installed", lambda: entries)
 
     return install
 

@@ -6,7 +6,6 @@ Its answer is a line of JSON, with Triton's version and a summary of each compil
 the corners, --quick-corners their machine code, and --quick all machine code.
 """
 
-import contextlib
 import gc
 import json
 import multiprocessing
@@ -207,11 +206,7 @@ def compile_calls(calls, capability, quick_corners=False):
     compile_for(capability)
     # As vLLM does: the constants must then go into JSON.
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
-    device._capability = lambda _: divmod(capability, 10)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("kcli.kernels."):
-            module.launch_guard = lambda name, tensor: contextlib.nullcontext()
-            module.sm_count = lambda device: 132
+    device.stand_in = device.StandIn(divmod(capability, 10), sms=132)
 
     summarise = runpy.run_path(str(Path(__file__).with_name("machine_code.py")))["summarise"]
     launch, compiled = triton.JITFunction.run, {}

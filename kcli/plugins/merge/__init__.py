@@ -1,10 +1,16 @@
 """The `merge` plugin."""
 
 from kcli import references
-from kcli.api import Plugin, Provider
+from kcli.api import Plugin, Provider, Space
 from kcli.kernels import merge_attn_states
+from kcli.kernels.merge.config import PairConfig
+from kcli.plugins.common import WARPS
 from kcli.plugins.merge import case, inputs, mutants, peers
 from kcli.references.merge import merge_pair
+
+_SPACE: Space = {
+    PairConfig: {"block_tokens": (1, 2, 4, 8, 16, 32), "block_heads": (1, 2, 4, 8), "num_warps": WARPS}
+}
 
 plugin = Plugin(
     summary="merging two attention states, in vLLM's call",
@@ -32,4 +38,5 @@ plugin = Plugin(
     sweep=case.SWEEP,
     cpu_sweep={"tokens": [64, 256, 1024], "heads": [16]},
     grids={"vllm": case.VLLM_GRID},
+    space=_SPACE,
 )

@@ -12,12 +12,15 @@ from kcli.api import (
     Inputs,
     Plugin,
     Provider,
+    Space,
     Unsupported,
     in_each_dtype,
     require_at_least,
     with_changed_input,
 )
 from kcli.kernels import merge_states
+from kcli.kernels.merge.config import StatesConfig
+from kcli.plugins.common import WARPS
 from kcli.plugins.merge import peers
 from kcli.plugins.merge.case import SWEEP, State, for_model
 from kcli.plugins.merge.inputs import draw_states, laid_out
@@ -58,6 +61,15 @@ def _flashinfer(v: Tensor, s: Tensor) -> Any:
 def _finish_flashinfer(state: tuple[Tensor, Tensor], inputs: Inputs) -> tuple[Tensor, Tensor]:
     return state[0], state[1].T * (math.log(2) / _log_base(inputs["base2"]))
 
+
+_SPACE: Space = {
+    StatesConfig: {
+        "block_tokens": (1, 2, 4, 8, 16, 32),
+        "block_heads": (1, 2, 4, 8),
+        "num_warps": WARPS,
+        "block_states": (1, 2, 4, 8, 16, 32),
+    }
+}
 
 plugin = Plugin(
     summary="merging any number of attention states",
@@ -114,4 +126,5 @@ plugin = Plugin(
     for_model=for_model,
     sweep=SWEEP,
     cpu_sweep={"tokens": [16, 64, 256]},
+    space=_SPACE,
 )

@@ -12,12 +12,14 @@ from kcli.api import (
     Inputs,
     Plugin,
     Provider,
+    Space,
     in_each_dtype,
     itemsize,
     require_at_least,
     with_changed_input,
 )
 from kcli.kernels import paged_decode, shared_prefix_decode
+from kcli.kernels.paged.prefix.config import PrefixConfig, SuffixConfig
 from kcli.kernels.paged.prefix.function import MAX_PREFIX_HEAD_DIM
 from kcli.plugins.common import decoding_fields
 from kcli.plugins.paged.decode import case as decode
@@ -41,6 +43,7 @@ class Case:
     return_lse: Annotated[bool, "Also return the log-sum-exp."] = False
 
     def __post_init__(self) -> None:
+        decode.take_exact_lengths(self, "suffix_len")
         require_at_least(0, self, "prefix_len")
         require_at_least(1, self, "suffix_len")
         if self.head_dim > MAX_PREFIX_HEAD_DIM:
@@ -58,7 +61,7 @@ class Case:
 
     @property
     def unshared(self) -> decode.Case:
-        return dataclasses.replace(self.suffixes, kv_len=self.prefix_len + self.suffix_len)
+        return dataclasses.replace(self.suffixes, kv_len=self.prefix_len + self.suffix_len, lengths="equal")
 
 
 def _inputs(case: Case, device: torch.device) -> Inputs:
@@ -105,6 +108,12 @@ def _prefix_counted_twice(prefix_len: int, seq_lens: Any, block_tables: Any, **r
     table = torch.cat([block_tables[:, : prefix_len // rest["k_cache"].shape[2]], block_tables], dim=1)
     return references.paged_decode(seq_lens=seq_lens + prefix_len, block_tables=table, **rest)
 
+
+_FIELDS = {"block_n": (32, 64, 128), "ctas_per_sm": (1, 2, 4), "num_stages": (2, 3, 4, 5)}
+_SPACE: Space = {
+    PrefixConfig: {**_FIELDS, "block_m": (32, 64, 128), "num_warps": (4, 8), "maxnreg": (152, 255)},
+    SuffixConfig: {**_FIELDS, "num_warps": (2, 4, 8), "maxnreg": (104, 128, 255)},
+}
 
 plugin = Plugin(
     summary="paged decoding that reads a shared prefix once for the whole batch",
@@ -166,4 +175,5 @@ plugin = Plugin(
     for_model=decoding_fields,
     sweep={"prefix_len": [64, 512, 2048, 8192, 32768]},
     cpu_sweep={"batch": [4], "prefix_len": [64, 256, 1024], "suffix_len": [32]},
+    space=_SPACE,
 )

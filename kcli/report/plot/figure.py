@@ -6,11 +6,13 @@ import textwrap
 from collections.abc import Sequence
 
 import polars as pl
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kcli.core.spelling import describe, printable
-from kcli.report.plot import panel
+from kcli.core.spelling import printable
+from kcli.report.cells import heading
+from kcli.report.plot import panel, strip, style
 from kcli.report.plot.layout import Layout
 from kcli.report.plot.metrics import Measure
 from kcli.report.plot.panel import Trace
@@ -18,6 +20,7 @@ from kcli.report.plot.panel import Trace
 _CAPTIONED_FLAGS = ("throttled", "launch-gaps", "above-ceiling")  # the bands show noise
 _LINE = 0.15
 _LEFT, _RIGHT, _BETWEEN = 0.85, 0.2, 0.25
+_STRIP, _ABOVE_STRIP = 1.05, 0.16
 _CHARACTERS_AN_INCH = 17  # in the caption's size
 
 
@@ -25,6 +28,9 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
     """`panels` holds the measured rows of each of the layout's panels."""
     rows = pl.concat(panels)
     traces = _traces(rows)
+    timed = [trace for trace in traces if trace.rows(rows)["y"].count()]
+    compared = [strip.with_ratios(own, timed[0]) for own in panels]
+    ends = strip.limits(compared, timed) if measure.has_ratios else None
     columns = 2 if len(panels) == 4 else len(panels)
     grid_rows = math.ceil(len(panels) / columns)
     panel_width, panel_height = (5.4, 3.0) if columns == 1 else (3.5, 2.5)
@@ -35,17 +41,24 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
         printable(t.provider + (" (floor)" if t.is_floor else "") + (f", {t.tag}" if several_tags else ""))
         for t in traces
     ]
+    base = names[traces.index(timed[0])]
+    ratios = f"The strip divides each time by that of {base}; an arrow is beyond its scale."
     handles = [trace.handle(layout) for trace in traces]
     if measure.level:
         names, handles = [*names, measure.level[1]], [*handles, Line2D([], [], **panel.LEVEL)]
     legend_columns = _legend_columns(names, width - _LEFT)
     headings = [_wrap(p.title, panel_width * 0.8) for p in layout.panels]
-    caption = [line for text in _caption(rows, traces, layout, measure) for line in _wrap(text, width - 0.3)]
+    caption = [
+        line
+        for text in _caption(rows, traces, layout, measure, ratios if ends else "")
+        for line in _wrap(text, width - 0.3)
+    ]
     title_lines = _wrap(title, (width - _LEFT) * 0.62)
 
     title_height = 0.15 + 0.2 * len(title_lines)
     top = title_height + 0.2 * math.ceil(len(names) / legend_columns) + 0.08
     above, below = _LINE * max(map(len, headings)) + 0.05, _height_under_panel(layout)
+    below += _STRIP + _ABOVE_STRIP if ends else 0
     height = top + grid_rows * (above + panel_height + below) + _LINE * len(caption) + 0.08
     figure = Figure((width, height), dpi=200)
     figure.text(_LEFT / width, 1 - 0.12 / height, "\n".join(title_lines), va="top", size=11, weight="bold")
@@ -64,22 +77,35 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
         text.set_text(name)  # given earlier, a name that starts with an underscore is hidden
     figure.text(0.15 / width, 0.08 / height, "\n".join(caption), size=7.5, color="#444444", linespacing=1.35)
 
-    for position, (own, heading) in enumerate(zip(panels, headings, strict=True)):
+    for position, (own, lines) in enumerate(zip(panels, headings, strict=True)):
         row, column = divmod(position, columns)
         left = _LEFT + column * (panel_width + _BETWEEN)
         bottom = height - top - row * (above + panel_height + below) - above - panel_height
         axes = figure.add_axes((left / width, bottom / height, panel_width / width, panel_height / height))
         (panel.draw_lines if layout.is_numeric else panel.draw_bars)(axes, own, traces, layout)
         panel.scale_y(axes, panels, measure, layout)
-        axes.set_title("\n".join(heading), y=1)
-        # Left to itself, matplotlib measures every tick to place these.
-        axes.xaxis.set_label_coords(0.5, -0.3 / panel_height)
-        axes.yaxis.set_label_coords(-0.6 / panel_width, 0.5)
-        if column:
-            axes.tick_params(labelleft=False)
-        else:
-            axes.set_ylabel(printable(measure.label))
+        axes.set_title("\n".join(lines), y=1)
+        panel.scale_x(axes, layout)
+        _label(axes, measure.label if not column else None, panel_width, panel_height)
+        if ends:
+            axes.set_xlabel("")
+            axes.tick_params(labelbottom=False)
+            bottom -= _ABOVE_STRIP + _STRIP
+            axes = figure.add_axes((left / width, bottom / height, panel_width / width, _STRIP / height))
+            strip.draw_strip(axes, compared[position], timed, layout, ends)
+            panel.scale_x(axes, layout)
+            _label(axes, "ratio" if not column else None, panel_width, _STRIP)
     return figure
+
+
+def _label(axes: Axes, y_label: str | None, width: float, height: float) -> None:
+    # Left to itself, matplotlib measures every tick to place these.
+    axes.xaxis.set_label_coords(0.5, -0.3 / height)
+    axes.yaxis.set_label_coords(-0.6 / width, 0.5)
+    if y_label:
+        axes.set_ylabel(printable(y_label))
+    else:
+        axes.tick_params(labelleft=False)
 
 
 def _height_under_panel(layout: Layout) -> float:
@@ -94,7 +120,14 @@ def _traces(rows: pl.DataFrame) -> list[Trace]:
     tags = shown.sort("timestamp", descending=True)["tag"].unique(maintain_order=True).to_list()
     found = shown.unique(["provider", "tag"]).select("role", "provider", "tag").rows()
     found.sort(key=lambda row: (row[0] != "kernel", row[0] == "floor", row[1], -tags.index(row[2])))
-    return [Trace(provider, tag, tags.index(tag), role == "floor") for role, provider, tag in found]
+    looks = style.looks([provider for _, provider, _ in found])
+    traces = []
+    for role, provider, tag in found:
+        (colour, marker), age = looks[provider], tags.index(tag)
+        traces.append(
+            Trace(provider, tag, age, role == "floor", style.for_tag(colour, age, len(looks) == 1), marker)
+        )
+    return traces
 
 
 def _legend_columns(names: Sequence[str], width: float) -> int:
@@ -107,7 +140,9 @@ def _legend_columns(names: Sequence[str], width: float) -> int:
     return 1
 
 
-def _caption(rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, measure: Measure) -> list[str]:
+def _caption(
+    rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, measure: Measure, ratios: str
+) -> list[str]:
     absent = rows.filter(
         ~pl.col("provider").is_in([trace.provider for trace in traces]), pl.col("status") != "ok"
     )
@@ -120,6 +155,7 @@ def _caption(rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, measur
     flags = [flag for flag in _CAPTIONED_FLAGS if rows["flags"].list.contains(flag).any()]
     remarks = (
         measure.caption,
+        ratios,
         f"Method: {rows['timing_method'][0]}.",
         *(f"{provider}: {note}." for provider, note in notes.sort("provider", "note").rows()),
         *_figure_ranges(rows),
@@ -130,7 +166,7 @@ def _caption(rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, measur
         else "",
         f"Not run: {untimed}." if untimed else "",
     )
-    return [describe(layout.fixed).replace(" ", "  "), " ".join(filter(None, remarks))]
+    return [heading(layout.fixed, layout.defaults).replace(" ", "  "), " ".join(filter(None, remarks))]
 
 
 def _figure_ranges(rows: pl.DataFrame) -> list[str]:

@@ -11,9 +11,9 @@ from typing import Any
 import polars as pl
 
 from kcli.core.errors import InputError, match_name
-from kcli.core.spelling import describe, format_value, printable, some_of, sort_key
+from kcli.core.spelling import brief_value, describe, printable, some_of, sort_key
 from kcli.core.statuses import SWEEP_MODES
-from kcli.results.selection import SOURCE, distinct, newest
+from kcli.results.selection import SOURCE, default_cases, distinct, newest
 
 MAX_PANELS = 4
 MAX_BARS = 24
@@ -50,6 +50,7 @@ class Layout:
     panels: Sequence[Panel]
     fixed: Mapping[str, Any]
     """The fields that all cases share."""
+    defaults: Mapping[str, Any]
 
     @property
     def is_numeric(self) -> bool:
@@ -158,6 +159,7 @@ def arrange(rows: pl.DataFrame, axis: Axis, keep_tags: bool, notice: Notice) -> 
             for name, value in _shared_fields(rows, axis).items()
             if name not in (*differing, *axis.fields)
         },
+        default_cases(rows).get(rows["kernel"][0], {}),
     )
 
 
@@ -208,7 +210,7 @@ def _place(rows: pl.DataFrame, axis: Axis) -> _Placed:
         "case", MODEL, "model_fields"
     )
     for text, model, model_fields in cases.rows():
-        case = {k: format_value(v) if isinstance(v, list | dict) else v for k, v in json.loads(text).items()}
+        case = {k: brief_value(v) if isinstance(v, list | dict) else v for k, v in json.loads(text).items()}
         if model:
             case[MODEL] = model
         if axis.names_cases:

@@ -23,6 +23,8 @@ class Measure:
     """Where the values span a wide range."""
     level: tuple[float, str] | None = None
     """A horizontal line, and its name."""
+    has_ratios: bool = False
+    """In a strip under each panel."""
 
 
 def _columns(y: pl.Expr, low: pl.Expr, high: pl.Expr) -> Callable[[pl.DataFrame], pl.DataFrame]:
@@ -31,7 +33,9 @@ def _columns(y: pl.Expr, low: pl.Expr, high: pl.Expr) -> Callable[[pl.DataFrame]
 
 def _speed(rows: pl.DataFrame) -> Measure:
     unit, size = ("ms", 1000) if (rows.select(_MEDIAN.max()).item() or 0) >= 10_000 else ("µs", 1)
-    return Measure(f"time of a call ({unit})", _columns(_MEDIAN / size, _P20 / size, _P80 / size))
+    return Measure(
+        f"time of a call ({unit})", _columns(_MEDIAN / size, _P20 / size, _P80 / size), has_ratios=True
+    )
 
 
 def _memory(rows: pl.DataFrame) -> Measure:

@@ -20,8 +20,9 @@ from kcli.report.plot.metrics import Measure
 
 MARKED = (*FAULTS, "unsupported")
 LEVEL: dict[str, Any] = {"color": "#333333", "linewidth": 0.9, "linestyle": (0, (6, 3))}
-_MOST_MARKERS = 40
+MOST_MARKERS = 40
 _MOST_TICKS = 12
+_GROUP_WIDTH = 0.8  # of bars
 _MARK_ROW = 0.07  # of the panel's height
 
 
@@ -32,26 +33,27 @@ class Trace(NamedTuple):
     tag: str | None
     variant: int
     is_floor: bool
+    colour: str
+    marker: str
 
     def rows(self, rows: pl.DataFrame) -> pl.DataFrame:
         return rows.filter(pl.col("tag").eq_missing(self.tag), provider=self.provider).sort("position")
 
     @property
     def line(self) -> dict[str, Any]:
-        colour, marker = style.look(self.provider)
         dashes = "dotted" if self.is_floor else style.DASHES[self.variant % len(style.DASHES)]
         return {
-            "color": colour,
-            "marker": marker,
+            "color": self.colour,
+            "marker": self.marker,
             "linestyle": dashes,
-            "mfc": "white" if self.variant else colour,
+            "mfc": "white" if self.variant else self.colour,
         }
 
     @property
     def bar(self) -> dict[str, Any]:
         hatch = style.HATCHES[self.variant % len(style.HATCHES)]
         return {
-            "facecolor": style.look(self.provider)[0],
+            "facecolor": self.colour,
             "hatch": hatch,
             "edgecolor": "white",
             "linewidth": 0,
@@ -66,7 +68,7 @@ def draw_lines(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: 
     for order, trace in enumerate(traces):
         own = trace.rows(rows)
         x, (y, low, high) = values[own["position"].to_numpy()], own.select("y", "low", "high").to_numpy().T
-        line: dict[str, Any] = trace.line | ({"marker": ""} if len(own) > _MOST_MARKERS else {})
+        line: dict[str, Any] = trace.line | ({"marker": ""} if len(own) > MOST_MARKERS else {})
         axes.plot(x, y, zorder=3 - order / len(traces), **line)  # the kernel under test lies on top
         axes.fill_between(x, low, high, where=np.isfinite(y), color=line["color"], alpha=0.2, linewidth=0)
         if len(failed := own.filter(pl.col("status").is_in(MARKED))):
@@ -78,6 +80,13 @@ def draw_lines(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: 
                 word = "n/a" if status == "unsupported" else status
                 axes.text(spot, height - 0.02, word, ha="center", va="top", fontsize=6, **place)
 
+
+def scale_x(axes: Axes, layout: Layout) -> None:
+    (_scale_numbers if layout.is_numeric else _scale_names)(axes, layout)
+
+
+def _scale_numbers(axes: Axes, layout: Layout) -> None:
+    values = np.array(layout.values, dtype=float)
     if values[0] > 0 and values[-1] / values[0] >= 4:
         axes.set_xscale("log", base=2)
         margin = (values[-1] / values[0]) ** 0.05
@@ -91,7 +100,7 @@ def draw_lines(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: 
     axes.xaxis.set_major_formatter(
         FuncFormatter(lambda value, _: _short(value) if is_crowded else f"{value:.10g}")
     )
-    if len(values) <= _MOST_MARKERS:
+    if len(values) <= MOST_MARKERS:
         ticks = [0]
         for position, spot in enumerate(spots):  # the swept values, but for those that would overlap
             if spot - spots[ticks[-1]] >= np.ptp(spots) / _MOST_TICKS:
@@ -103,9 +112,9 @@ def draw_lines(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: 
 
 
 def draw_bars(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout) -> None:
-    width = 0.8 / len(traces)
+    width = _GROUP_WIDTH / len(traces)
     for order, trace in enumerate(traces):
-        own = trace.rows(rows).with_columns(spot=pl.col("position") - 0.4 + width * (order + 0.5))
+        own = trace.rows(rows).with_columns(spot=bar_spots(pl.col("position"), order, traces))
         spots, y, low, high = own.drop_nulls("y").select("spot", "y", "low", "high").to_numpy().T
         axes.bar(spots, y, width * 0.92, **trace.bar)
         axes.vlines(spots, low, high, color="black", linewidth=0.8)
@@ -121,6 +130,13 @@ def draw_bars(axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: L
                 fontsize=7,
                 color=trace.bar["facecolor"],
             )
+
+
+def bar_spots(positions: Any, order: int, traces: Sequence[Trace]) -> Any:
+    return positions + _GROUP_WIDTH * ((order + 0.5) / len(traces) - 0.5)
+
+
+def _scale_names(axes: Axes, layout: Layout) -> None:
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right", "rotation_mode": "anchor"}
     names = [format_value(value) for value in layout.values]
     axes.set_xticks(range(len(names)), names, **(slanted if has_slanted_ticks(layout) else {}))

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.mta.layer.config import band_config
+from kcli.kernels.runtime.config import MIN_MMA_SIDE, configured
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import cache_by_sizes
 
@@ -50,6 +51,10 @@ class Band(NamedTuple):
     def arguments(self) -> dict[str, int]:
         return {"origin": self.origin, "first": self.first, "end": self.end, "HEADS": self.heads}
 
+    def problem(self, itemsize: int) -> dict[str, object]:
+        """For `configured`. A few rows, as in decoding, want other tiles than many."""
+        return {"heads": self.heads, "few_rows": self.rows <= MIN_MMA_SIDE, "itemsize": itemsize}
+
     def with_earlier(self, rows: int) -> "Band":
         return self._replace(first=max(self.origin, self.first - rows))
 
@@ -73,7 +78,7 @@ def plan_bands(batch: int, heads: int, queries: int, keys: int, context: int, el
 
     An element takes `element_bytes` over all buffers. They also hold the `context` rows before a band.
     """
-    config = band_config()
+    config = configured(band_config(), None)  # never tuned: it trades memory for time
     room, first_query = config.workspace_bytes // element_bytes, keys - queries
     whole = Band(1, heads, first_query, first_query, keys)
     if whole.size <= room or queries <= config.min_rows:

@@ -11,7 +11,6 @@ from kcli.kernels.runtime.config import (
     MmaSide,
     Stages,
     Warps,
-    heuristic,
     mma_side,
     powers_of_2,
 )
@@ -22,7 +21,6 @@ class BandConfig(NamedTuple):
     min_rows: Annotated[int, range(1, 1 << 16)]
 
 
-@heuristic
 def band_config() -> BandConfig:
     # Every band reads all keys and their gradients, which would dominate a short one's time.
     return BandConfig(1 << 20, min_rows=64) if INTERPRETING else BandConfig(480 << 20, min_rows=384)
@@ -49,7 +47,6 @@ def _is_worth_unrolling(kernel_rows: int, window: int, itemsize: int) -> bool:
     return itemsize == 2 and kernel_rows * window <= 256 and not INTERPRETING
 
 
-@heuristic
 def conv_config(kernel_rows: int, window: int, dtype: torch.dtype, fp32_source: bool) -> ConvConfig:
     # Three bf16 parts need a few registers over 168. Capped there, an SM holds 12 CTAs.
     capped = fp32_source and dtype == torch.bfloat16 and kernel_rows <= 6 and window <= 32
@@ -57,7 +54,6 @@ def conv_config(kernel_rows: int, window: int, dtype: torch.dtype, fp32_source: 
     return ConvConfig(_CONV_ROWS, unroll, num_stages=3, maxnreg=168 if capped else None)
 
 
-@heuristic
 def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradConfig:
     # Triton does not pipeline a loop that only forwards a value, so each iteration must replace all rows.
     unroll = kernel_rows if _is_worth_unrolling(kernel_rows, window, itemsize) else 1
@@ -89,17 +85,14 @@ def _row_config(heads: int, itemsize: int, warps: int, stages: int) -> RowConfig
     return RowConfig(block_cols, warps, stages if itemsize == 2 and block_heads <= 64 else 2)
 
 
-@heuristic
 def mix_config(heads: int, itemsize: int) -> MixConfig:
     return MixConfig(*_row_config(heads, itemsize, warps=4, stages=4))
 
 
-@heuristic
 def softmax_config(heads: int, itemsize: int) -> SoftmaxConfig:
     return SoftmaxConfig(*_row_config(heads, itemsize, warps=4, stages=3))  # fp32 scores leave room for 3
 
 
-@heuristic
 def softmax_backward_config(heads: int, itemsize: int, has_post_mix: bool) -> SoftmaxBackwardConfig:
     warps = 2 if has_post_mix or itemsize == 4 else 1
     return SoftmaxBackwardConfig(*_row_config(heads, itemsize, warps, stages=3))
@@ -129,7 +122,6 @@ def _product_config(head_dim: int, itemsize: int) -> ProductConfig:
     return ProductConfig(side, side, block_dim, num_warps=4, num_stages=4)
 
 
-@heuristic
 def qk_config(head_dim: int, itemsize: int) -> QKConfig:
     stages = min(3, 1024 // (head_dim * itemsize))
     return QKConfig(*_product_config(head_dim, itemsize))._replace(
@@ -137,13 +129,11 @@ def qk_config(head_dim: int, itemsize: int) -> QKConfig:
     )
 
 
-@heuristic
 def pv_config(head_dim: int, itemsize: int, rows: int, fills_the_gpu: bool) -> PVConfig:
     if itemsize == 2 and rows <= 16 and not fills_the_gpu:  # decoding: more CTAs, with fewer iterations each
         return PVConfig(block_rows=16, block_cols=256, block_dim=32, num_warps=4, num_stages=4)
     return PVConfig(*_product_config(head_dim, itemsize))
 
 
-@heuristic
 def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:
     return DKVConfig(*_product_config(head_dim, itemsize))

@@ -23,6 +23,7 @@ from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_
 from kcli.kernels.mta.layer.config import ConvConfig, conv_config, conv_grad_config
 from kcli.kernels.mta.layer.precision import dot_parts, split
 from kcli.kernels.runtime.compat import zero_unless
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
@@ -220,7 +221,9 @@ def _window(weight: Tensor) -> int:
 
 
 def _grad_config(weight: Tensor) -> ConvConfig:
-    return conv_grad_config(weight.shape[2], _window(weight), weight.itemsize)
+    """One for all bands, since they share the partials."""
+    config = conv_grad_config(weight.shape[2], _window(weight), weight.itemsize)
+    return configured(config, weight.device, weight=tuple(weight.shape), dtype=weight.dtype)
 
 
 def _grid(band: Band, config: ConvConfig) -> tuple[int, int, int]:
@@ -250,6 +253,8 @@ def _launch(
 def _prepare(tensors: tuple[Tensor], options: _Options) -> Launch:
     (weight,), (band, transposed, fp32_source) = tensors, options
     config = conv_config(weight.shape[2], _window(weight), weight.dtype, fp32_source)
+    problem = band.problem(weight.itemsize) | {"kernel": tuple(weight.shape[2:]), "fp32_source": fp32_source}
+    config = configured(config, weight.device, **problem)
     target = band.with_earlier(weight.shape[2] - 1) if transposed else band
     source_first = band.first if transposed else band.origin
     return _launch(

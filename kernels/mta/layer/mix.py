@@ -16,7 +16,7 @@ from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
 from kcli.kernels.mta.layer.config import RowConfig, mix_config
 from kcli.kernels.runtime.compat import INTERPRETING, zero_unless
-from kcli.kernels.runtime.config import MIN_MMA_SIDE, mma_side
+from kcli.kernels.runtime.config import MIN_MMA_SIDE, configured, mma_side
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
 
@@ -166,7 +166,7 @@ def mix_grad_splits(heads: int, config: RowConfig) -> int:
 
 @cache_by_sizes
 def _prepare(band: Band, has_partials: bool, itemsize: int, device: torch.device) -> Launch:
-    config = mix_config(band.heads, itemsize)
+    config = configured(mix_config(band.heads, itemsize), device, **band.problem(itemsize))
     grid = band.sequences * band.rows, 1 if has_partials else ctas_per_row(band, device)
     return Launch(
         mix_kernel,

@@ -21,6 +21,7 @@ from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_
 from kcli.kernels.mta.layer.config import ProductConfig, dkv_config, pv_config
 from kcli.kernels.mta.layer.heads import Strides, load_rows, open_head, store_rows
 from kcli.kernels.runtime.compat import zero_unless
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
@@ -163,6 +164,7 @@ def _prepare_pv(tensors: tuple[Tensor, Tensor], options: _Options) -> Launch:
     (keys, out), band = tensors, options.band
     _, kv_heads, _, head_dim = keys.shape
     config = pv_config(head_dim, keys.itemsize, band.rows, fills_the_gpu=band.planes >= sm_count(keys.device))
+    config = configured(config, keys.device, **band.problem(keys.itemsize), head_dim=head_dim)
     grid = band.planes, ceil_div(head_dim, config.block_dim), ceil_div(band.rows, config.block_rows)
     return Launch(
         pv_kernel,
@@ -177,6 +179,7 @@ def _prepare_pv(tensors: tuple[Tensor, Tensor], options: _Options) -> Launch:
 def _prepare_dkv(tensors: tuple[Tensor, Tensor], options: _Options) -> Launch:
     (queries, out), band = tensors, options.band
     config = dkv_config(out.shape[3], queries.itemsize)
+    config = configured(config, out.device, **band.problem(queries.itemsize), head_dim=out.shape[3])
     grid = band.planes, ceil_div(out.shape[3], config.block_dim), ceil_div(band.end, config.block_cols)
     return Launch(
         dkv_kernel, grid, query_strides=Strides(*queries.stride()), **_arguments(out, options, config)

@@ -13,6 +13,7 @@ from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_
 from kcli.kernels.mta.layer.config import qk_config
 from kcli.kernels.mta.layer.heads import Strides, load_rows, open_head
 from kcli.kernels.runtime.compat import zero_unless
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
@@ -74,7 +75,9 @@ def qk_product(queries: Tensor, keys: Tensor, target: Tensor, band: Band, scale:
 def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Band, float]) -> Launch:
     (queries, keys), (band, scale) = tensors, options
     _, kv_heads, _, head_dim = keys.shape
-    config = qk_config(head_dim, keys.itemsize)
+    config = configured(
+        qk_config(head_dim, keys.itemsize), keys.device, **band.problem(keys.itemsize), head_dim=head_dim
+    )
     return Launch(
         qk_kernel,
         (band.planes, ceil_div(band.end, _SPAN), ceil_div(band.rows, config.block_rows)),

@@ -31,6 +31,7 @@ from kcli.kernels.mta.layer.mix import (
     store_tile,
 )
 from kcli.kernels.mta.layer.precision import dot_parts, split
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, pdl_options
 
 
@@ -217,12 +218,13 @@ def _prepare(band: Band, stats_stride: int, itemsize: int, device: torch.device,
     splits = ctas_per_row(band, device)
     # With PDL, a few long CTAs would all land on the first SM that has room.
     options = {"PDL": False} if splits > 1 and not has_stats else pdl_options(device)
+    config = configured(softmax_config(band.heads, itemsize), device, **band.problem(itemsize))
     return Launch(
         softmax_kernel,
         (band.sequences * band.rows, splits if has_stats else 1),
         stats_stride=stats_stride,
         HAS_STATS=has_stats,
-        **row_arguments(band, softmax_config(band.heads, itemsize)),
+        **row_arguments(band, config),
         **options,
     )
 
@@ -232,6 +234,7 @@ def _prepare_backward(
     band: Band, stats_stride: int, has_post_mix: bool, itemsize: int, device: torch.device
 ) -> Launch:
     config = softmax_backward_config(band.heads, itemsize, has_post_mix)
+    config = configured(config, device, **band.problem(itemsize), post_mix=has_post_mix)
     return Launch(
         softmax_backward_kernel,
         (band.sequences * band.rows,),

@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from kcli.kernels.mta.scores.tiles import is_unaligned
 from kcli.kernels.runtime.compat import INTERPRETING
-from kcli.kernels.runtime.config import MaxRegisters, Stages, Warps, heuristic, powers_of_2
+from kcli.kernels.runtime.config import MaxRegisters, Stages, Warps, powers_of_2
 
 
 class RowStatsConfig(NamedTuple):
@@ -13,7 +13,6 @@ class RowStatsConfig(NamedTuple):
     num_warps: Warps
 
 
-@heuristic
 def row_stats_config(length: int, sparse: bool) -> RowStatsConfig:
     """A row stays within one warp, so that its reductions need no barrier."""
     if length <= 512:
@@ -28,7 +27,6 @@ class GemmConfig(NamedTuple):
     block_k: Annotated[int, powers_of_2(16, 64)]
 
 
-@heuristic
 def gemm_config(targets: int, sources: int, kernel_rows: int, kernel_cols: int, itemsize: int) -> GemmConfig:
     """Registers bound it, since each tap holds a source tile."""
     if INTERPRETING:
@@ -46,7 +44,6 @@ class ConvolveConfig(NamedTuple):
     maxnreg: MaxRegisters
 
 
-@heuristic
 def convolve_config(block_m: int, taps: int, unaligned: bool, itemsize: int) -> ConvolveConfig:
     # These tiles need a little over 128 registers. Capped there, an SM holds a fourth CTA.
     capped = block_m == 16 and taps <= 5 and itemsize == 2 and not unaligned
@@ -63,7 +60,6 @@ class WeightGradConfig(NamedTuple):
     num_stages: Stages
 
 
-@heuristic
 def weight_grad_config(
     tile: GemmConfig, taps: int, steps: int, length: int, itemsize: int
 ) -> WeightGradConfig:
@@ -81,6 +77,5 @@ class SumConfig(NamedTuple):
     num_warps: Warps
 
 
-@heuristic
 def sum_config(partials: int) -> SumConfig:
     return SumConfig(block=2048 if partials > 256 else 256, num_warps=4)

@@ -8,8 +8,9 @@ from kcli.kernels.mta.scores.config import convolve_config
 from kcli.kernels.mta.scores.convolve_kernel import convolve_kernel
 from kcli.kernels.mta.scores.row_stats import is_sparse
 from kcli.kernels.mta.scores.tiles import Strides, is_unaligned
-from kcli.kernels.mta.scores.toeplitz import Gemm, count_row_blocks
+from kcli.kernels.mta.scores.toeplitz import Gemm, count_row_blocks, gemm_problem
 from kcli.kernels.runtime.compat import as_constants
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
@@ -50,8 +51,10 @@ def _prepare(tensors: tuple[Tensor, Tensor | None], options: _Options) -> tuple[
     if not gemm.TRANSPOSED:
         rows, cols = (side - 1) * gemm.ROW_STRIDE + 1, (side - 1) * gemm.COL_STRIDE + 1
     unaligned = is_unaligned(source_length, side) if gemm.TRANSPOSED else is_unaligned(source_length)
-    config = convolve_config(
-        gemm.BLOCK_M, gemm.TAPS, unaligned, (source if scores is None else scores).itemsize
+    itemsize = (source if scores is None else scores).itemsize
+    problem = gemm_problem(gemm, source_length, itemsize) | {"unaligned": unaligned, "sparse": sparse}
+    config = configured(
+        convolve_config(gemm.BLOCK_M, gemm.TAPS, unaligned, itemsize), source.device, **problem
     )
     channels, block_cols = gemm.GROUPS * gemm.TARGETS, 64 * config.num_warps
     row_blocks, tiles = count_row_blocks(gemm, rows), ceil_div(cols, block_cols)

@@ -19,7 +19,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the rows' statistics."""
     conv = Convolution(*conv)
-    gemm = plan_gemm(weight.shape, conv, scores.itemsize, transposed=False)
+    gemm = plan_gemm(weight.shape, conv, scores.itemsize, scores.device, transposed=False)
     bias = None if bias is None else bias.contiguous()
     with launch_guard("scores", scores):
         toeplitz, stats = toeplitz_matrix(weight, gemm), row_stats(scores, sparse)
@@ -36,7 +36,7 @@ def _backward(
     needs_parameters: bool,
 ) -> list[Tensor]:
     """The scores' gradient if needed, and then the weight's and the bias's if needed."""
-    gemm = plan_gemm(weight.shape, Convolution(*conv), scores.itemsize, transposed=True)
+    gemm = plan_gemm(weight.shape, Convolution(*conv), scores.itemsize, scores.device, transposed=True)
     with launch_guard("scores", scores):
         toeplitz = toeplitz_matrix(weight, gemm)
         grads, means = weight_grads_and_means(

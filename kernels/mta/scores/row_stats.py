@@ -17,10 +17,12 @@ from kcli.kernels.mta.scores.tiles import (
     SoftmaxStats,
     SparsemaxStats,
     Strides,
+    is_unaligned,
     load_causal,
     open_rows,
 )
-from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.config import configured
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
 
 
@@ -97,7 +99,7 @@ def _sparsemax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> Sp
 
 def row_stats(scores: Tensor, sparse: bool) -> Tensor:
     stats = empty_stats(scores, sparse)
-    _prepare(scores.shape, scores.stride(), sparse, scores.device)(scores, stats)
+    _prepare(scores.shape, scores.stride(), sparse, scores.dtype, scores.device)(scores, stats)
     return stats
 
 
@@ -111,9 +113,12 @@ def empty_stats(scores: Tensor, sparse: bool) -> Tensor:
 
 
 @cache_by_sizes
-def _prepare(shape: torch.Size, strides: tuple[int, ...], sparse: bool, device: torch.device) -> Launch:
+def _prepare(
+    shape: torch.Size, strides: tuple[int, ...], sparse: bool, dtype: torch.dtype, device: torch.device
+) -> Launch:
     batch, channels, length, _ = shape
-    config = row_stats_config(length, sparse)
+    problem = {"length": next_power_of_2(length), "unaligned": is_unaligned(length), "sparse": sparse}
+    config = configured(row_stats_config(length, sparse), device, **problem, dtype=dtype)
     return Launch(
         row_stats_kernel,
         (batch * channels * ceil_div(length, config.block_rows),),

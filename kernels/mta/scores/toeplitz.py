@@ -26,7 +26,8 @@ from kcli.kernels.mta.scores.config import gemm_config
 from kcli.kernels.mta.scores.fragments import VECTOR, row_in_thread_order
 from kcli.kernels.mta.scores.options import Convolution
 from kcli.kernels.runtime.compat import as_constants, as_mask
-from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.config import configured
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
 
 
@@ -55,13 +56,23 @@ class Gemm(NamedTuple):
 
 
 @cache_by_sizes
-def plan_gemm(weight_shape: torch.Size, conv: Convolution, itemsize: int, *, transposed: bool) -> Gemm:
+def plan_gemm(
+    weight_shape: torch.Size, conv: Convolution, itemsize: int, device: torch.device, *, transposed: bool
+) -> Gemm:
     out_channels, sources, kernel_rows, kernel_cols = weight_shape
     targets, top, left = out_channels // conv.groups, conv.top, conv.left
     if transposed:
         targets, sources = sources, targets
         top, left = (kernel_rows - 1) * conv.row_dilation - top, (kernel_cols - 1) * conv.col_dilation - left
-    block_m, block_k = gemm_config(targets, sources, kernel_rows, kernel_cols, itemsize)
+    block_m, block_k = configured(
+        gemm_config(targets, sources, kernel_rows, kernel_cols, itemsize),
+        device,
+        transposed=transposed,
+        weight=tuple(weight_shape),
+        groups=conv.groups,
+        length=next_power_of_2(conv.out_length),
+        itemsize=itemsize,
+    )
 
     def k_tiles(rows: int) -> int:
         return ceil_div((rows + kernel_rows - 1) * sources, block_k)
@@ -89,6 +100,19 @@ def plan_gemm(weight_shape: torch.Size, conv: Convolution, itemsize: int, *, tra
         TAPS=taps,
         PASSES=ceil_div(kernel_cols, taps),
     )
+
+
+def gemm_problem(gemm: Gemm, length: int, itemsize: int) -> dict[str, object]:
+    """For `configured`, in the kernels that multiply by the Toeplitz matrix."""
+    return {
+        "transposed": gemm.TRANSPOSED,
+        "channels": (gemm.GROUPS, gemm.TARGETS, gemm.SOURCES),
+        "kernel": (gemm.KERNEL_ROWS, gemm.KERNEL_COLS),
+        "stride": (gemm.ROW_STRIDE, gemm.COL_STRIDE),
+        "dilation": (gemm.ROW_DILATION, gemm.COL_DILATION),
+        "length": next_power_of_2(length),
+        "itemsize": itemsize,
+    }
 
 
 def count_row_blocks(gemm: Gemm, rows: int) -> int:

@@ -34,6 +34,7 @@ from kcli.kernels.mta.scores.tiles import (
 from kcli.kernels.mta.scores.toeplitz import (
     Gemm,
     count_row_blocks,
+    gemm_problem,
     load_toeplitz,
     row_range,
     sources_of,
@@ -42,6 +43,7 @@ from kcli.kernels.mta.scores.toeplitz import (
     weight_index,
 )
 from kcli.kernels.runtime.compat import as_constants
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
@@ -232,6 +234,9 @@ def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Gemm, bool]) -> _Pre
     config = weight_grad_config(
         GemmConfig(gemm.BLOCK_M, gemm.BLOCK_K), gemm.TAPS, steps, length, scores.itemsize
     )
+    unaligned = is_unaligned(length, out_length)
+    problem = gemm_problem(gemm, length, scores.itemsize) | {"unaligned": unaligned, "sparse": sparse}
+    config = configured(config, device, **problem)
     block_cols, splits = config.block_cols, config.splits
     tiles = gemm.GROUPS * gemm.M_TILES * steps
     end = max(length, (out_length - 1) * gemm.ROW_STRIDE + 1 + gemm.TOP)
@@ -248,7 +253,7 @@ def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Gemm, bool]) -> _Pre
         row_blocks=row_blocks,
         GEMM=as_constants(gemm),
         SPARSE=sparse,
-        UNALIGNED=is_unaligned(length, out_length),
+        UNALIGNED=unaligned,
         SPLITS=splits,
         PREFETCH=(gemm.BLOCK_K, block_cols, gemm.COL_STRIDE) == (32, 64, 1),
         BLOCK_COLS=block_cols,
@@ -258,7 +263,7 @@ def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Gemm, bool]) -> _Pre
     )
     biases, partials = gemm.GROUPS * gemm.SOURCES, ctas * gemm.ROWS
     weights = biases * gemm.TARGETS * gemm.KERNEL_ROWS * gemm.KERNEL_COLS
-    summing = sum_config(partials)
+    summing = configured(sum_config(partials), device, **problem)
     add_up = Launch(
         sum_partials_kernel,
         (weights + biases,),

@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from torch import Tensor
 
-from kcli.kernels.paged.cache import token_count
+from kcli.kernels.paged.cache import cache_problem, token_count
 from kcli.kernels.paged.gather import page_run
 from kcli.kernels.runtime.config import (
     MIN_MMA_SIDE,
@@ -12,7 +12,7 @@ from kcli.kernels.runtime.config import (
     MmaSide,
     Stages,
     Warps,
-    heuristic,
+    configured,
     mma_side,
     powers_of_2,
 )
@@ -33,7 +33,6 @@ class DecodeConfig(NamedTuple):
     maxnreg: MaxRegisters
 
 
-@heuristic
 def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool) -> DecodeConfig:
     batch, (heads, head_dim), kv_heads = len(q), q.shape[-2:], v_cache.shape[1]
     block_d = mma_side(max(head_dim, v_cache.shape[3]))
@@ -63,7 +62,7 @@ def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool
         stages = 1 if q.itemsize == 4 else 3
     # With a multiple of 8 CTAs, equal sequences are rarely split. That is worth a few idle SMs.
     sms = sm_count(q.device)
-    return DecodeConfig(
+    config = DecodeConfig(
         block_m=max(MIN_MMA_SIDE, queries),
         block_n=block_n,
         block_batch=_SMALL_BATCH if batch <= _SMALL_BATCH else 512,
@@ -73,3 +72,5 @@ def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool
         num_stages=stages,
         maxnreg=128 if high_occupancy else 255,
     )
+    problem = cache_problem(q, v_cache, page_size) | {"tokens": token_count(q), "key_mask": has_key_mask}
+    return configured(config, q.device, batch=next_power_of_2(batch), **problem)

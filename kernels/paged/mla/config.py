@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from torch import Tensor
 
 from kcli.kernels.paged.cache import token_count
-from kcli.kernels.runtime.config import MaxRegisters, MmaSide, Stages, Warps, heuristic, mma_side, powers_of_2
+from kcli.kernels.runtime.config import MaxRegisters, MmaSide, Stages, Warps, mma_side, powers_of_2
 from kcli.kernels.runtime.device import is_hopper, sm_count
 
 
@@ -31,7 +31,6 @@ class MlaCombineConfig(NamedTuple):
     maxnreg: MaxRegisters
 
 
-@heuristic
 def mla_config(q: Tensor, cache: Tensor) -> MlaConfig:
     rows = token_count(q) * q.shape[-2]
     block_m, block_n, ctas_per_sm, stages = 16, 32, 2, 3
@@ -55,7 +54,6 @@ def mla_config(q: Tensor, cache: Tensor) -> MlaConfig:
     )
 
 
-@heuristic
 def hopper_mla_config(is_fp8: bool) -> HopperMlaConfig:
     """More tiles in flight only let some SMs starve others. Delayed, P·V runs during the next softmax."""
     if is_fp8:  # whose conversion leaves P·V no time to wait
@@ -63,6 +61,5 @@ def hopper_mla_config(is_fp8: bool) -> HopperMlaConfig:
     return HopperMlaConfig(tiles_in_flight=1, delays_values=1)
 
 
-@heuristic
 def mla_combine_config(partial_rows: int) -> MlaCombineConfig:
     return MlaCombineConfig(loads=2048 if partial_rows <= 16 else 4096, num_warps=8, maxnreg=255)

@@ -11,6 +11,7 @@ from torch import Tensor
 from kcli.kernels.common.fp8 import FP8_FORMATS
 from kcli.kernels.paged.cache import (
     CacheStrides,
+    cache_problem,
     capacity_of,
     compiled_page_size,
     is_contiguous_cache,
@@ -29,7 +30,7 @@ from kcli.kernels.paged.mla.kernel import mla_kernel
 from kcli.kernels.paged.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR, check_number
 from kcli.kernels.runtime.compat import FEW_REGISTERS, as_constants
-from kcli.kernels.runtime.config import mma_side
+from kcli.kernels.runtime.config import Config, configured, mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
@@ -62,7 +63,7 @@ def _prepare(tensors: Tensors, options: Options) -> tuple[_Kernels, _Kernels | N
     check_call(tensors, options)
     q, cache = tensors.q, tensors.kv_cache[:, None]  # with its one KV head
     tensors = tensors._replace(kv_cache=cache)
-    config = mla_config(q, cache)
+    config = _configured(mla_config(q, cache), tensors, options)
     suits_hopper = (
         is_hopper(q.device)
         and q.itemsize == 2
@@ -75,12 +76,19 @@ def _prepare(tensors: Tensors, options: Options) -> tuple[_Kernels, _Kernels | N
     return _triton(tensors, options, config), gluon
 
 
+def _configured(config: Config, tensors: Tensors, options: Options) -> Config:
+    q, cache = tensors.q, tensors.kv_cache
+    problem = cache_problem(q, cache, compiled_page_size(cache, tensors.block_tables))
+    problem |= {"tokens": token_count(q), "latent_dim": options.latent_dim}
+    return configured(config, q.device, batch=next_power_of_2(len(q)), **problem)
+
+
 def _triton(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
     sizes = _sizes(tensors, options, config.block_m, config.block_n)
     grid = _grid(tensors.q, sizes, config.sms * config.ctas_per_sm)
     arguments = _arguments(tensors, options, sizes)
     launch = Launch(mla_kernel, grid, Pointers, **arguments, **compiler_options(config))
-    return _with_combine(lambda address: launch, grid, arguments, sizes, tensors.q.device)
+    return _with_combine(lambda address: launch, grid, arguments, sizes, tensors, options)
 
 
 def _gluon(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
@@ -93,7 +101,7 @@ def _gluon(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
         | {
             "num_warps": 4,
             "maxnreg": 168,
-            "CONFIG": as_constants(hopper_mla_config(sizes.fp8 is not None)),
+            "CONFIG": as_constants(_configured(hopper_mla_config(sizes.fp8 is not None), tensors, options)),
         }
     )
     rows = layout_of(tensors.kv_cache)
@@ -109,7 +117,7 @@ def _gluon(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
             hopper_mla_kernel, grid, Pointers, latent=latent, rotary=rotary, **arguments, **compiler
         )
 
-    return _with_combine(at, grid, arguments, sizes, tensors.q.device)
+    return _with_combine(at, grid, arguments, sizes, tensors, options)
 
 
 def _with_combine(
@@ -117,17 +125,18 @@ def _with_combine(
     grid: tuple[int, ...],
     arguments: dict[str, Any],
     sizes: Sizes,
-    device: torch.device,
+    tensors: Tensors,
+    options: Options,
 ) -> _Kernels:
     if grid[1] == 1:
         return _Kernels(attend, None, lambda: None)
-    config = mla_combine_config(sizes.partial_rows)
+    config = _configured(mla_combine_config(sizes.partial_rows), tensors, options)
     combine = Launch(
         mla_combine_kernel, grid, Pointers, **arguments, LOADS=config.loads, **compiler_options(config)
     )
     floats = workspace_floats(math.prod(grid), sizes.partial_rows, sizes.block_dv)
     return _Kernels(
-        attend, combine, functools.partial(torch.empty, floats, dtype=torch.float32, device=device)
+        attend, combine, functools.partial(torch.empty, floats, dtype=torch.float32, device=tensors.q.device)
     )
 
 

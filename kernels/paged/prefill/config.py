@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from kcli.kernels.runtime.config import MmaSide, Stages, Warps, heuristic, powers_of_2
+from kcli.kernels.runtime.config import MmaSide, Stages, Warps, powers_of_2
 
 
 class PrefillConfig(NamedTuple):
@@ -23,7 +23,6 @@ class HopperConfig(NamedTuple):
     fp8_stages: Stages  # of K and of V, before their conversion
 
 
-@heuristic
 def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfig:
     """`block_d` is the larger of the two head sizes, padded."""
     rows_in_16_kib = 16384 // (block_d * itemsize)
@@ -47,7 +46,6 @@ def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfi
     )
 
 
-@heuristic
 def hopper_config(columns: int, is_fp8: bool) -> HopperConfig:
     """Each fits an SM's 227 KB of shared memory. More stages that would also fit are no faster."""
     block_n = 64 if columns == 256 else 128

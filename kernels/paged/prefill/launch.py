@@ -15,6 +15,7 @@ from kcli.kernels.common.fp8 import FP8_FORMATS
 from kcli.kernels.paged.cache import (
     CacheStrides,
     PackedStrides,
+    cache_problem,
     capacity_of,
     compiled_page_size,
     is_contiguous_cache,
@@ -30,7 +31,7 @@ from kcli.kernels.paged.prefill.kernel import prefill_kernel
 from kcli.kernels.paged.prefill.workspace import workspace_floats
 from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR
 from kcli.kernels.runtime.compat import INTERPRETING, NO_FUSED_MULTIPLY_ADD, as_constants
-from kcli.kernels.runtime.config import mma_side
+from kcli.kernels.runtime.config import Config, configured, mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard, sm_count
 from kcli.kernels.runtime.launch import (
     Launch,
@@ -91,7 +92,7 @@ def _prepare(tensors: Tensors, options: Options) -> _Prepared:
     check_call(tensors, options)
     q, k_cache, v_cache = tensors[:3]
     widest = max(q.shape[2], v_cache.shape[3])
-    config = prefill_config(mma_side(widest), q.itemsize, is_hopper(q.device))
+    config = _configured(prefill_config(mma_side(widest), q.itemsize, is_hopper(q.device)), tensors, options)
     # Nor may the table's width choose it in a batch-invariant call.
     page_size = (
         k_cache.shape[2] if options.batch_invariant else compiled_page_size(k_cache, tensors.block_tables)
@@ -109,6 +110,14 @@ def _prepare(tensors: Tensors, options: Options) -> _Prepared:
     return _Prepared(*limits(q, k_cache), _triton(tensors, options, config), gluon)
 
 
+def _configured(config: Config, tensors: Tensors, options: Options) -> Config:
+    """A batch-invariant call takes no stored winner, or its bits would depend on a file."""
+    q, v_cache = tensors.q, tensors.v_cache
+    problem = cache_problem(q, v_cache, compiled_page_size(v_cache, tensors.block_tables))
+    device = None if options.batch_invariant else q.device
+    return configured(config, device, **problem, key_mask=tensors.key_mask is not None)
+
+
 def _triton(tensors: Tensors, options: Options, config: PrefillConfig) -> _Kernel:
     device = tensors.q.device
     sizes = _sizes(tensors, options, config.block_m, config.block_n, config.segment_keys)
@@ -123,7 +132,7 @@ def _gluon(tensors: Tensors, options: Options, segment_keys: int) -> Callable[[i
     ctas, is_fp8 = sm_count(device), tensors.k_cache.itemsize == 1
     # DeepSeek's size. Padded to 256, it would waste a quarter of Q·Kᵀ.
     qk_columns = 192 if 128 < tensors.q.shape[2] <= 192 and not is_fp8 else block_d
-    config = hopper_config(max(qk_columns, block_dv), is_fp8)
+    config = _configured(hopper_config(max(qk_columns, block_dv), is_fp8), tensors, options)
     sizes = _sizes(tensors, options, 2 * _WARPGROUP_ROWS, config.block_n, segment_keys)
     sizes = sizes._replace(
         block_d=block_d,

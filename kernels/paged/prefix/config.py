@@ -8,7 +8,6 @@ from kcli.kernels.runtime.config import (
     MmaSide,
     Stages,
     Warps,
-    heuristic,
     mma_side,
 )
 
@@ -29,7 +28,6 @@ class SuffixConfig(PrefixConfig):
     """The same fields, under a type that is overridden separately."""
 
 
-@heuristic
 def prefix_config(queries: int, block_d: int, itemsize: int) -> PrefixConfig:
     block_m, rows_in_16_kib = mma_side(queries), 16384 // (block_d * itemsize)
     if itemsize == 4:
@@ -47,7 +45,6 @@ def prefix_config(queries: int, block_d: int, itemsize: int) -> PrefixConfig:
     )
 
 
-@heuristic
 def suffix_config(queries: int, block_d: int, itemsize: int) -> SuffixConfig:
     rows_in_8_kib = max(MIN_MMA_SIDE, 8192 // (block_d * itemsize))
     block_m = min(mma_side(queries), rows_in_8_kib, 64)

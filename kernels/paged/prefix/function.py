@@ -10,15 +10,21 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.merge.states import merge_into
-from kcli.kernels.paged.cache import CacheStrides, check_head_dim, check_plain_call, token_strides
+from kcli.kernels.paged.cache import (
+    CacheStrides,
+    cache_problem,
+    check_head_dim,
+    check_plain_call,
+    token_strides,
+)
 from kcli.kernels.paged.decode.function import decode_into
 from kcli.kernels.paged.prefix.config import prefix_config, suffix_config
 from kcli.kernels.paged.prefix.kernel import prefix_split_kernel
 from kcli.kernels.runtime.arguments import check_count, check_number
-from kcli.kernels.runtime.config import mma_side
+from kcli.kernels.runtime.config import configured, mma_side
 from kcli.kernels.runtime.device import launch_guard, sm_count
 from kcli.kernels.runtime.gradients import no_backward, refuse_gradient
-from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 from kcli.kernels.runtime.operation import outside_graphs
 
@@ -104,10 +110,12 @@ def _prepare(tensors: tuple[Tensor, ...], options: tuple[int, float | None]) -> 
         return launches, partials
 
     block_d = mma_side(head_dim)
+    problem = {"batch": next_power_of_2(batch), "prefix_len": next_power_of_2(prefix_len)}
     for in_prefix in (True, False):
         sequences, queries = (1, batch * group) if in_prefix else (batch, group)
         keys = prefix_len if in_prefix else width * page_size - prefix_len
         config = (prefix_config if in_prefix else suffix_config)(queries, block_d, q.itemsize)
+        config = configured(config, q.device, **problem, **cache_problem(q, v_cache, page_size))
         query_blocks = ceil_div(queries, config.block_m)
         # Enough splits to fill the GPU, while each has two tiles or more.
         ctas = sm_count(q.device) * config.ctas_per_sm

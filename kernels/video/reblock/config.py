@@ -2,7 +2,10 @@
 
 from typing import Annotated, NamedTuple
 
-from kcli.kernels.runtime.config import MmaSide, Stages, Warps, heuristic, powers_of_2
+import torch
+
+from kcli.kernels.runtime.config import MmaSide, Stages, Warps, configured, powers_of_2
+from kcli.kernels.runtime.integers import next_power_of_2
 
 _Tile = Annotated[int, powers_of_2(32, 8192)]
 
@@ -13,7 +16,6 @@ class MomentConfig(NamedTuple):
     num_stages: Stages
 
 
-@heuristic
 def moment_config(on_tensor_cores: bool) -> MomentConfig:
     return MomentConfig(tile=128 if on_tensor_cores else 16, num_warps=8, num_stages=1)
 
@@ -25,7 +27,6 @@ class NormsConfig(NamedTuple):
     chunk: _Tile = 2048  # tokens in a CTA, which loads M once for them all
 
 
-@heuristic
 def norms_config(itemsize: int) -> NormsConfig:
     if itemsize == 4:
         return NormsConfig(tile=16, num_warps=8, num_stages=1)
@@ -47,8 +48,11 @@ class CutConfig(NamedTuple):
     num_warps: Warps
 
 
-@heuristic
-def cut_config(tokens: int) -> CutConfig:
+def cut_config(tokens: int, device: torch.device) -> CutConfig:
+    return configured(_cut_tile(tokens), device, tokens=next_power_of_2(tokens))
+
+
+def _cut_tile(tokens: int) -> CutConfig:
     """Long cuts are few, so each gets a whole SM. A short one gets one warp, which needs no barriers."""
     if tokens > 10240:
         return CutConfig(tile=4096, num_warps=16)

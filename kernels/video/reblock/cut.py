@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kcli.kernels.common.top_k import NO_KEY, compact_offsets, radix_key, radix_select, select
 from kcli.kernels.runtime.config import configured
-from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, cta_head
 from kcli.kernels.video.reblock.config import PermuteConfig, cut_config
@@ -141,7 +141,7 @@ def first_order(norms: Tensor) -> Tensor:
     if video_len % BLOCK_TOKENS == 0:
         return ascending(norms, video_len)
     order, keys, ids = (torch.empty_like(norms, dtype=torch.int32) for _ in range(3))
-    config = cut_config(video_len)
+    config = cut_config(video_len, norms.device)
     tail_kernel[(batch * heads,)](
         order, norms, keys, ids, video_len=video_len, TILE=config.tile, **compiler_options(config)
     )
@@ -153,7 +153,7 @@ def make_cuts(order: Tensor, sources: Tensor, scores: Tensor, table: Tensor, lev
     batch, heads, video_len = order.shape
     keys, items, moved = torch.empty_like(sources), torch.empty_like(sources), torch.empty_like(order)
     for cuts in levels:
-        config = cut_config(cuts.max_blocks * BLOCK_TOKENS)
+        config = cut_config(cuts.max_blocks * BLOCK_TOKENS, order.device)
         cut_kernel[(cuts.rows * batch * heads,)](
             sources,
             scores,
@@ -178,7 +178,7 @@ def invert(order: Tensor) -> Tensor:
 
 def _over_tiles(kernel: triton.JITFunction, order: Tensor, *tensors: Tensor) -> None:
     batch, heads, video_len = order.shape
-    config = configured(PermuteConfig())
+    config = configured(PermuteConfig(), order.device, tokens=next_power_of_2(video_len))
     kernel[(batch * heads * ceil_div(video_len, config.tile),)](
         order,
         *tensors,

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import BLOCK, Strides, cta_head, rows_at
+from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.reblock.config import DirectionsConfig
 from kcli.kernels.video.reblock.metric import MIN_NORM, Metric, dot_hi_lo, hi_lo_at
 from kcli.kernels.video.reblock.tree import CUT_SLOTS, Round, load_span
@@ -113,7 +113,7 @@ def find_directions(x: Tensor, metric: Metric, order: Tensor, table: Tensor, rou
     batch, heads, video_len = order.shape
     cuts, head_dim = (1 << len(round_.levels)) - 1, x.shape[3]
     directions = x.new_empty((round_.nodes.rows, batch * heads, cuts, head_dim), dtype=torch.float32)
-    config = configured(DirectionsConfig())
+    config = configured_for(DirectionsConfig(), x)
     directions_kernel[(round_.nodes.rows * batch * heads,)](
         x,
         *metric,

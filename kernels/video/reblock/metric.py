@@ -17,6 +17,7 @@ from kcli.kernels.runtime.arguments import check_choice, check_number
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import Strides, cta_head, rows_at
+from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.reblock.config import moment_config, norms_config
 
 MIN_NORM = tl.constexpr(1e-12)
@@ -115,6 +116,7 @@ def sampled_metric(x: Tensor, sample: Tensor, moment: str, ridge: float, dtype: 
     hi_lo = x.new_empty((batch * heads, 2, head_dim, head_dim), dtype=dtype)
     scale = x.new_empty(batch * heads, dtype=torch.float32)
     config = moment_config(on_tensor_cores=moment == "raw" and x.dtype != torch.float32)
+    config = configured_for(config, x, moment=moment)
     moment_kernel[(batch * heads,)](
         x,
         sample,
@@ -170,7 +172,7 @@ def feature_norms(x: Tensor, video_len: int, metric: Metric) -> Tensor:
     """fp32 [batch, heads, video_len]: the lengths of the first `video_len` tokens' features."""
     batch, _, heads, head_dim = x.shape
     norms = x.new_empty((batch, heads, video_len), dtype=torch.float32)
-    config = norms_config(x.itemsize)
+    config = configured_for(norms_config(x.itemsize), x)
     norms_kernel[(batch * heads * ceil_div(video_len, config.chunk),)](
         x,
         *metric,

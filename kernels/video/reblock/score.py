@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.top_k import radix_key
-from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, Strides, cta_head, rows_at
+from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.reblock.config import ScoreConfig
 from kcli.kernels.video.reblock.metric import MIN_NORM, dot_hi_lo, split_hi_lo
 from kcli.kernels.video.reblock.tree import CUT_SLOTS, Spans, load_span
@@ -73,6 +73,6 @@ def score_tokens(
         max_blocks=nodes.max_blocks,
         cuts=cuts,
         HEAD_DIM=head_dim,
-        **compiler_options(configured(ScoreConfig())),
+        **compiler_options(configured_for(ScoreConfig(), x)),
     )
     return scores

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kcli.kernels.common.top_k import compact_offsets
 from kcli.kernels.runtime.config import configured
-from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS
 from kcli.kernels.video.sparse.config import BlockMaskConfig
@@ -64,7 +64,7 @@ def block_mask(route: Tensor, entropies: Tensor) -> BlockMask:
         route.new_empty((batch, heads, blocks), dtype=torch.int32),
         entropies.new_empty((batch, heads, blocks, ceil_div(blocks, BLOCK_TOKENS) * BLOCK_TOKENS)),
     )
-    config = configured(BlockMaskConfig())
+    config = configured(BlockMaskConfig(), route.device, blocks=next_power_of_2(blocks))
     block_mask_kernel[(batch * heads * blocks,)](
         route.contiguous(),
         entropies,

@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from kcli.kernels.runtime.config import MmaSide, Stages, Warps, heuristic, powers_of_2
+from kcli.kernels.runtime.config import MmaSide, Stages, Warps, powers_of_2
 from kcli.kernels.video.layout import BLOCK_TOKENS
 
 _Tile = Annotated[int, powers_of_2(32, 1024)]
@@ -38,7 +38,6 @@ class SparseConfig(NamedTuple):
     num_stages: Stages
 
 
-@heuristic
 def sparse_config(itemsize: int) -> SparseConfig:
     if itemsize == 4:  # a whole block of keys, in two TF32 parts, would not fit every GPU's shared memory
         return SparseConfig(block_n=16, num_warps=4, num_stages=1)

@@ -11,6 +11,7 @@ from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.runtime.operation import outside_graphs
 from kcli.kernels.video.layout import BLOCK_TOKENS, BlockLayout, Strides, check_alike
+from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.sparse.block_mask import block_mask
 from kcli.kernels.video.sparse.config import sparse_config
 from kcli.kernels.video.sparse.kernel import sparse_kernel
@@ -54,7 +55,7 @@ def sparse_attention(
             route = best_blocks(q_means, block_means(k, k_perm), density)
         packed = pack(k, v, k_perm, q_means.mean(2), scale_log2)
         mask = block_mask(route, packed.entropies)
-        config = sparse_config(q.itemsize)
+        config = configured_for(sparse_config(q.itemsize), q)
         sparse_kernel[(batch * heads * ceil_div(tokens, BLOCK_TOKENS),)](
             q,
             out,

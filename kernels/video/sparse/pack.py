@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, Strides, cta_head, rows_at
+from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.sparse.config import PackConfig
 from kcli.kernels.video.sparse.route import block_ids
 
@@ -95,6 +95,6 @@ def pack(k: Tensor, v: Tensor, perm: Tensor, mean_query: Tensor, scale_log2: flo
         rows=rows,
         scale_log2=scale_log2,
         HEAD_DIM=head_dim,
-        **compiler_options(configured(PackConfig())),
+        **compiler_options(configured_for(PackConfig(), k)),
     )
     return packed

@@ -15,7 +15,7 @@ from kcli.kernels.common.top_k import NO_KEY, compact_offsets, radix_key, radix_
 from kcli.kernels.runtime.arguments import INDEX_DTYPES, check_number, check_tensor
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.device import launch_guard
-from kcli.kernels.runtime.integers import ceil_div
+from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.runtime.operation import outside_graphs
 from kcli.kernels.video.layout import (
@@ -27,6 +27,7 @@ from kcli.kernels.video.layout import (
     cta_head,
     rows_at,
 )
+from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.sparse.config import AffinityConfig, MeansConfig, RouteConfig
 
 
@@ -150,14 +151,15 @@ def block_means(x: Tensor, perm: Tensor) -> Tensor:
         batch_heads=batch * heads,
         video_len=video_len,
         HEAD_DIM=head_dim,
-        **compiler_options(configured(MeansConfig())),
+        **compiler_options(configured_for(MeansConfig(), x)),
     )
     return means
 
 
 def best_blocks(q_means: Tensor, k_means: Tensor, density: float) -> Tensor:
     batch, heads, blocks, head_dim = q_means.shape
-    affinity, top_k = configured(AffinityConfig()), configured(RouteConfig())
+    affinity = configured(AffinityConfig(), q_means.device, blocks=next_power_of_2(blocks), head_dim=head_dim)
+    top_k = configured(RouteConfig(), q_means.device, blocks=next_power_of_2(blocks))
     tile, length = affinity.tile, max(1, math.floor(density * blocks + 0.5))
     tiles = ceil_div(blocks, tile)
     keys = q_means.new_empty((batch, heads, blocks, tiles * tile), dtype=torch.int32)

@@ -174,7 +174,7 @@ def test_a_figure_above_the_ceiling_is_flagged(bench):
     [("forward", {"forward"}), ("backward", {"backward"}), ("full", {"forward", "backward"})],
 )
 def test_each_mode_times_its_own_passes(bench, monkeypatch, mode, passes):
-    ran, timed, issue = [], set(), clocks._issue
+    ran, timed, issue = [], set(), clocks.issue
 
     def provider(x):
         ran.append("forward")
@@ -182,13 +182,13 @@ def test_each_mode_times_its_own_passes(bench, monkeypatch, mode, passes):
         out.register_hook(lambda gradient: ran.append("backward"))
         return out
 
-    def watched_issue(calls, keep):
+    def watchedissue(calls, keep):
         ran.clear()
         host_us = issue(calls, keep)
         timed.update(ran)
         return host_us
 
-    monkeypatch.setattr(clocks, "_issue", watched_issue)
+    monkeypatch.setattr(clocks, "issue", watchedissue)
     assert bench(toy.plugin({"ours": provider}, gradients=("x",)), f"--mode {mode}")[0] == 0
     assert timed == passes
 
@@ -296,11 +296,11 @@ def test_host_time_and_waiting_are_told_apart_from_device_time(bench):
 def test_an_illegal_access_is_blamed_on_its_provider():
     script = """
 import sys, types, torch
-from kcli.core import registry
+from kcli.core import entry_points
 from kcli.cli.app import main
 from tests.kcli import toy
 plugin = toy.plugin({"ours": toy.reference, "wild": lambda x: x[torch.full((8,), 99, device=x.device)]})
-registry.installed = lambda: {"toy": types.SimpleNamespace(name="toy", load=lambda: plugin)}
+entry_points.installed = lambda: {"toy": types.SimpleNamespace(name="toy", load=lambda: plugin)}
 sys.exit(main(["bench", "toy"]))
 """
     root = os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(toy.__file__).rsplit("/tests/", 1)[0]])

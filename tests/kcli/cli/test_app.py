@@ -13,7 +13,7 @@ from tests.kcli import toy
 from tests.support import ROOT, run_python
 
 
-@pytest.mark.parametrize("args", [["--help"], [], ["bench", "--help"]])
+@pytest.mark.parametrize("args", [["--help"], [], ["tune", "--help"]])
 def test_help_does_not_import_torch(args):
     process = run_python("-X", "importtime", "-m", "kcli", *args)
     assert (process.returncode, process.stdout[:6]) == (0, "Usage:")
@@ -154,3 +154,77 @@ def test_every_package_is_installed():
     inits = [path for top in ("kcli", "kernels", "references") for path in (ROOT / top).rglob("__init__.py")]
     found = [".".join(path.parent.relative_to(ROOT).parts) for path in inits]
     assert sorted(listed) == sorted(name if name.startswith("kcli") else f"kcli.{name}" for name in found)
+
+
+def imports_torch(process):
+    return bool(re.search(r"\| +torch$", process.stderr, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("args", "printed"), [(["bench", "decod"], "did you mean"), (["--version"], "kcli 0.")]
+)
+def test_a_typo_and_the_version_are_answered_without_torch(args, printed):
+    process = run_python("-X", "importtime", "-m", "kcli", *args)
+    assert printed in process.stdout + process.stderr
+    assert not imports_torch(process)
+
+
+def test_the_list_is_kept_until_a_plugin_is_edited_or_installed(tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (metadata := site / "mine-1.0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[kcli.plugins]\nmine = mine:plugin\n")
+    (site / "mine.py").write_text(
+        "import dataclasses\nfrom kcli.plugins import merge\n"
+        "plugin = dataclasses.replace(merge.plugin, summary='the first')"
+    )
+    variables = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1"}
+    first, second = (run_python("-X", "importtime", "-m", "kcli", "list", **variables) for _ in range(2))
+    assert (imports_torch(first), imports_torch(second), second.stdout) == (True, False, first.stdout)
+    assert "the first" in second.stdout
+    # With torch unusable, a list that is made anew fails at once.
+    anew = "import sys; sys.modules['torch._C'] = None; import kcli.__main__"
+    assert run_python("-c", anew, "list", **variables).returncode == 0
+    for changed in (site / "mine.py", site):
+        times = changed.stat()
+        os.utime(changed, (1, 1))
+        assert "torch._C" in run_python("-c", anew, "list", **variables).stderr
+        os.utime(changed, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("kcli tu", ["tune"]),
+        ("kcli verify to", ["toy"]),
+        ("kcli bench toy --wi", ["--width"]),
+        ("kcli bench no --ag", ["--against"]),
+    ],
+)
+def test_a_shell_gets_commands_kernels_and_fields(line, offered, install, kcli, monkeypatch, capsys):
+    install(toy=toy.plugin())
+    monkeypatch.setenv("_KCLI_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", line)
+    monkeypatch.setenv("COMP_CWORD", str(line.count(" ")))
+    with pytest.raises(SystemExit):
+        kcli("")
+    assert capsys.readouterr().out.split() == offered
+
+
+@pytest.mark.parametrize("command", ["verify", "bench"])
+@pytest.mark.parametrize("field", ["threshold", "cases", "save", "timing", "against"])
+def test_a_field_keeps_an_option_that_kcli_gained_later(command, field, install, kcli):
+    case = dataclasses.make_dataclass("Case", [(field, int, 0)], bases=(toy.Case,), frozen=True)
+    case.__module__ = __name__
+    install(toy=toy.plugin(case=case, verify_cases=[case()]))
+    assert kcli(f"{command} toy --{field} 7 --format json").records[0]["params"][field] == 7
+
+
+def test_a_heading_has_the_sizes_and_what_is_not_a_default(install, kcli):
+    fields = [("bias", bool, True), ("layout", str, "plain"), ("cap", float | None, 5.0), ("padding", int, 0)]
+    case = dataclasses.make_dataclass("Case", fields, bases=(toy.Case,), frozen=True)
+    case.__module__ = __name__
+    install(toy=toy.plugin(case=case, verify_cases=[case()]))
+    assert kcli("bench toy").out.splitlines()[1] == "rows=8 width=64 dtype=fp32"
+    assert kcli("bench toy --no-bias --cap none").out.splitlines()[1].endswith("fp32 bias=false cap=none")
+    assert kcli("results show").out.splitlines()[1] == "bias=false cap=none dtype=fp32 rows=8 width=64"

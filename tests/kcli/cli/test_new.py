@@ -1,6 +1,5 @@
 """`kcli new`, providers from other packages, and the page that teaches both."""
 
-import dataclasses
 import importlib.util
 import json
 import os
@@ -15,9 +14,8 @@ import pytest
 
 from kcli.api import Provider, Stage
 from kcli.cli import new
-from kcli.core import registry
+from kcli.core import entry_points, registry
 from kcli.core.errors import InputError
-from kcli.plugins.paged import decode
 from tests.kcli import toy
 from tests.support import DEVICE, ROOT, run_python
 
@@ -58,13 +56,6 @@ def test_the_page_starts_a_kernel(tmp_path, monkeypatch):
     assert list(tmp_path.glob("results/**/my-norm*.png"))
 
 
-def imported(path, source):
-    path.write_text(source)
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
 @pytest.mark.parametrize(
     ("right", "wrong"), [(" + eps", ""), ("tl.sum(x * x)", "tl.sum((x * x).to(tl.float16))")]
 )
@@ -84,11 +75,25 @@ def test_the_starters_cases_catch_a_careless_edit(
 
 
 @pytest.mark.parametrize("tile", ["256", "1024"])
-def test_the_pages_decoder_fails_without_rescaling(tile, tmp_path, install, kcli, without_compiling):
-    (source,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    module = imported(tmp_path / "unscaled.py", source.replace("128", tile).replace("acc * decay", "acc"))
-    install(decode=dataclasses.replace(decode.plugin, providers={"mine": module.provider}))
-    assert "wrong" in {check["status"] for check in kcli("verify decode --dtype fp16 --format json").records}
+def test_the_starters_decoder_fails_without_rescaling(tile, tmp_path, monkeypatch, kcli, without_compiling):
+    monkeypatch.chdir(tmp_path)
+    kcli("new unscaled --template provider")
+    source = Path("unscaled/src/unscaled/kernel.py").read_text()
+    Path("edited.py").write_text(source.replace("128", tile).replace("acc * decay", "acc"))
+    checks = kcli("verify decode --provider edited.py --dtype fp16 --format json").records
+    assert "wrong" in {check["status"] for check in checks}
+
+
+@pytest.mark.parametrize(("edit", "status"), [("grad * normal", "ok"), ("grad * x", "wrong")])
+def test_the_backward_starters_gradients_are_checked(edit, status, tmp_path, monkeypatch, kcli):
+    monkeypatch.chdir(tmp_path)
+    kcli(f"new trained_{status} --template Backward")
+    package = Path(f"trained_{status}/src/trained_{status}")
+    source = (package / "backward.py").read_text()
+    (package / "backward.py").write_text(source.replace("+= grad * normal", f"+= {edit}"))
+    checks = kcli(f"verify {package}/plugin.py --dtype fp16 --width 64 --format json").records
+    assert checks[1]["status"] == status
+    assert status == "ok" or "weight.grad" in checks[1]["reason"]
 
 
 def test_the_docs_install_editable():
@@ -100,16 +105,18 @@ def test_the_docs_install_editable():
 def test_the_page_adds_a_decoder(tmp_path, monkeypatch):
     user = follow("Race your decoder against ours", tmp_path, monkeypatch)
     assert re.search(r"provider mine: \d+ ok", user.printed["kcli verify decode --provider mine"])
+    assert "1 passed" in user.printed["pytest mine"]
     rows = {row["provider"]: row for row in json.loads(user.run("kcli results show --format json"))}
     assert rows["mine"]["role"] == "peer"
     assert rows["mine"]["status"] == ("ok" if DEVICE.type == "cuda" else "skipped")
 
 
 @pytest.mark.no_gpu
+@pytest.mark.parametrize("template", ["kernel", "backward", "provider"])
 @pytest.mark.parametrize("name", ["My_Norm2", "zz", "a" * 40])
-def test_a_new_package_is_clean_code_under_any_name(name, tmp_path, monkeypatch, kcli):
+def test_a_new_package_is_clean_code_under_any_name(name, template, tmp_path, monkeypatch, kcli):
     monkeypatch.chdir(tmp_path)
-    assert kcli("new", name).code == 0
+    assert kcli("new", name, "--template", template).code == 0
     assert (tmp_path / name / "src" / name.lower() / "kernel.py").is_file()
     monkeypatch.chdir(name)
     for command in (["check", "--select", "E,F,I,B"], ["format", "--check"]):
@@ -160,11 +167,11 @@ def add(tmp_path, monkeypatch):
     """Registers a provider, given the source of its module."""
     entries = []
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "_added_providers", lambda: entries)
+    monkeypatch.setattr(entry_points, "added_providers", lambda: entries)
 
     def add(name, source):
         (tmp_path / "added.py").write_text(f"from tests.kcli import toy\n{source}")
-        entries.append(EntryPoint(name, "added:provider", registry.PROVIDER_GROUP))
+        entries.append(EntryPoint(name, "added:provider", entry_points.PROVIDER_GROUP))
 
     yield add
     sys.modules.pop("added", None)

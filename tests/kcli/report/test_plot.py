@@ -164,10 +164,10 @@ def test_a_kernels_name_cannot_lead_out_of_the_folder(kcli, tmp_path):
 def test_other_settings_get_panels_and_a_field_filters_them(drawn):
     store([each for batch in range(1, 9) for each in sweep(fields={"batch": 1024 * batch})])
     result = drawn()
-    assert [len(figure.axes) for figure in result.figures.values()] == [4]
+    assert [len(figure.axes) for figure in result.figures.values()] == [8]  # each with its strip
     assert "4 of 8 series" in result.err
     (figure,) = drawn("--batch 2k,1024 --dtype=BFloat16").figures.values()
-    assert [axes.get_title() for axes in figure.axes] == ["batch=1024", "batch=2048"]
+    assert [axes.get_title() for axes in figure.axes[::2]] == ["batch=1024", "batch=2048"]
     (figure,) = drawn("--x batch --length 64").figures.values()
     assert len(lines(figure)[0].get_xdata()) == 8
 
@@ -283,3 +283,20 @@ def test_reading_the_store_does_not_import_torch(line):
 def test_a_report_without_pictures_takes_no_metric(kcli):
     result = kcli("report --no-pictures --metric speed")
     assert (result.code, "--no-pictures leaves them all out" in result.err) == (2, True)
+
+
+def test_the_strip_parts_close_rivals_and_leaves_a_far_one_off_its_scale(drawn):
+    store([*sweep(), *(row(1.03 * n, n, "close") for n in (32, 64, 128))])
+    (figure,) = drawn().figures.values()
+    close, eager = (line for line in lines(figure, 1) if line.get_linestyle() != "None")
+    assert np.allclose([close.get_ydata(), eager.get_ydata()], [[1.03] * 3, [4] * 3])
+    low, high = figure.axes[1].get_ylim()
+    assert 0.9 < low < 1 and 1.03 < high < 1.1
+    assert sum(len(line.get_xdata()) for line in figure.axes[1].lines if "uparrow" in line.get_marker()) == 3
+
+
+def test_no_two_providers_or_tags_look_alike(drawn):
+    names = ["kcli", "flashinfer", "cudnn", "fa3", "liger", *(f"mine{n}" for n in range(4))]
+    store([row(n, n, name, tag=tag) for tag in ("before", "after") for name in names for n in (32, 64)])
+    for options, count in (("", 9), ("--tag before,after", 18), ("--tag before,after --provider kcli", 2)):
+        assert len({line.get_color() for line in lines(*drawn(options).figures.values())}) == count

@@ -10,6 +10,7 @@ import torch
 from triton.runtime import KernelInterface
 
 from kcli.core import registry
+from kcli.core.configs import space_of
 from kcli.core.providers import load_providers
 from kcli.correctness import calls
 from kcli.correctness.trial import Trial
@@ -17,6 +18,7 @@ from kcli.kernels.merge.config import PairConfig, StatesConfig
 from kcli.kernels.mta.layer.config import BandConfig, ProductConfig, RowConfig
 from kcli.kernels.paged.decode.config import DecodeConfig, decode_config
 from kcli.kernels.runtime.config import allowed_values, override
+from kcli.tune.candidates import check_space
 from tests.kernels.paged.support import make
 from tests.support import DEVICE
 
@@ -173,3 +175,10 @@ def test_random_configs_give_right_results(name, seed):
             stack.enter_context(override(config, **fields))
         verdict = trial.check(load_providers(spec)[0])
     assert verdict.margin or verdict.figures
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kernel_has_a_space_of_configs_that_it_takes(name):
+    (configs, _), space = KERNELS[name], space_of(registry.load(name).spec, DEVICE)
+    check_space(space)
+    assert set(space) >= set(configs) - {BandConfig}

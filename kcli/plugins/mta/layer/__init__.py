@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from kcli import references
-from kcli.api import Doubling, Plugin, Provider
+from kcli.api import Doubling, Plugin, Provider, Space
 from kcli.kernels import mta_attention
-from kcli.plugins.common import attention_sizes
+from kcli.kernels.mta.layer import config
+from kcli.plugins.common import WARPS, attention_sizes
 from kcli.plugins.mta.layer import case, inputs, mutants
 from kcli.references.mta.layer import attend, logits_of
 
@@ -39,6 +40,20 @@ def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] == k.shape[2], enable_gqa=True)
 
 
+_ROWS = {"block_cols": (32, 64, 128, 256), "num_warps": WARPS, "num_stages": (2, 3, 4)}
+_PRODUCTS = {
+    "block_rows": (32, 64, 128),
+    "block_cols": (32, 64, 128),
+    "num_warps": (4, 8),
+    "num_stages": (2, 3, 4),
+}
+_SPACE: Space = {
+    config.ConvConfig: {"block_rows": (31, 61, 91), "unroll": (1, 2, 3), "maxnreg": (168, None)},
+    config.ConvGradConfig: {"block_rows": (31, 61, 91), "num_stages": (2, 3)},
+    **dict.fromkeys((config.MixConfig, config.SoftmaxConfig, config.SoftmaxBackwardConfig), _ROWS),
+    **dict.fromkeys((config.QKConfig, config.PVConfig, config.DKVConfig), _PRODUCTS),
+}
+
 plugin = Plugin(
     summary="the whole multi-token attention from q, k and v: convolutions and head mixes",
     case=case.Case,
@@ -67,4 +82,5 @@ plugin = Plugin(
     for_model=attention_sizes,
     sweep={"seq_len": Doubling(512, 4096)},
     cpu_sweep={"batch": [1], "seq_len": Doubling(32, 128)},
+    space=_SPACE,
 )

@@ -1,9 +1,25 @@
 """The `mta` plugin."""
 
 from kcli import references
-from kcli.api import Doubling, Plugin, Provider
+from kcli.api import Doubling, Plugin, Provider, Space
 from kcli.kernels import multi_token_attention
+from kcli.kernels.mta.scores.config import (
+    ConvolveConfig,
+    GemmConfig,
+    RowStatsConfig,
+    SumConfig,
+    WeightGradConfig,
+)
+from kcli.plugins.common import WARPS
 from kcli.plugins.mta.scores import case, inputs, mutants, peers
+
+_SPACE: Space = {
+    RowStatsConfig: {"block_rows": (2, 4, 8, 16), "block_cols": (64, 128, 256, 512), "num_warps": WARPS},
+    GemmConfig: {"block_m": (16, 32), "block_k": (16, 32)},
+    ConvolveConfig: {"num_warps": WARPS, "num_stages": (1, 2), "maxnreg": (128, 168, None)},
+    WeightGradConfig: {"block_cols": (32, 64, 128), "splits": (1, 2, 4, 8), "ctas_per_sm": (4, 8, 12, 16)},
+    SumConfig: {"block": (256, 1024, 2048), "num_warps": (4, 8)},
+}
 
 plugin = Plugin(
     summary="multi-token attention on scores: causal softmax, convolution and mask",
@@ -34,4 +50,5 @@ plugin = Plugin(
     for_model=case.for_model,
     sweep={"seq_len": Doubling(32)},
     cpu_sweep={"seq_len": Doubling(32, 256)},
+    space=_SPACE,
 )

@@ -1,8 +1,28 @@
 """The `decode` plugin."""
 
-from kcli.api import Doubling, Plugin
-from kcli.plugins.common import decoding_fields
+import torch
+
+from kcli.api import Doubling, Plugin, Space
+from kcli.kernels.paged.decode.config import DecodeConfig
+from kcli.kernels.paged.scatter import ScatterConfig
+from kcli.plugins.common import WARPS, decoding_fields, whole_sms
 from kcli.plugins.paged.decode import calls, case, fa3_paths, flashinfer_paths, inputs, mutants, peers, suites
+
+
+def _space(device: torch.device) -> Space:
+    return {
+        DecodeConfig: {
+            "block_m": (16, 32, 64),
+            "block_n": (16, 32, 64, 128),
+            "block_splits": (4, 8, 16, 32),
+            "ctas": [whole_sms(device) * each for each in (1, 2, 3, 4, 6, 8)],
+            "num_warps": (2, 4, 8),
+            "num_stages": (2, 3, 4, 5, 6),
+            "maxnreg": (128, 168, 255),
+        },
+        ScatterConfig: {"num_warps": WARPS},
+    }
+
 
 plugin = Plugin(
     summary="paged flash decoding, and appending to its cache",
@@ -32,4 +52,5 @@ plugin = Plugin(
     for_model=decoding_fields,
     sweep={"kv_len": Doubling(256, 8192)},
     cpu_sweep={"batch": [4], "kv_len": Doubling(256, 2048)},
+    space=_space,
 )

@@ -1,7 +1,7 @@
 """A decoding case, and the work that it is."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from kcli.api import DType, itemsize, option_name, require_at_least
 from kcli.kernels.paged.cache import CHUNK_BYTES, MAX_HEAD_DIM
 
 Lengths = Annotated[
-    Literal["equal", "random", "edges", "ragged"],
-    "edges: 0, 1, and either side of a page's end. ragged: one long sequence, the others up to 1/16 of it.",
+    Literal["equal", "random", "edges", "ragged"] | tuple[int, ...],
+    "edges: 0, 1, and either side of a page's end. ragged: one long sequence, the others up to 1/16 of it. "
+    "Exact ones, such as 17x4096x300, also set the batch and the longest.",
 ]
 Pattern = Annotated[
     Literal["flat", "peaked", "planted"], "planted: dominant keys at the ends of sequences, pages and splits."
@@ -59,6 +60,7 @@ class Case:
     v_head_dim: VHeadDim = None
 
     def __post_init__(self) -> None:
+        take_exact_lengths(self, "kv_len")
         require_at_least(
             1,
             self,
@@ -99,8 +101,23 @@ class Case:
         return self.head_dim if self.v_head_dim is None else self.v_head_dim
 
 
+def take_exact_lengths(case: Any, longest: str) -> None:
+    """For a frozen case's `__post_init__`: they set its batch, and the field that `longest` names."""
+    if isinstance(case.lengths, str):
+        return
+    require_at_least(0, case, "lengths")
+    if not any(case.lengths):
+        raise ValueError("--lengths are all 0, but one must be at least 1")
+    for name, value in (("batch", len(case.lengths)), (longest, max(case.lengths))):
+        if getattr(case, name) not in (value, getattr(type(case), name)):
+            raise ValueError(f"{option_name(name)} is {getattr(case, name)}, but --lengths make it {value}")
+        object.__setattr__(case, name, value)
+
+
 def sequence_lengths(case: Case) -> Tensor:
     """They depend on the case alone, not on the seed, so that one case is one amount of work."""
+    if not isinstance(case.lengths, str):
+        return torch.tensor(case.lengths)
     if case.lengths in ("random", "ragged"):
         most = case.kv_len if case.lengths == "random" else max(1, case.kv_len // 16)
         lengths = torch.randint(1, most + 1, (case.batch,), generator=torch.Generator().manual_seed(0))

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
+
 from kcli import references
-from kcli.api import Doubling, Inputs, Plugin, Provider
+from kcli.api import Doubling, Inputs, Plugin, Provider, Space
 from kcli.kernels import mla_decode
-from kcli.kernels.paged.mla.config import MlaConfig
+from kcli.kernels.paged.mla.config import HopperMlaConfig, MlaCombineConfig, MlaConfig
 from kcli.kernels.runtime.config import override
-from kcli.plugins.common import PLAIN_TRITON_NOTE
+from kcli.kernels.runtime.device import sm_count
+from kcli.plugins.common import PLAIN_TRITON_NOTE, whole_sms
 from kcli.plugins.paged.decode.peers import eager
 from kcli.plugins.paged.mla import case, inputs, mutants, peers, suites
 
@@ -19,6 +22,21 @@ def _without_gluon(**arguments: Any) -> Any:
 
 def _prepare_reference(**given: Any) -> Inputs:
     return {"function": references.mla_decode, **given}
+
+
+def _space(device: torch.device) -> Space:
+    return {
+        MlaConfig: {
+            "sms": (whole_sms(device), sm_count(device)),
+            "block_m": (16, 32, 64),
+            "block_n": (16, 32, 64),
+            "ctas_per_sm": (1, 2, 3),
+            "num_warps": (4, 8),
+            "num_stages": (1, 2, 3, 4),
+        },
+        HopperMlaConfig: {"tiles_in_flight": (1, 2, 3), "delays_values": (0, 1)},
+        MlaCombineConfig: {"loads": (1024, 2048, 4096, 8192), "num_warps": (4, 8, 16)},
+    }
 
 
 plugin = Plugin(
@@ -48,4 +66,5 @@ plugin = Plugin(
     for_model=case.for_model,
     sweep={"kv_len": Doubling(256, 8192)},
     cpu_sweep={"batch": [4], "kv_len": Doubling(256, 1024)},
+    space=_space,
 )

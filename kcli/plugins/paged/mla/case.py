@@ -30,6 +30,7 @@ class Case:
     bad_pages: decode.BadPages = False
 
     def __post_init__(self) -> None:
+        decode.take_exact_lengths(self, "kv_len")
         require_at_least(1, self, "latent_dim")
         require_at_least(0, self, "rotary_dim")
         if self.latent_dim > MAX_HEAD_DIM:

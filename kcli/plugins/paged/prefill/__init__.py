@@ -1,7 +1,26 @@
 """The `prefill` plugin."""
 
-from kcli.api import Doubling, Plugin
+from kcli.api import Doubling, Plugin, Space
+from kcli.kernels.paged.prefill.config import HopperConfig, PrefillConfig
+from kcli.plugins.common import STAGES
 from kcli.plugins.paged.prefill import calls, case, inputs, mutants, peers, suites
+
+_SPACE: Space = {
+    PrefillConfig: {
+        "block_m": (32, 64, 128),
+        "block_n": (32, 64, 128),
+        "ctas_per_sm": (1, 2, 3),
+        "num_warps": (4, 8),
+        "num_stages": STAGES,
+    },
+    HopperConfig: {
+        "block_n": (64, 128),
+        "q_stages": (1, 2),
+        "k_stages": (2, 3, 4),
+        "v_stages": (2, 3, 4),
+        "fp8_stages": (1, 2, 3),
+    },
+}
 
 plugin = Plugin(
     summary="paged attention for any mix of prompts and decoded tokens, and writing to its cache",
@@ -32,4 +51,5 @@ plugin = Plugin(
     for_model=case.for_model,
     sweep={"kv_len": Doubling(512, 8192)},
     cpu_sweep={"batch": [1], "heads": [8], "kv_heads": [2], "kv_len": Doubling(128, 512)},
+    space=_SPACE,
 )

@@ -16,7 +16,10 @@ from kcli.plugins.paged.decode import case as decode
 class Case:
     batch: Annotated[int, "Prompts, or chunks of them."] = 4
     kv_len: Annotated[int, "Keys in the longest of those."] = 4096
-    new_tokens: Annotated[int | None, "The most queries in each; all its tokens if left out."] = None
+    new_tokens: Annotated[
+        int | tuple[int, ...] | None,
+        "The most queries in each, or one count for each; all its tokens if left out.",
+    ] = None
     decodes: Annotated[int, "Further sequences, of one query each."] = 0
     decode_len: Annotated[int, "Keys in the longest of those."] = 4096
     heads: Annotated[int, "Query heads."] = 32
@@ -42,18 +45,35 @@ class Case:
     v_head_dim: decode.VHeadDim = None
 
     def __post_init__(self) -> None:
+        decode.take_exact_lengths(self, "kv_len")
         require_at_least(0, self, "decodes", "padding")
-        require_at_least(1, self, "kv_len", "new_tokens", "decode_len")
+        require_at_least(1, self, "kv_len", "decode_len")
+        require_at_least(0 if isinstance(self.new_tokens, tuple) else 1, self, "new_tokens")
         _ = self.as_decoding  # which checks the fields that they share
-        if self.new_tokens and self.new_tokens > self.kv_len:
+        if isinstance(self.new_tokens, tuple):
+            self._check_exact_queries(self.new_tokens)
+        elif self.new_tokens and self.new_tokens > self.kv_len:
             raise ValueError(f"--new-tokens is {self.new_tokens}, but must be at most --kv-len {self.kv_len}")
         if not self.causal and (self.window_left is not None or self.alibi):
             raise ValueError("--window-left and --alibi cannot go with --no-causal")
 
+    def _check_exact_queries(self, counts: tuple[int, ...]) -> None:
+        if isinstance(self.lengths, str) or len(counts) != self.batch:
+            raise ValueError(f"--new-tokens has {len(counts)} counts, which need as many exact --lengths")
+        if not any(counts):
+            raise ValueError("--new-tokens are all 0, but one must be at least 1")
+        for count, length in zip(counts, self.lengths, strict=True):
+            if count > length:
+                raise ValueError(f"--new-tokens has {count} for a sequence whose length is {length}")
+
     @property
     def as_decoding(self) -> decode.Case:
         """The same sizes and options, with room for the longest sequence."""
-        names = {field.name for field in dataclasses.fields(decode.Case)} - {"new_tokens", "kv_len"}
+        names = {field.name for field in dataclasses.fields(decode.Case)} - {
+            "new_tokens",
+            "kv_len",
+            "lengths",
+        }
         shared = {name: value for name, value in dataclasses.asdict(self).items() if name in names}
         return decode.Case(kv_len=max(self.kv_len, self.decode_len if self.decodes else 0), **shared)
 
@@ -68,12 +88,15 @@ def for_model(model: Model) -> dict[str, Any]:
 def sequences(case: Case) -> tuple[Tensor, Tensor]:
     """Each one's number of queries, and its length."""
 
-    def lengths(batch: int, kv_len: int) -> Tensor:
-        group = dataclasses.replace(case.as_decoding, batch=max(batch, 1), kv_len=kv_len)
+    def lengths(batch: int, kv_len: int, kind: Any) -> Tensor:
+        group = dataclasses.replace(case.as_decoding, batch=max(batch, 1), kv_len=kv_len, lengths=kind)
         return decode.sequence_lengths(group)[:batch]
 
-    decodes, prompts = lengths(case.decodes, case.decode_len), lengths(case.batch, case.kv_len)
-    queries = decodes.clamp_max(1), prompts.clamp_max(case.new_tokens or case.kv_len)
+    decodes = lengths(
+        case.decodes, case.decode_len, case.lengths if isinstance(case.lengths, str) else "equal"
+    )
+    prompts = lengths(case.batch, case.kv_len, case.lengths)
+    queries = decodes.clamp_max(1), prompts.minimum(torch.tensor(case.new_tokens or case.kv_len))
     return torch.cat(queries), torch.cat([decodes, prompts])
 
 

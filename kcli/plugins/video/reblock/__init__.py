@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from kcli import references
-from kcli.api import Inputs, Plugin, Provider, in_each_dtype, with_changed_input
+from kcli.api import Inputs, Plugin, Provider, Space, in_each_dtype, with_changed_input
 from kcli.kernels import reblock
+from kcli.kernels.video.reblock import config
+from kcli.plugins.common import WARPS
 from kcli.plugins.video import batched, quality
 from kcli.plugins.video.case import SCENE_NOTE, Video
 from kcli.plugins.video.checks import check_layout
@@ -57,6 +59,15 @@ _MUTANTS: dict[str, Callable[..., Any]] = {
     "first and last token exchanged": _exchanged_tokens,
 }
 
+SPACE: Space = {
+    config.MomentConfig: {"tile": (16, 32, 64, 128), "num_warps": (4, 8)},
+    config.NormsConfig: {"tile": (16, 32, 64, 128), "num_warps": (4, 8), "num_stages": (1, 2, 3)},
+    config.DirectionsConfig: {"block_dim": (16, 32, 64), "num_warps": (2, 4, 8)},
+    config.ScoreConfig: {"num_warps": WARPS},
+    config.CutConfig: {"tile": (128, 1024, 4096), "num_warps": (1, 4, 16)},
+    config.PermuteConfig: {"tile": (256, 1024, 4096)},
+}
+
 plugin = Plugin(
     summary="reordering a video's tokens into blocks of 64 that attend alike",
     case=Video,
@@ -92,4 +103,5 @@ plugin = Plugin(
     ],
     bench_cases=[Video(), Video(_SMALL_GRID, 8), Video(_SMALL_GRID, 8, pattern="smooth", beta=1.0)],
     cpu_bench_cases=[Video((4, 12, 20), 2, dtype="fp32")],
+    space=SPACE,
 )

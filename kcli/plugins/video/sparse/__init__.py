@@ -9,11 +9,24 @@ import torch
 from torch import Tensor
 
 from kcli import references
-from kcli.api import Inputs, Part, Plugin, Provider, Stage, Unsupported, in_each_dtype, with_changed_input
+from kcli.api import (
+    Inputs,
+    Part,
+    Plugin,
+    Provider,
+    Space,
+    Stage,
+    Unsupported,
+    in_each_dtype,
+    with_changed_input,
+)
 from kcli.kernels import reblock, route_blocks, sparse_attention
+from kcli.kernels.video.sparse import config
+from kcli.plugins.common import STAGES, WARPS
 from kcli.plugins.video import batched, quality
 from kcli.plugins.video.case import SCENE_NOTE, Video, draw
 from kcli.plugins.video.checks import check_permutation, check_route
+from kcli.plugins.video.reblock import SPACE as REBLOCK_SPACE
 from kcli.plugins.video.recording import read_recording
 from kcli.plugins.video.sparse import peers
 from kcli.plugins.video.sparse.mutants import MUTANTS
@@ -144,6 +157,14 @@ _ATTENTION = Stage(
     flops=_flops,
 )
 
+_SPACE: Space = {
+    config.SparseConfig: {"block_n": (16, 32, 64), "num_warps": (4, 8), "num_stages": STAGES},
+    config.AffinityConfig: {"tile": (32, 64, 128), "num_warps": (4, 8)},
+    **{kind: {"num_warps": WARPS} for kind in (config.MeansConfig, config.PackConfig)},
+    **{kind: {"tile": (128, 256, 512)} for kind in (config.RouteConfig, config.BlockMaskConfig)},
+    **REBLOCK_SPACE,
+}
+
 plugin = Plugin(
     summary="reblocking and block-sparse attention for video, with its recall and error",
     case=Case,
@@ -188,4 +209,5 @@ plugin = Plugin(
     cpu_bench_cases=[Case((4, 12, 20), 2, dtype="fp32")],
     sweep={"density": [0.05, 0.1, 0.2]},
     cpu_sweep={"grid": [(4, 12, 20)], "heads": [2], "dtype": ["fp32"], "density": [0.1, 0.2]},
+    space=_SPACE,
 )

@@ -15,20 +15,31 @@ def find_header(text: str, column: str) -> re.Match[str] | None:
     return re.search(rf"(?im)^.*\b{column}\b.*$", text)
 
 
-def read_table(
-    text: str, columns: Sequence[str], parse: Callable[[Mapping[str, str], str], Line]
-) -> Iterator[Line]:
-    """`parse` gets a line's cells and the separator. Its ValueError is given the line's number."""
-    # The header shows where the table begins, and which separator the spreadsheet's locale has.
+def results_header(text: str, columns: Sequence[str]) -> re.Match[str]:
     if not (header := find_header(text, columns[0])):
         raise InputError(
             f"it is not Liger's CSV or kcli's: no line has the columns {', '.join(columns[:3])}, …"
         )
+    return header
+
+
+def read_table(
+    text: str,
+    header: re.Match[str],
+    columns: Sequence[str] | None,
+    parse: Callable[[Mapping[str, str], str], Line],
+) -> Iterator[Line]:
+    """`parse` gets a line's cells and the separator. Its ValueError is given the line's number.
+
+    Every line needs the `columns`, or else all that the header has.
+    """
+    # The header shows where the table begins, and which separator the spreadsheet's locale has.
     separator = max(",;\t|", key=header[0].count)
     reader = csv.reader(io.StringIO(text[header.start() :], newline=""), delimiter=separator, strict=True)
     skipped = text.count("\n", 0, header.start())
     try:
         names = [name.strip().lower() for name in next(reader)]
+        columns = list(filter(None, names)) if columns is None else columns
         if faulty := [name for name in columns if names.count(name) != 1]:
             raise ValueError(f"the header must have the column {faulty[0]} once")
         for cells in reader:

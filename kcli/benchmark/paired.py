@@ -1,0 +1,46 @@
+"""The ratio of two providers' times in one race. Each round is a pair, so slow drift cancels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kcli.benchmark.sampling import Sampler
+from kcli.results.compare import median_rank
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 30, 1000
+_LEAST_SLOW_ROUNDS = 8
+_WIDEST_INTERVAL = 0.003
+_SECONDS = 5
+
+
+class Ratio(NamedTuple):
+    """The median, and its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def verdict(self, threshold: float) -> str:
+        limit = 1 + threshold
+        if self.low > limit or self.high < 1 / limit:
+            return "slower" if self.value > 1 else "faster"
+        return "same" if self.low >= 1 / limit and self.high <= limit else "unclear"
+
+
+def ratio_of(before: Sampler, after: Sampler) -> Ratio:
+    pairs = list(zip(before.all_readings, after.all_readings, strict=True))
+    gapless = [pair for pair in pairs if pair[0].gapless and pair[1].gapless]
+    kept = gapless if 2 * len(gapless) >= len(pairs) else pairs
+    ratios = np.sort([new.device_us / old.device_us for old, new in kept])
+    rank = median_rank(len(ratios))
+    return Ratio(float(np.median(ratios)), float(ratios[rank]), float(ratios[-1 - rank]))
+
+
+def is_settled(samplers: list[Sampler], rounds: int, seconds: float) -> bool:
+    """A stopping rule for a race in which the others are compared with the first."""
+    if len(samplers) < 2 or rounds >= _MOST_ROUNDS or (rounds >= _LEAST_SLOW_ROUNDS and seconds >= _SECONDS):
+        return True
+    if rounds < _LEAST_ROUNDS:
+        return False
+    ratios = (ratio_of(samplers[0], other) for other in samplers[1:])
+    return all(ratio.high / ratio.low <= 1 + _WIDEST_INTERVAL for ratio in ratios)

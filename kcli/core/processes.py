@@ -1,0 +1,73 @@
+"""Calling one of kcli's functions in a new process."""
+
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from kcli.core.errors import InputError, one_line
+
+# prctl(PR_SET_PDEATHSIG): it must not outlive a command that is killed, and keep the GPU.
+_PROGRAM = """
+import ctypes, pkgutil, signal, sys
+ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+pkgutil.resolve_name(sys.argv[1])(*sys.argv[2:])
+"""
+
+
+def start(
+    function: str, *words: str, under: Sequence[str] = (), compiles: bool = False, **options: Any
+) -> "subprocess.Popen[bytes]":
+    """`function` is "module:name". With `compiles`, Triton does not interpret there. End it with `stop`."""
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"}
+    options = {"stdin": subprocess.DEVNULL, "stdout": 2} | options  # what a plugin prints is not data
+    return subprocess.Popen(
+        [*under, sys.executable, "-P", "-c", _PROGRAM, function, *words],
+        env=os.environ | variables | ({"TRITON_INTERPRET": "0"} if compiles else {}),
+        start_new_session=True,  # Ctrl-C is for the command, and a kill for the process's compilers too
+        **options,
+    )
+
+
+def stop(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@contextmanager
+def calling(function: str, *args: Any, **options: Any) -> Iterator[tuple["subprocess.Popen[bytes]", Path]]:
+    """Starts the call, and stops it with the block. Yields its process, and the file for its answer."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "call").write_bytes(pickle.dumps((function, args)))
+        process = start(f"{__name__}:answer", folder, **options)
+        try:
+            yield process, Path(folder, "answer")
+        finally:
+            stop(process)
+
+
+def call(function: str, *args: Any, **options: Any) -> Any:
+    with calling(function, *args, **options) as (process, file):
+        if (code := process.wait()) or not file.exists():
+            raise ChildProcessError(f"its process exited with code {code}")
+        result = pickle.loads(file.read_bytes())
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def answer(folder: str) -> None:
+    function, args = pickle.loads(Path(folder, "call").read_bytes())
+    try:
+        result = pkgutil.resolve_name(function)(*args)
+    except Exception as error:  # which may not survive pickling
+        result = InputError(str(error)) if isinstance(error, InputError) else RuntimeError(one_line(error))
+    Path(folder, "answer").write_bytes(pickle.dumps(result))

@@ -1,0 +1,1 @@
+"""Searching a plugin's space of configs, and storing the winner."""
