@@ -11,6 +11,7 @@ _LEAST_ROUNDS, _MOST_ROUNDS = 30, 1000
 _LEAST_SLOW_ROUNDS = 8
 _WIDEST_INTERVAL = 0.003
 _SECONDS = 5
+_FIRST_CUT, _SCREENING_ROUNDS = 3, 15
 
 
 class Ratio(NamedTuple):
@@ -28,7 +29,7 @@ class Ratio(NamedTuple):
 
 
 def ratio_of(before: Sampler, after: Sampler) -> Ratio:
-    pairs = list(zip(before.all_readings, after.all_readings, strict=True))
+    pairs = list(zip(before.all_readings, after.all_readings, strict=False))
     gapless = [pair for pair in pairs if pair[0].gapless and pair[1].gapless]
     kept = gapless if 2 * len(gapless) >= len(pairs) else pairs
     ratios = np.sort([new.device_us / old.device_us for old, new in kept])
@@ -44,3 +45,12 @@ def is_settled(samplers: list[Sampler], rounds: int, seconds: float) -> bool:
         return False
     ratios = (ratio_of(samplers[0], other) for other in samplers[1:])
     return all(ratio.high / ratio.low <= 1 + _WIDEST_INTERVAL for ratio in ratios)
+
+
+def is_screened(samplers: list[Sampler], rounds: int, seconds: float) -> bool:
+    """For a race of many, which only seeks those that beat the first. The others soon drop out."""
+    if rounds >= _FIRST_CUT:
+        for other in samplers[1:]:
+            other.is_done = other.is_done or ratio_of(samplers[0], other).low > 1
+    is_late = rounds >= _FIRST_CUT and seconds >= 4 * _SECONDS
+    return not samplers or is_late or rounds >= _SCREENING_ROUNDS

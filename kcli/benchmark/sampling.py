@@ -30,13 +30,15 @@ class Sampler:
         host_calls = int(np.clip(HOST_LOOP_US / max(one_call_us, 1), 3, 25))
         self.host_us = clock.host_time(workload.batch(1)[0] for _ in range(host_calls))
         self.all_readings: list[Reading] = []
+        self.is_done = False
         batch = functools.partial(workload.batch, self.calls_per_sample)
         self._measure = clock.repeatable(batch, self._sets, self._cold_host_us)
         if self.calls_per_sample > 1:
             self._measure()  # lets the allocator grow to a whole batch
 
     def sample(self) -> None:
-        self.all_readings.append(self._measure())
+        if not self.is_done:
+            self.all_readings.append(self._measure())
 
     @property
     def readings(self) -> list[Reading]:

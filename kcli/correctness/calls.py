@@ -1,6 +1,6 @@
 """Calling a stage's functions: drawing inputs, naming what comes back, and taking gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from kcli.core.errors import InputError, one_line
 from kcli.core.machine import is_out_of_memory
 from kcli.core.providers import LoadedProvider
 from kcli.core.statuses import MODES
+from kcli.correctness.tensors import with_entries_apart, with_rows_apart
 
 Results = dict[str, Tensor]
 """Outputs by name, and gradients under `gradient_name`."""
@@ -105,11 +106,18 @@ def one_pass(
     provider: LoadedProvider,
     inputs: Inputs,
     backward: bool,
-    lay_out: Callable[[Tensor], Tensor] = Tensor.contiguous,
+    as_checked: bool = False,
 ) -> None:
-    """Call the provider, and its backward pass if asked, for what it does and not for its results."""
-    leaves = make_leaves(stage, inputs)
-    returned, finish = provider.bind(inputs | leaves)(), provider.spec.finish
-    if backward:
-        outputs = name_outputs(stage, inputs, finish(returned, inputs) if finish else returned)
-        take_gradients(outputs, leaves, {name: lay_out(g) for name, g in random_incoming(outputs, 0).items()})
+    """Call the provider, and its backward pass if asked, for what it does and not for its results.
+
+    `as_checked` repeats that with each layout of the incoming gradients that a check uses.
+    """
+    layouts: list[Callable[[Tensor], Tensor]] = [Tensor.contiguous, with_rows_apart, with_entries_apart]
+    for lay_out in layouts if backward and as_checked else layouts[:1]:
+        leaves = make_leaves(stage, inputs)
+        returned, finish = provider.bind(inputs | leaves)(), provider.spec.finish
+        if backward:
+            outputs = name_outputs(stage, inputs, finish(returned, inputs) if finish else returned)
+            take_gradients(
+                outputs, leaves, {name: lay_out(g) for name, g in random_incoming(outputs, 0).items()}
+            )

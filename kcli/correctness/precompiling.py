@@ -5,7 +5,6 @@ which must not reach the process that judges it. All that the two share is Trito
 """
 
 import dataclasses
-import functools
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -15,7 +14,7 @@ import torch
 
 from kcli.core import launches, machine, processes, registry
 from kcli.core.providers import load_providers
-from kcli.correctness import calls, tensors
+from kcli.correctness import calls
 
 _MEMORY_SHARE = 1 / 64  # of what is free. A larger case is left out, so that the checks keep their room
 
@@ -66,8 +65,4 @@ def _call(stage: Any, case: Any, names: Sequence[str], device: torch.device, gra
         return
     inputs = calls.draw_inputs(stage, case, device, 0)
     for provider in providers:
-        run = functools.partial(calls.one_pass, stage, provider, inputs, gradients and bool(stage.gradients))
-        run()
-        if gradients and stage.gradients:
-            run(tensors.with_rows_apart)
-            run(tensors.with_entries_apart)
+        calls.one_pass(stage, provider, inputs, gradients and bool(stage.gradients), as_checked=True)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kcli.core.statuses import FAULTS
 from kcli.report.cells import change, interval, number, tally
 from kcli.report.table import Section
 from kcli.tune.run import LEAST_GAIN, Tuning
@@ -30,11 +31,12 @@ def tuning_section(title: str, subtitle: str, tuning: Tuning) -> Section:
     ending = (
         "The time ran out; a second run goes on from a stored winner."
         if tuning.ran_out
-        else "No step is left that gains."
+        else "Further tries gained nothing."
     )
     section.notes.append(f"Tried {len(tuning.tried):,}: {tally(o.status for _, o in tuning.tried)}. {ending}")
     faults = sorted(
-        (pair for pair in tuning.tried if pair[1].status != "ok"), key=lambda pair: pair[1].status != "wrong"
+        (pair for pair in tuning.tried if pair[1].status in FAULTS),
+        key=lambda pair: pair[1].status != "wrong",
     )
     section.notes += [f"{o.status} with {config}: {o.reason}" for config, o in faults[:_MOST_FAULTS]]
     if len(faults) > _MOST_FAULTS:

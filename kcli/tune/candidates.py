@@ -1,6 +1,7 @@
 """Candidates, which are changes to the heuristic's configs, and the moves from one to the next."""
 
 import itertools
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -92,6 +93,12 @@ class Moves:
             if first.site == second.site
             for a, b in itertools.product(self._steps(candidate, first), self._steps(candidate, second))
         ]
+
+    def jump(self, candidate: Candidate, chance: random.Random) -> Candidate:
+        """With random values in all fields of one config."""
+        site = chance.choice(list(self._values)).site
+        knobs = (knob for knob in self._values if knob.site == site)
+        return changed(candidate, {knob: chance.choice(self._values[knob]) for knob in knobs})
 
     def _steps(self, candidate: Candidate, knob: Knob) -> list[Any]:
         values, value = (

@@ -40,7 +40,7 @@ class Heat:
 
 class Outcome(NamedTuple):
     status: str
-    """Beside a row's: `repeated`, for one that launches just what another does."""
+    """Beside a row's: `too large` for an SM, and `repeated` if it launches just what another does."""
     reason: str | None = None
     median_us: float | None = None
     ratio: Ratio | None = None

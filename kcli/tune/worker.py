@@ -9,7 +9,6 @@ from kcli.api import Inputs
 from kcli.benchmark import paired
 from kcli.benchmark.bench import clock_for, guarded
 from kcli.benchmark.race import ProviderState, Race
-from kcli.benchmark.sampling import until_steady
 from kcli.core import launches
 from kcli.core.configs import space_of, watched_sites, winners
 from kcli.core.errors import InputError
@@ -20,7 +19,6 @@ from kcli.sweep.worker import Server
 from kcli.tune.candidates import applied
 from kcli.tune.messages import Ground, Heat, Outcome, Survey
 
-_SECONDS_EACH = 0.1
 _FINAL_SEED_STEP = 1000
 
 
@@ -75,13 +73,14 @@ class TuneServer(Server):
             race.on_turn = take_turn
             self._compile(race, heat.is_final)
             clock, seed = clock_for(self.settings), self.settings.seed + heat.is_final * _FINAL_SEED_STEP
-            is_enough = paired.is_settled if heat.is_final else until_steady(clock, _SECONDS_EACH)
+            is_enough = paired.is_settled if heat.is_final else paired.is_screened
             race.run(clock, seed, self.report, is_enough, checks_again=heat.is_final)
         return [_outcome(race.states[0], state) for state in race.states]
 
-    def _compile(self, race: Race, keeps_all: bool) -> None:
+    def _compile(self, race: Race, is_final: bool) -> None:
         """Also stops the candidates that repeat another."""
         inputs, found = self._draw(race), {}
+        may_drop = not is_final and len(race.states) > 2  # a duel is between two that are known
 
         def rehearse(state: ProviderState) -> None:
             with (
@@ -89,11 +88,11 @@ class TuneServer(Server):
                 launches.ZeroedAllocations() as in_torch,
                 watched_sites() as sites,
             ):
-                calls.one_pass(race.stage, state.provider, inputs, race.backward)
+                calls.one_pass(race.stage, state.provider, inputs, race.backward, as_checked=True)
             signature = (*((m.name, m.grid, m.scalars) for m in made), *in_torch.operations)
             # Where Triton launches nothing, a config may act in ways that do not show here.
             signature += () if made else (repr(sites),)
-            if signature in self._raced and not keeps_all and state is not race.states[0]:
+            if signature in self._raced and may_drop and state is not race.states[0]:
                 state.stop("repeated", "it launches what another does")
             else:
                 self._raced.add(signature)
@@ -101,7 +100,7 @@ class TuneServer(Server):
 
         race.each(race.running, rehearse)
         everything = (launch for made in found.values() for launch in made)
-        lost = launches.compile_in_parallel(everything, self.report, patient=keeps_all)
+        lost = launches.compile_in_parallel(everything, self.report, patient=is_final)
         for state in race.running[1:]:
             if any(launch.uncompiled in lost for launch in found[state.provider.name]):
                 state.stop("crashed", "the compiler died, or took several times as long as for the others")
@@ -109,6 +108,7 @@ class TuneServer(Server):
 
 def _outcome(first: ProviderState, state: ProviderState) -> Outcome:
     if not state.sampler:
-        return Outcome(state.status, state.reason)
+        is_too_large = (state.reason or "").startswith("OutOfResources")
+        return Outcome("too large" if is_too_large else state.status, state.reason)
     ratio = paired.ratio_of(first.sampler, state.sampler) if first.sampler else None
     return Outcome("ok", None, state.sampler.median_us, ratio)

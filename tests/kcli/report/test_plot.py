@@ -297,6 +297,7 @@ def test_the_strip_parts_close_rivals_and_leaves_a_far_one_off_its_scale(drawn):
 
 def test_no_two_providers_or_tags_look_alike(drawn):
     names = ["kcli", "flashinfer", "cudnn", "fa3", "liger", *(f"mine{n}" for n in range(4))]
-    store([row(n, n, name, tag=tag) for tag in ("before", "after") for name in names for n in (32, 64)])
+    for tag in ("before", "after"):
+        store([row(n, n, name) for name in names for n in (32, 64)], tag)
     for options, count in (("", 9), ("--tag before,after", 18), ("--tag before,after --provider kcli", 2)):
         assert len({line.get_color() for line in lines(*drawn(options).figures.values())}) == count
