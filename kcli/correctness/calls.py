@@ -1,6 +1,6 @@
 """Calling a stage's functions: drawing inputs, naming what comes back, and taking gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch

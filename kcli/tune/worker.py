@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from kcli.api import Inputs
+from kcli.api import Inputs, Unsupported, Wrong
 from kcli.benchmark import paired
 from kcli.benchmark.bench import clock_for, guarded
 from kcli.benchmark.race import ProviderState, Race
-from kcli.core import launches
+from kcli.core import cases, launches
 from kcli.core.configs import space_of, watched_sites, winners
 from kcli.core.errors import InputError
 from kcli.core.providers import Failure, LoadedProvider, as_failure, load_providers, without_interpreter
 from kcli.correctness import calls
+from kcli.correctness.trial import Trial
 from kcli.sweep.messages import Turn
 from kcli.sweep.worker import Server
 from kcli.tune.candidates import applied
@@ -75,7 +76,25 @@ class TuneServer(Server):
             clock, seed = clock_for(self.settings), self.settings.seed + heat.is_final * _FINAL_SEED_STEP
             is_enough = paired.is_settled if heat.is_final else paired.is_screened
             race.run(clock, seed, self.report, is_enough, checks_again=heat.is_final)
+            if heat.is_final:
+                race.each(race.running[1:], lambda state: self._check_elsewhere(race, state, heat))
         return [_outcome(race.states[0], state) for state in race.states]
+
+    def _check_elsewhere(self, race: Race, state: ProviderState, heat: Heat) -> None:
+        """On those of the plugin's own cases that would take this winner too."""
+        changed = {knob.site for knob, _ in heat.candidates[int(state.provider.name)]}
+        stage, seed = race.stage, self.settings.seed
+        for case in self.plugin.spec.verify_cases:
+            self.report(f"checking {cases.summarise(case)}")
+            with suppress(Unsupported):
+                inputs = calls.draw_inputs(stage, case, self.device, seed)
+                with launches.recorded(skip=True), launches.ZeroedAllocations(), watched_sites() as sites:
+                    calls.one_pass(stage, state.provider, inputs, race.backward)
+                try:
+                    if changed & sites.keys():
+                        Trial(stage, case, self.device, seed, race.backward).check(state.provider)
+                except Wrong as error:
+                    raise Wrong(f"at {cases.summarise(case)}, {error}") from None
 
     def _compile(self, race: Race, is_final: bool) -> None:
         """Also stops the candidates that repeat another."""

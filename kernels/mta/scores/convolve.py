@@ -52,7 +52,8 @@ def _prepare(tensors: tuple[Tensor, Tensor | None], options: _Options) -> tuple[
         rows, cols = (side - 1) * gemm.ROW_STRIDE + 1, (side - 1) * gemm.COL_STRIDE + 1
     unaligned = is_unaligned(source_length, side) if gemm.TRANSPOSED else is_unaligned(source_length)
     itemsize = (source if scores is None else scores).itemsize
-    problem = gemm_problem(gemm, source_length, itemsize) | {"unaligned": unaligned, "sparse": sparse}
+    out_length = source_length if gemm.TRANSPOSED else side
+    problem = gemm_problem(gemm, out_length, itemsize) | {"unaligned": unaligned, "sparse": sparse}
     config = configured(
         convolve_config(gemm.BLOCK_M, gemm.TAPS, unaligned, itemsize), source.device, **problem
     )

@@ -102,15 +102,15 @@ def plan_gemm(
     )
 
 
-def gemm_problem(gemm: Gemm, length: int, itemsize: int) -> dict[str, object]:
-    """For `configured`, in the kernels that multiply by the Toeplitz matrix."""
+def gemm_problem(gemm: Gemm, out_length: int, itemsize: int) -> dict[str, object]:
+    """For `configured`. It implies `plan_gemm`'s problem, so a winner meets only the tile that it won with."""
     return {
         "transposed": gemm.TRANSPOSED,
         "channels": (gemm.GROUPS, gemm.TARGETS, gemm.SOURCES),
         "kernel": (gemm.KERNEL_ROWS, gemm.KERNEL_COLS),
         "stride": (gemm.ROW_STRIDE, gemm.COL_STRIDE),
         "dilation": (gemm.ROW_DILATION, gemm.COL_DILATION),
-        "length": next_power_of_2(length),
+        "length": next_power_of_2(out_length),
         "itemsize": itemsize,
     }
 

@@ -235,7 +235,7 @@ def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Gemm, bool]) -> _Pre
         GemmConfig(gemm.BLOCK_M, gemm.BLOCK_K), gemm.TAPS, steps, length, scores.itemsize
     )
     unaligned = is_unaligned(length, out_length)
-    problem = gemm_problem(gemm, length, scores.itemsize) | {"unaligned": unaligned, "sparse": sparse}
+    problem = gemm_problem(gemm, out_length, scores.itemsize) | {"unaligned": unaligned, "sparse": sparse}
     config = configured(config, device, **problem)
     block_cols, splits = config.block_cols, config.splits
     tiles = gemm.GROUPS * gemm.M_TILES * steps

@@ -24,6 +24,7 @@ class Config(NamedTuple):
 @dataclass(frozen=True)
 class Case:
     rows: int = 8
+    width: int = 8
 
 
 def config_for(x):
@@ -37,14 +38,14 @@ def kernel(x):
     # The best lies beyond two steps that each lose. The wrong one is the fastest.
     milliseconds = {(16, 1): 8, (32, 2): 2}.get(config[:2], 14) * (config.hazard != "wrong")
     hold_stream(100 * milliseconds) if x.is_cuda else time.sleep(milliseconds / 1000)
-    return x.tanh() + (config.hazard == "wrong")
+    return x.tanh() + (config.hazard == "wrong" or (x.shape[1] % 2 and config.tile == 32))
 
 
 plugin = Plugin(
     case=Case,
-    inputs=lambda case, device: {"x": torch.randn(case.rows, 8, device=device)},
+    inputs=lambda case, device: {"x": torch.randn(case.rows, case.width, device=device)},
     reference=lambda x: x.tanh(),
     providers={"ours": kernel},
-    verify_cases=[Case()],
+    verify_cases=[Case(), Case(rows=9, width=7)],
     space={Config: {"tile": [16, 32], "stages": [1, 2], "hazard": ["none", "wrong"]}},
 )

@@ -32,12 +32,22 @@ SITE = Site(DecodeConfig, "batch=1")
 SITES = {SITE: DecodeConfig(16, 32, 32, 4, 256, 4, 3, 255)}
 
 
-def test_the_best_right_config_is_stored_and_then_taken(tmp_path, kcli, monkeypatch):
+@pytest.fixture
+def file(tmp_path, monkeypatch):
     monkeypatch.setattr(
         clocks.CpuClock, "cache_bytes", clocks.CpuClock.cache_bytes
     )  # the plugin changes both
     monkeypatch.setattr(paired, "_SECONDS", paired._SECONDS)
-    file = shutil.copy(Path(__file__).with_name("hilly.py"), tmp_path)
+    return shutil.copy(Path(__file__).with_name("hilly.py"), tmp_path)
+
+
+def test_a_winner_that_is_wrong_in_another_call_that_would_take_it_is_not_stored(file, kcli):
+    records = kcli(f"tune {file} --rows 9 --start tile=32,stages=2 --time 0.1 --format json").records
+    assert (records[1]["status"], records[1]["reason"][:17]) == ("wrong", "at rows=9 width=7")
+    assert list(Path(os.environ["KCLI_TUNED"]).rglob("*.json")) == []
+
+
+def test_the_best_right_config_is_stored_and_then_taken(file, kcli):
     result = kcli(f"tune {file} --start hazard=wrong --format json")
     assert result.code == 0, result.err
     finalists = {record["role"]: record for record in result.records}
