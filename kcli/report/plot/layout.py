@@ -93,7 +93,11 @@ def _axis_without_sweep(rows: pl.DataFrame) -> Axis:
     ]
     if differing and not alone:
         return Axis("case", sorted(differing), "case", "token_length", names_cases=True)
-    name = max(alone or counts, key=lambda name: counts[name], default="case")
+    name = max(
+        alone or counts,
+        key=lambda name: (all(case.get(name) is not None for case in cases), counts[name]),
+        default="case",
+    )
     return Axis(name, [name] if counts else [], name, "token_length")
 
 
@@ -178,8 +182,8 @@ def _families_to_show(rows: pl.DataFrame) -> list[int]:
 def _points_to_show(rows: pl.DataFrame, axis: Axis, values: Sequence[Any], notice: Notice) -> list[int]:
     """Indices into `values`, from left to right."""
     present = rows["x"].unique(maintain_order=True).to_list()
-    if all(type(values[x]) in (int, float) for x in present):
-        present.sort(key=lambda x: values[x])
+    if all(type(values[x]) in (int, float, type(None)) for x in present):
+        present.sort(key=lambda x: sort_key(values[x]))
     elif len(present) > (most := MAX_NAMED_CASES if axis.names_cases else MAX_BARS):
         notice(f"Showing the newest {most} of {len(present):,} values of {axis.name}.")
         present = present[-most:]

@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.markers import MarkerStyle
+from matplotlib.path import Path
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Affine2D
 
 from kcli.report.plot.layout import Layout
 from kcli.report.plot.panel import MOST_MARKERS, Trace, bar_spots
 
 _CLOSE = 2  # if a rival is within this ratio, those that are further off leave the scale
 _LEAST_SPAN = 1.02
+_ARROW = Path([(0, -1), (0, 1), (-0.45, 0.3), (0, 1), (0.45, 0.3)])
 
 
 def with_ratios(rows: pl.DataFrame, base: Trace) -> pl.DataFrame:
@@ -40,7 +44,7 @@ def draw_strip(
     axes: Axes, rows: pl.DataFrame, traces: Sequence[Trace], layout: Layout, ends: tuple[float, float]
 ) -> None:
     low, high = ends
-    axes.axhline(1, color=traces[0].colour, linewidth=1.2)
+    axes.axhline(1, color=traces[0].colour, linestyle=traces[0].line["linestyle"], linewidth=1.2)
     for order, trace in list(enumerate(traces))[1:]:
         own = trace.rows(rows)
         positions, ratios = own["position"].to_numpy(), own["ratio"].to_numpy()
@@ -51,24 +55,20 @@ def draw_strip(
         )
         changes: dict[str, Any] = {"marker": ""} if len(own) > MOST_MARKERS else {}
         axes.plot(x, ratios, **trace.line | (changes if layout.is_numeric else {"linestyle": ""}))
-        for beyond, edge, arrow in (
-            (ratios > high, high, r"$\uparrow$"),
-            (ratios < low, low, r"$\downarrow$"),
-        ):
+        # Side by side, where several would share a spot.
+        shift = (order - len(traces) / 2) / 3 if layout.is_numeric else 0
+        for beyond, edge, angle in ((ratios > high, high, 0), (ratios < low, low, 180)):
             at = x[beyond][:: 1 + len(own) // MOST_MARKERS]
+            arrow = MarkerStyle(_ARROW, transform=Affine2D().rotate_deg(angle).translate(shift, 0))
             axes.plot(
-                at,
-                [edge] * len(at),
-                linestyle="",
-                marker=arrow,
-                color=trace.colour,
-                markersize=7,
-                clip_on=False,
+                at, [edge] * len(at), ls="", marker=arrow, color=trace.colour, mfc="none", ms=8, clip_on=False
             )
     axes.set_yscale("log")
     axes.set_ylim(low, high)
     axes.yaxis.set_major_locator(
-        LogLocator(subs=(1, 3) if high / low < 200 else (1,)) if high / low > 6 else MaxNLocator(4)
+        LogLocator(subs=(1, 3) if high / low < 200 else (1,))
+        if high / low > 6
+        else MaxNLocator(5, steps=(1, 2, 5, 10))
     )
     axes.yaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}×"))

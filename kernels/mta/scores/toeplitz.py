@@ -103,7 +103,7 @@ def plan_gemm(
 
 
 def gemm_problem(gemm: Gemm, out_length: int, itemsize: int) -> dict[str, object]:
-    """For `configured`. It implies `plan_gemm`'s problem, so a winner meets only the tile that it won with."""
+    """For `configured`. It implies `plan_gemm`'s problem, so a winner meets only the tile it won with."""
     return {
         "transposed": gemm.TRANSPOSED,
         "channels": (gemm.GROUPS, gemm.TARGETS, gemm.SOURCES),

@@ -292,7 +292,7 @@ def test_the_strip_parts_close_rivals_and_leaves_a_far_one_off_its_scale(drawn):
     assert np.allclose([close.get_ydata(), eager.get_ydata()], [[1.03] * 3, [4] * 3])
     low, high = figure.axes[1].get_ylim()
     assert 0.9 < low < 1 and 1.03 < high < 1.1
-    assert sum(len(line.get_xdata()) for line in figure.axes[1].lines if "uparrow" in line.get_marker()) == 3
+    assert sum(len(line.get_xdata()) for line in figure.axes[1].lines if not line.get_clip_on()) == 3
 
 
 def test_no_two_providers_or_tags_look_alike(drawn):
