@@ -36,7 +36,6 @@ def pytest_runtest_setup(item):
 def seeded_and_tidy(tmp_path, monkeypatch):
     monkeypatch.setenv("KCLI_RESULTS", str(tmp_path / "results"))
     monkeypatch.setenv("KCLI_TUNED", str(tmp_path / "tuned"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     torch.manual_seed(0)
     yield
     if torch.cuda.is_available():

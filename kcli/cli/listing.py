@@ -23,14 +23,16 @@ def list_kernels(
     debug: options.Debug = False,
 ) -> None:
     """Show the installed kernels and their providers."""
-    situation = _situation(device_name)
-    listing = _kept(situation) or _load(device_name, situation)
+    if "torch" in sys.modules:  # a program has called this, and may have changed anything
+        listing = _load(device_name)
+    elif not (listing := _kept(situation := _situation(device_name))):
+        _keep(listing := _load(device_name), situation)
     entries = [Entry(*entry) for entry in listing["entries"]]
     section = listing_section(f"Kernels on {listing['device']}", listing["summaries"], entries)
     emit(output_format, [entry._asdict() for entry in entries], [section])
 
 
-def _load(device_name: str, situation: str) -> dict[str, Any]:
+def _load(device_name: str) -> dict[str, Any]:
     from kcli.core import machine, registry
     from kcli.core.availability import list_providers
 
@@ -38,28 +40,29 @@ def _load(device_name: str, situation: str) -> dict[str, Any]:
     with contextlib.redirect_stdout(sys.stderr):
         plugins, broken = registry.load_all()
     entries = list_providers(plugins, broken, device)
-    listing = {
+    return {
         "device": str(device),
         "summaries": {p.name: p.spec.summary for p in plugins},
         "entries": entries,
     }
-    if all(status != "broken" for _, _, status, _ in entries):  # what is broken may be mended anywhere
-        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        # An installer changes its folder, which the situation covers. An editable install's files are edited.
-        edited = [file for file in files if isinstance(file, str) and "site-packages" not in file]
-        with contextlib.suppress(InputError):
-            write_file(_cache_file(), json.dumps([situation, _ages(edited), listing]).encode())
-    return listing
 
 
-def _kept(situation: str) -> dict[str, Any] | None:
-    if "torch" in sys.modules:  # then there is nothing to save
-        return None
+def _keep(listing: dict[str, Any], situation: str) -> None:
+    if any(status == "broken" for _, _, status, _ in listing["entries"]):  # it may be mended anywhere
+        return
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    # An installer changes its folder, which the situation covers. An editable install's files are edited.
+    edited = [file for file in files if isinstance(file, str) and "site-packages" not in file]
+    with contextlib.suppress(InputError):
+        write_file(_cache_file(), json.dumps([situation, _ages(edited), listing]).encode())
+
+
+def _kept(situation: str) -> dict[str, Any]:
     try:
         kept_situation, ages, listing = json.loads(_cache_file().read_bytes())
-    except (OSError, ValueError):
-        return None
-    return dict(listing) if kept_situation == situation and ages == _ages(ages) else None
+    except (OSError, ValueError, TypeError):
+        return {}
+    return dict(listing) if kept_situation == situation and ages == _ages(ages) else {}
 
 
 def _situation(device_name: str) -> str:

@@ -12,6 +12,7 @@ from kcli.cli import options
 from kcli.cli.kernel_command import load_plugins, one_case
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError
+from kcli.core.files import make_folder
 
 if TYPE_CHECKING:
     from kcli.benchmark.bench import Settings
@@ -62,6 +63,8 @@ def profile(
         stem = re.sub(r"[^\w.+-]", "-", f"{plugin.name}_{name}_{one_mode}")
         report = options.path(results) / "profiles" / f"{stem}.ncu-rep" if ncu else None
         file = None if trace is None else options.path(trace, "--trace")
+        for place in filter(None, (folder, file and file.parent, report and report.parent)):
+            make_folder(place)
         code = _run(plugin, case, settings, file, folder, report, output_format)
     if folder and any(folder.glob("*.ptx")):
         notice(f"Wrote the Triton kernels' IR and assembly into {folder}")

@@ -33,7 +33,7 @@ def tune(
     output_format: options.Format = "table",
     debug: options.Debug = False,
 ) -> int:
-    """Find the fastest right config for one case on this GPU, and store it.
+    """Find and store the fastest config for one case on this GPU.
 
     The kernel then takes it for calls like this one.
     """

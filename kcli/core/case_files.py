@@ -12,6 +12,8 @@ from kcli.core.csv_table import read_table
 from kcli.core.errors import InputError, match_name, plain_spelling
 
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([,. \xa0\u202f'])\d{3}(\1\d{3})*")
+# Any other column that is no field is refused, since it may be meant as one.
+_REMARK = re.compile(r"(#.*|name|label|description|(note|comment|remark)s?)", re.IGNORECASE)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -33,7 +35,8 @@ def read_cases(
         given = {}
         try:
             for column, value in row.items():
-                if isinstance(value, str) and not value.strip():
+                is_remark = _bare(column) not in fields and _REMARK.fullmatch(_bare(column))
+                if is_remark or (isinstance(value, str) and not value.strip()):
                     continue
                 field = fields[match_name("field", _bare(column), fields)]
                 if field.name in given:
@@ -100,6 +103,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _value(field: cases.CaseField, value: Any, separator: str) -> Any:
     """`separator` is the CSV's, and empty for JSON."""
+    if isinstance(value, list) and value:
+        value = "x".join(str(item).removesuffix(".0") for item in value)
     if isinstance(value, str) and field.accepts(str):
         return value if not separator else field.parse(value)
     text = value.strip() if isinstance(value, str) else json.dumps(value).replace("null", "none")

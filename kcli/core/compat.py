@@ -5,9 +5,9 @@ must not do until it has chosen between the GPU and the interpreter.
 """
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +17,7 @@ from kcli.core.errors import InputError
 
 __all__ = [
     "UNINITIALISED",
-    "TorchDispatchMode",
+    "AfterEachOperation",
     "check_interpreter",
     "full_precision",
     "load_dynamo",
@@ -27,6 +27,25 @@ __all__ = [
 
 _aten = torch.ops.aten
 UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
+
+
+class AfterEachOperation(TorchDispatchMode):
+    def after(self, operation: Any, result: Any) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        return self
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        self.after(func, result := func(*args, **(kwargs or {})))
+        return result
 
 
 def spin_gpu(cycles: int) -> None:

@@ -7,7 +7,7 @@ import multiprocessing.connection
 import os
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from unittest import mock
 import psutil
 from torch import Tensor
 
-from kcli.core.compat import UNINITIALISED, TorchDispatchMode, tree_leaves
+from kcli.core.compat import UNINITIALISED, AfterEachOperation, tree_leaves
 
 _PROCESS_BYTES = 1 << 30  # that a compiler may need
 _PATIENCE_SECONDS, _PATIENCE_FACTOR = 10, 4
@@ -78,25 +78,20 @@ def _scalars(arguments: object) -> str:
     return repr([value for value in values if isinstance(value, int | float | str | tuple | None)])
 
 
-class ZeroedAllocations(TorchDispatchMode):
+class ZeroedAllocations(AfterEachOperation):
     """Beside skipped launches, whose outputs may serve as indices. It also lists PyTorch's operations."""
 
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[Hashable] = []
 
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in UNINITIALISED:
-            return result.zero_()
-        self.operations.append((func, *(t.shape for t in tree_leaves(result) if isinstance(t, Tensor))))
-        return result
+    def after(self, operation: Any, result: Any) -> None:
+        if operation.overloadpacket in UNINITIALISED:
+            result.zero_()
+        else:
+            self.operations.append(
+                (operation, *(t.shape for t in tree_leaves(result) if isinstance(t, Tensor)))
+            )
 
 
 def compile_in_parallel(

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -69,5 +70,7 @@ def answer(folder: str) -> None:
     try:
         result = pkgutil.resolve_name(function)(*args)
     except Exception as error:  # which may not survive pickling
-        result = InputError(str(error)) if isinstance(error, InputError) else RuntimeError(one_line(error))
+        kind = next((kind for kind in (InputError, RuntimeError) if isinstance(error, kind)), None)
+        result = kind(str(error)) if kind else RuntimeError(one_line(error))
+        result.add_note(traceback.format_exc())  # for --debug
     Path(folder, "answer").write_bytes(pickle.dumps(result))

@@ -85,6 +85,11 @@ def leave_out_machine_code() -> None:
     triton.knobs.cache.manager_class = None
 
 
+def compiler_message(error: Exception) -> str:
+    cause = root_cause(error)  # Triton's own errors begin with the source, and end with the message
+    return " ".join((getattr(cause, "error_message", None) or one_line(cause)).split())
+
+
 _load_kernel = functools.cache(pickle.loads)
 
 
@@ -97,9 +102,7 @@ def _compile(name: str, kernel: bytes, arguments: bytes) -> Refusal | None:
     try:
         shared = function.run(*args, grid=(1,), warmup=True, **kwargs).metadata.shared
     except Exception as error:
-        cause = root_cause(error)  # Triton's own errors begin with the source, and end with the message
-        message = " ".join((getattr(cause, "error_message", None) or one_line(cause)).split())
-        return Refusal("refused", f"{failure}: {message}")
+        return Refusal("refused", f"{failure}: {compiler_message(error)}")
     if shared > _SHARED_BYTES:
         return Refusal(
             "too large", f"{failure}: it needs {shared:,} bytes of shared memory, of {_SHARED_BYTES:,}"

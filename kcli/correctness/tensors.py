@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, slice_of_wider
-from kcli.core.compat import UNINITIALISED, TorchDispatchMode
+from kcli.core.compat import UNINITIALISED, AfterEachOperation
 from kcli.core.streams import hold_stream
 
 _ALIGNED_MARGIN = 16  # so that a kernel need not be compiled again for unaligned rows
@@ -115,22 +115,16 @@ def poison(tensor: Tensor, again: bool = False) -> Tensor:
     return tensor.fill_(torch.iinfo(tensor.dtype).max - again)
 
 
-class PoisonedAllocations(TorchDispatchMode):
+class PoisonedAllocations(AfterEachOperation):
     """Makes `torch.empty` give NaN. Otherwise it may hand out the freed buffer of a right result."""
 
     def __init__(self, again: bool) -> None:
         super().__init__()
         self._again = again
 
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return poison(result, self._again) if func.overloadpacket in UNINITIALISED else result
+    def after(self, operation: Any, result: Any) -> None:
+        if operation.overloadpacket in UNINITIALISED:
+            poison(result, self._again)
 
 
 def with_rows_apart(tensor: Tensor) -> Tensor:

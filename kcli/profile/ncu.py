@@ -13,7 +13,6 @@ import torch
 from kcli.benchmark.workload import Rotation, Workload
 from kcli.core import machine, processes, registry
 from kcli.core.errors import InputError
-from kcli.core.files import make_folder
 from kcli.core.providers import load_providers
 
 METRICS = {
@@ -32,7 +31,6 @@ def require_ncu() -> None:
 
 def run_ncu(report: Path, *call: Any) -> list[dict[str, Any]]:
     """Writes the whole report. Returns each kernel's name, and its `METRICS` as shares."""
-    make_folder(report.parent)
     command = ["ncu", "--profile-from-start", "off", "--set", "full", "--metrics", ",".join(METRICS.values())]
     # The card may be shared, so its clocks stay as they are. In a file's name, ncu expands a %.
     command += ["--clock-control", "none", "--force-overwrite", "--export", str(report).replace("%", "%%")]

@@ -12,7 +12,7 @@ from kcli.core.errors import InputError
 from kcli.core.providers import Failure, as_failure, load_providers
 from kcli.correctness import calls
 from kcli.correctness.autotuning import ConfigChoice
-from kcli.correctness.compile_worker import compile_for
+from kcli.correctness.compile_worker import compile_for, compiler_message
 from kcli.profile.launches import Launch, resources
 from kcli.profile.resources import Arch, dump, usage_of
 
@@ -40,14 +40,21 @@ def compiled_launches(
     if not made:
         raise InputError(f"{name} launches no Triton kernel, so there is nothing to compile")
     launches.compile_in_parallel(made)
-    kernels = [launch.compiled() for launch in made]
+    kernels = list(map(_compiled, made))
     if folder:
         dump(kernels, folder)
-    usages = {compiled.hash: compiled for compiled in kernels}
-    usages = {key: usage_of(compiled) for key, compiled in usages.items()}
+    distinct = {compiled.hash: compiled for compiled in kernels}
+    usages = {key: usage_of(compiled) for key, compiled in distinct.items()}
     found = []
     for launch, compiled in zip(made, kernels, strict=True):
         usage = usages[compiled.hash]
         used: Any = resources(arch, usage.warps, usage.registers, usage.shared_bytes)
         found.append(Launch(launch.name, grid=launch.grid, spill_bytes=usage.spill_bytes, **used))
     return found
+
+
+def _compiled(launch: launches.TritonLaunch) -> Any:
+    try:
+        return launch.compiled()
+    except Exception as error:
+        raise RuntimeError(f"{launch.name} does not compile: {compiler_message(error)}") from error

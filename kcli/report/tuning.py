@@ -45,7 +45,9 @@ def tuning_section(title: str, subtitle: str, tuning: Tuning) -> Section:
         section.notes.append(f"The winner is the {tuning.winner.role} one. It is stored in")
         section.commands = list(map(str, tuning.paths))
     elif tuning.finalists[0].outcome.status == "ok":
-        section.notes.append(f"The heuristic stays: none is surely {LEAST_GAIN:.0%} faster.")
+        section.notes.append(f"The heuristic wins: none is surely {LEAST_GAIN:.0%} faster.")
+        if any(finalist.role == "stored" for finalist in tuning.finalists):
+            section.notes.append("The winner that was stored for such calls is removed.")
     return section
 
 

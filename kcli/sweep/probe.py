@@ -1,7 +1,7 @@
 """How far a growing series goes before memory ends: two measured points, and the line through them."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from kcli.api import Plugin
 from kcli.benchmark.bench import Settings, plan_races
 from kcli.benchmark.race import Race
 from kcli.core import machine
-from kcli.core.compat import TorchDispatchMode, tree_leaves
+from kcli.core.compat import AfterEachOperation, tree_leaves
 from kcli.core.providers import Failure, as_failure, without_interpreter
 from kcli.core.registry import LoadedPlugin
 from kcli.correctness import calls
@@ -92,7 +92,7 @@ def _race_footprint(race: Race) -> int:
     return 0
 
 
-class _PeakBytes(TorchDispatchMode):
+class _PeakBytes(AfterEachOperation):
     """The most that tensors made in the block held at once. PyTorch keeps no such count for a CPU."""
 
     def __init__(self) -> None:
@@ -100,18 +100,6 @@ class _PeakBytes(TorchDispatchMode):
         self.peak = 0
         self._alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def __enter__(self) -> "_PeakBytes":
-        super().__enter__()
-        return self
-
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def after(self, operation: Any, result: Any) -> None:
         self._alive.update(t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor))
         self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
-        return result

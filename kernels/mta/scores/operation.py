@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kcli.kernels.mta.scores.convolve import convolve_probs, scores_grad
 from kcli.kernels.mta.scores.options import Convolution
-from kcli.kernels.mta.scores.row_stats import empty_stats, row_stats
+from kcli.kernels.mta.scores.row_stats import empty_stats, is_sparse, row_stats
 from kcli.kernels.mta.scores.toeplitz import plan_gemm, toeplitz_matrix
 from kcli.kernels.mta.scores.weight_grad import weight_grads_and_means
 from kcli.kernels.runtime.device import launch_guard
@@ -19,7 +19,9 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the rows' statistics."""
     conv = Convolution(*conv)
-    gemm = plan_gemm(weight.shape, conv, scores.itemsize, scores.device, transposed=False)
+    gemm = plan_gemm(
+        weight.shape, conv, scores.shape[3], scores.itemsize, scores.device, sparse=sparse, transposed=False
+    )
     bias = None if bias is None else bias.contiguous()
     with launch_guard("scores", scores):
         toeplitz, stats = toeplitz_matrix(weight, gemm), row_stats(scores, sparse)
@@ -36,7 +38,8 @@ def _backward(
     needs_parameters: bool,
 ) -> list[Tensor]:
     """The scores' gradient if needed, and then the weight's and the bias's if needed."""
-    gemm = plan_gemm(weight.shape, Convolution(*conv), scores.itemsize, scores.device, transposed=True)
+    sizes = scores.shape[3], scores.itemsize, scores.device
+    gemm = plan_gemm(weight.shape, Convolution(*conv), *sizes, sparse=is_sparse(stats), transposed=True)
     with launch_guard("scores", scores):
         toeplitz = toeplitz_matrix(weight, gemm)
         grads, means = weight_grads_and_means(

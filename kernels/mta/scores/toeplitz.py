@@ -25,6 +25,7 @@ from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.mta.scores.config import gemm_config
 from kcli.kernels.mta.scores.fragments import VECTOR, row_in_thread_order
 from kcli.kernels.mta.scores.options import Convolution
+from kcli.kernels.mta.scores.tiles import is_unaligned
 from kcli.kernels.runtime.compat import as_constants, as_mask
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
@@ -57,22 +58,30 @@ class Gemm(NamedTuple):
 
 @cache_by_sizes
 def plan_gemm(
-    weight_shape: torch.Size, conv: Convolution, itemsize: int, device: torch.device, *, transposed: bool
+    weight_shape: torch.Size,
+    conv: Convolution,
+    length: int,
+    itemsize: int,
+    device: torch.device,
+    *,
+    sparse: bool,
+    transposed: bool,
 ) -> Gemm:
     out_channels, sources, kernel_rows, kernel_cols = weight_shape
     targets, top, left = out_channels // conv.groups, conv.top, conv.left
     if transposed:
         targets, sources = sources, targets
         top, left = (kernel_rows - 1) * conv.row_dilation - top, (kernel_cols - 1) * conv.col_dilation - left
-    block_m, block_k = configured(
-        gemm_config(targets, sources, kernel_rows, kernel_cols, itemsize),
-        device,
-        transposed=transposed,
-        weight=tuple(weight_shape),
-        groups=conv.groups,
-        length=next_power_of_2(conv.out_length),
-        itemsize=itemsize,
+    unaligned = is_unaligned(length, conv.out_length) if transposed else is_unaligned(length)
+    problem = _problem(
+        transposed,
+        (conv.groups, targets, sources),
+        (kernel_rows, kernel_cols, conv.row_stride, conv.col_stride, conv.row_dilation, conv.col_dilation),
+        conv.out_length,
+        itemsize,
     )
+    config = gemm_config(targets, sources, kernel_rows, kernel_cols, itemsize)
+    block_m, block_k = configured(config, device, **problem, unaligned=unaligned, sparse=sparse)
 
     def k_tiles(rows: int) -> int:
         return ceil_div((rows + kernel_rows - 1) * sources, block_k)
@@ -103,16 +112,23 @@ def plan_gemm(
 
 
 def gemm_problem(gemm: Gemm, out_length: int, itemsize: int) -> dict[str, object]:
-    """For `configured`. It implies `plan_gemm`'s problem, so a winner meets only the tile it won with."""
-    return {
-        "transposed": gemm.TRANSPOSED,
-        "channels": (gemm.GROUPS, gemm.TARGETS, gemm.SOURCES),
-        "kernel": (gemm.KERNEL_ROWS, gemm.KERNEL_COLS),
-        "stride": (gemm.ROW_STRIDE, gemm.COL_STRIDE),
-        "dilation": (gemm.ROW_DILATION, gemm.COL_DILATION),
-        "length": next_power_of_2(out_length),
-        "itemsize": itemsize,
-    }
+    """For `configured`. It is `plan_gemm`'s too, so that a winner meets only the tile that it won with."""
+    taps = (
+        gemm.KERNEL_ROWS,
+        gemm.KERNEL_COLS,
+        gemm.ROW_STRIDE,
+        gemm.COL_STRIDE,
+        gemm.ROW_DILATION,
+        gemm.COL_DILATION,
+    )
+    return _problem(gemm.TRANSPOSED, (gemm.GROUPS, gemm.TARGETS, gemm.SOURCES), taps, out_length, itemsize)
+
+
+def _problem(
+    transposed: bool, channels: tuple[int, ...], taps: tuple[int, ...], out_length: int, itemsize: int
+) -> dict[str, object]:
+    sizes = {"channels": channels, "kernel": taps[:2], "stride": taps[2:4], "dilation": taps[4:]}
+    return {"transposed": transposed, **sizes, "length": next_power_of_2(out_length), "itemsize": itemsize}
 
 
 def count_row_blocks(gemm: Gemm, rows: int) -> int:

@@ -178,7 +178,7 @@ def test_the_list_is_kept_until_a_plugin_is_edited_or_installed(tmp_path):
         "import dataclasses\nfrom kcli.plugins import merge\n"
         "plugin = dataclasses.replace(merge.plugin, summary='the first')"
     )
-    variables = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1"}
+    variables = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1", "XDG_CACHE_HOME": str(tmp_path)}
     first, second = (run_python("-X", "importtime", "-m", "kcli", "list", **variables) for _ in range(2))
     assert (imports_torch(first), imports_torch(second), second.stdout) == (True, False, first.stdout)
     assert "the first" in second.stdout

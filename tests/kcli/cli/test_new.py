@@ -26,6 +26,7 @@ def follow(heading, folder, monkeypatch):
     """Saves the files that a section shows, and runs its commands. Returns a runner for more."""
     section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
     (folder / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(folder / 'site')!r})")
     # pip installs beside the environment under test, and from nowhere else.
     pip = ["--target", "site", "--no-deps", "--no-index", "--no-build-isolation"]
@@ -100,6 +101,11 @@ def test_the_docs_install_editable():
     """Or else a benchmark after an edit times the old code."""
     pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
     assert re.findall(r'pip install "?\.', pages) == []
+
+
+def test_the_page_races_two_files(tmp_path, monkeypatch):
+    (table,) = follow("One file", tmp_path, monkeypatch).printed.values()
+    assert re.findall(r"^(\S+) +\d.*×$", table, re.MULTILINE) == ["mine", "rival.py"]
 
 
 def test_the_page_adds_a_decoder(tmp_path, monkeypatch):

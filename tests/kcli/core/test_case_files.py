@@ -1,6 +1,7 @@
 """--cases, and exact lengths."""
 
 import random
+import re
 
 import pytest
 
@@ -12,7 +13,7 @@ from kcli.correctness.trial import Trial
 from kcli.plugins.paged.decode.case import Case
 from kcli.sweep.plan import Request, plan
 from tests.kcli import toy
-from tests.support import DEVICE
+from tests.support import DEVICE, ROOT
 
 CASES = [Case(kv_len=2048, alibi=True, scale=0.125), Case(lengths=(17, 4000, 0), dtype="bf16")]
 CSV = "kv_len,alibi,scale,lengths,dtype\n2048,true,0.125,,\n,,,17x4000x0,bf16\n"
@@ -44,6 +45,8 @@ def read(tmp_path):
         CSV.replace("17x4000x0", '"[17, 4000, 0]"'),
         CSV.replace("17x4000x0", '"17,4000,0"'),
         CSV + CSV,
+        CSV.replace("\n", ",Notes,# seen\n", 1).replace(",\n", ",,a,1\n").replace("bf16", "bf16,b,2"),
+        JSONL.replace("[17, 4000, 0]", '[17.0, "4000", 0]'),
         JSONL,
         JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
         JSONL.replace("2048", '"2k"').replace("kv_len", "kv-len"),
@@ -81,6 +84,16 @@ def test_a_bad_row_is_named_by_its_line(content, cause, read):
     with pytest.raises(InputError) as caught:
         read(content)
     assert cause in str(caught.value)
+
+
+def test_the_manuals_file(tmp_path):
+    (text,) = re.findall(r"```csv\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)
+    (tmp_path / "batches.csv").write_text(text)
+    found = read_cases(tmp_path / "batches.csv", registry.load("prefill").spec.case, {}, {})
+    assert [(case.batch, case.kv_len, case.new_tokens) for case in found] == [
+        (4, 12000, (1, 1, 880, 512)),
+        (2, 300, None),
+    ]
 
 
 def test_an_option_changes_every_row(read):

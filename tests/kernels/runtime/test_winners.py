@@ -4,8 +4,9 @@ import json
 import os
 
 import pytest
+import torch
 
-from kcli.kernels import paged_attention
+from kcli.kernels import MultiTokenAttention, paged_attention
 from kcli.kernels.paged.decode.config import DecodeConfig, decode_config
 from kcli.kernels.paged.prefill.config import PrefillConfig
 from kcli.kernels.runtime import winners
@@ -95,3 +96,12 @@ def test_a_batch_invariant_call_takes_no_winner(store):
             paged_attention(**inputs, batch_invariant=invariant)
         (config,) = (config for site, config in sites.items() if site.config_type is PrefillConfig)
         assert (config.block_n == 16) != invariant
+
+
+def test_the_configs_of_one_convolution_win_together():
+    """Or else a winner could meet a tile with which it does not fit."""
+    layer = MultiTokenAttention(2, 4, 2, stride=2, device=DEVICE)
+    with watched_sites() as sites:
+        layer(torch.randn(1, 2, 18, 18, device=DEVICE, requires_grad=True)).sum().backward()
+    problems = [site.problem for site in sites if site.config_type.__name__ != "RowStatsConfig"]
+    assert sorted(map(problems.count, set(problems))) == [2, 4]
