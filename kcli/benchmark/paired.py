@@ -39,7 +39,7 @@ def ratio_of(before: Sampler, after: Sampler) -> Ratio:
 
 def is_settled(samplers: list[Sampler], rounds: int, seconds: float) -> bool:
     """A stopping rule for a race in which the others are compared with the first."""
-    if len(samplers) < 2 or rounds >= _MOST_ROUNDS or (rounds >= _LEAST_SLOW_ROUNDS and seconds >= _SECONDS):
+    if not samplers or rounds >= _MOST_ROUNDS or (rounds >= _LEAST_SLOW_ROUNDS and seconds >= _SECONDS):
         return True
     if rounds < _LEAST_ROUNDS:
         return False

@@ -28,11 +28,7 @@ def tuning_section(title: str, subtitle: str, tuning: Tuning) -> Section:
         )
         if reason:
             section.notes.append(f"{role}: {reason}")
-    ending = (
-        "The time ran out; a second run goes on from a stored winner."
-        if tuning.ran_out
-        else "Further tries gained nothing."
-    )
+    ending = "The time ran out; --time gives more." if tuning.ran_out else "Further tries gained nothing."
     section.notes.append(f"Tried {len(tuning.tried):,}: {tally(o.status for _, o in tuning.tried)}. {ending}")
     faults = sorted(
         (pair for pair in tuning.tried if pair[1].status in FAULTS),
@@ -42,7 +38,7 @@ def tuning_section(title: str, subtitle: str, tuning: Tuning) -> Section:
     if len(faults) > _MOST_FAULTS:
         section.notes.append(f"And {len(faults) - _MOST_FAULTS:,} more; --format csv gives every reason.")
     if tuning.winner:
-        section.notes.append(f"The winner is the {tuning.winner.role} one. It is stored in")
+        section.notes.append(f"The winner, `{tuning.winner.role}`, is stored in")
         section.commands = list(map(str, tuning.paths))
     elif tuning.finalists[0].outcome.status == "ok":
         section.notes.append(f"The heuristic wins: none is surely {LEAST_GAIN:.0%} faster.")

@@ -65,6 +65,12 @@ def test_the_best_right_config_is_stored_and_then_taken(file, kcli):
     assert "had stored winners" in kcli(f"bench {file}").out
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_race_of_the_heuristic_alone_still_times_it(count):
+    assert not paired.is_settled([None] * count, rounds=0, seconds=0)
+    assert not paired.is_screened([None] * count, rounds=0, seconds=0)
+
+
 class ScriptedWorker:
     """Each doubling away from block_n 64 and 2 warps costs a tenth, and 8 warps kill it."""
 
