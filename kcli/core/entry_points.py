@@ -17,6 +17,9 @@ from kcli.core.spelling import split_list
 GROUP = "kcli.plugins"
 PROVIDER_GROUP = "kcli.providers"
 
+script_folders: set[str] = set()
+"""Those that loading a file has put on the path. A new process must not start with them."""
+
 
 @dataclass(frozen=True)
 class FileEntry:
@@ -48,6 +51,7 @@ class FileEntry:
     def load(self) -> Any:
         if str(self._root) not in sys.path:
             sys.path.insert(0, str(self._root))  # as Python does for a script
+            script_folders.add(str(self._root))
         importlib.invalidate_caches()
         if (name := self.module) not in sys.modules:
             spec = importlib.util.spec_from_file_location(name, self.path)

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from kcli.core.entry_points import script_folders
 from kcli.core.errors import InputError, one_line
 
 # prctl(PR_SET_PDEATHSIG): it must not outlive a command that is killed, and keep the GPU.
@@ -27,7 +28,8 @@ def start(
     function: str, *words: str, under: Sequence[str] = (), compiles: bool = False, **options: Any
 ) -> "subprocess.Popen[bytes]":
     """`function` is "module:name". With `compiles`, Triton does not interpret there. End it with `stop`."""
-    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"}
+    folders = (folder for folder in sys.path if folder not in script_folders)
+    variables = {"PYTHONPATH": os.pathsep.join(folders), "PYTHONUNBUFFERED": "1"}
     options = {"stdin": subprocess.DEVNULL, "stdout": 2} | options  # what a plugin prints is not data
     return subprocess.Popen(
         [*under, sys.executable, "-P", "-c", _PROGRAM, function, *words],

@@ -42,11 +42,12 @@ def pointer(dtype: str, address: int) -> SimpleNamespace:
     return SimpleNamespace(dtype=dtype, data_ptr=lambda: address)
 
 
-def serve() -> None:
+def serve(*script_folders: str) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the compiler prints is no answer
     compile_for(_CAPABILITY)
     leave_out_machine_code()
+    sys.path[:0] = script_folders  # a kernel may name modules beside its file
     with suppress(EOFError, BrokenPipeError):
         while True:
             pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), answers)

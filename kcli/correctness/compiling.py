@@ -20,6 +20,7 @@ import cloudpickle
 import torch
 
 from kcli.core import processes
+from kcli.core.entry_points import script_folders
 from kcli.core.errors import one_line
 from kcli.correctness import compile_worker
 from kcli.correctness.compile_worker import Refusal
@@ -85,7 +86,7 @@ class Compiler:
 
     def _start_worker(self) -> "subprocess.Popen[bytes]":
         pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        worker = processes.start(f"{compile_worker.__name__}:serve", compiles=True, **pipes)
+        worker = processes.start(f"{compile_worker.__name__}:serve", *script_folders, compiles=True, **pipes)
         self._workers.append(worker)
         return worker
 

@@ -1,6 +1,7 @@
 """The file in which `kcli tune` stores winning configs: one for each GPU, Triton version and package."""
 
 import functools
+import glob
 import hashlib
 import inspect
 import json
@@ -34,14 +35,14 @@ class WinnersFile(NamedTuple):
 
     def read(self) -> list[Winner]:
         """Raises ValueError if the file is broken or outdated."""
+        if not os.path.exists(self.path):  # noqa: PTH110 (`Path.exists` raises in another user's home)
+            return []
         try:
             saved = json.loads(self.path.read_bytes())
             for name, value in self._header().items():
                 if saved[name] != value:
                     raise ValueError(f"its {name} is {saved[name]}, but here it is {value}")
             winners = [Winner(**entry) for entry in saved["winners"]]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
         except (OSError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise ValueError(f"it is broken ({type(error).__name__}: {error})") from error
         if any(list(map(type, winner)) != [str, str, dict, str] for winner in winners):
@@ -85,9 +86,9 @@ def usable_winners(file: WinnersFile) -> list[Winner]:
     except ValueError as error:
         ignore(file.path, str(error))
         return []
-    if not os.path.exists(file.path):  # noqa: PTH110 (`Path.exists` raises in a folder that is not ours)
-        for other in sorted(file.path.parents[1].glob(f"triton-*/{file.path.name}"))[-1:]:
-            ignore(other, f"this is Triton {file.triton}")
+    versions = sorted(glob.glob(f"{glob.escape(str(file.path.parents[1]))}/triton-*/{file.path.name}"))  # noqa: PTH207
+    if versions and str(file.path) not in versions:
+        ignore(Path(versions[-1]), f"this is Triton {file.triton}")
     return winners
 
 

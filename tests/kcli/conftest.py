@@ -1,14 +1,22 @@
 import dataclasses
+import faulthandler
 import json
+import multiprocessing
+import os
+import pkgutil
 import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from kcli.benchmark import clocks, sampling
+from kcli.benchmark.bench import measure_ceilings
 from kcli.cli.app import main
-from kcli.core import entry_points
+from kcli.core import entry_points, processes
+from kcli.core.compat import load_dynamo
 from kcli.correctness.compiling import Compiler
+from kcli.sweep import supervisor
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +89,35 @@ def verify(install, kcli):
 def without_compiling(monkeypatch):
     """For kernels that test_compile.py compiles."""
     monkeypatch.setattr(Compiler, "submit", lambda *launch: None)
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """A worker is a fork of this process, which saves seconds. CUDA and OpenMP do not survive one."""
+
+    def start(function, *words, pass_fds):
+        def serve():
+            os.setsid()
+            faulthandler.disable()
+            sys.stdout = sys.stderr
+            pkgutil.resolve_name(function)(*words)
+
+        (fork := multiprocessing.get_context("fork").Process(target=serve)).start()
+        return ForkedProcess(fork)
+
+    if not torch.cuda.is_available() and torch.get_num_threads() == 1:
+        load_dynamo()
+        measure_ceilings(torch.device("cpu"))  # which are cached
+        monkeypatch.setattr(supervisor, "processes", SimpleNamespace(start=start, stop=processes.stop))
+
+
+class ForkedProcess:
+    """What the supervisor uses of a `Popen`."""
+
+    def __init__(self, fork):
+        self.pid, self.wait, self._fork = fork.pid, fork.join, fork
+
+    def poll(self):
+        return self._fork.exitcode
+
+    returncode = property(poll)

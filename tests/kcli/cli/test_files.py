@@ -30,6 +30,15 @@ def test_a_file_is_a_kernel_whatever_its_name(name, kcli):
     assert [(row["kernel"], row["status"], row["params"]["rows"]) for row in rows] == [(name, "ok", 3)] * 2
 
 
+def test_a_worker_loads_the_files_though_a_neighbour_is_named_like_a_library(kcli):
+    Path("rival.py").write_text("def provider(x): return x.tanh()")
+    Path("random.py").touch()
+    rows = kcli("sweep mine.py --provider rival.py --rows 2,3 --sample-time 0.01 --format json").records
+    assert [(row["provider"], row["status"]) for row in rows] == [
+        (n, "ok") for n in ("ours", "peer", "rival.py")
+    ] * 2
+
+
 def test_its_rows_are_found_by_its_path_or_its_stem(kcli, tmp_path):
     kcli("bench mine.py")
     for name in ("mine", tmp_path / "mine.py"):

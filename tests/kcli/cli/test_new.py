@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import site
 import sys
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -22,11 +23,10 @@ from tests.support import DEVICE, ROOT, run_python
 PAGE = (ROOT / "docs/plugins.md").read_text()
 
 
-def follow(heading, folder, monkeypatch):
+def follow(heading, folder, monkeypatch, kcli):
     """Saves the files that a section shows, and runs its commands. Returns a runner for more."""
     section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     monkeypatch.chdir(folder)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
     (folder / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(folder / 'site')!r})")
     # pip installs beside the environment under test, and from nowhere else.
     pip = ["--target", "site", "--no-deps", "--no-index", "--no-build-isolation"]
@@ -34,6 +34,12 @@ def follow(heading, folder, monkeypatch):
 
     def run(line):
         words = shlex.split(line)
+        if words[0] == "kcli":  # in this process, which has imported torch
+            site.addsitedir(str(folder / "site"))
+            importlib.invalidate_caches()
+            result = kcli("", *words[1:])
+            assert result.code == 0, f"{line}\n{result.out}\n{result.err}"
+            return result.out
         result = run_python("-m", *words, *(pip if words[0] == "pip" else []), PYTHONPATH=search_path)
         assert result.returncode == 0, f"{line}\n{result.stdout}\n{result.stderr}"
         return result.stdout
@@ -49,8 +55,8 @@ def follow(heading, folder, monkeypatch):
     return SimpleNamespace(printed=dict(printed), run=run)
 
 
-def test_the_page_starts_a_kernel(tmp_path, monkeypatch):
-    user = follow("Start a kernel", tmp_path, monkeypatch)
+def test_the_page_starts_a_kernel(tmp_path, monkeypatch, kcli):
+    user = follow("Start a kernel", tmp_path, monkeypatch, kcli)
     assert "my-norm" in user.printed["kcli list"]
     assert "no-weight" in user.printed["kcli verify my-norm --audit"]
     assert "3 passed" in user.printed["pytest my-norm"]
@@ -103,13 +109,13 @@ def test_the_docs_install_editable():
     assert re.findall(r'pip install "?\.', pages) == []
 
 
-def test_the_page_races_two_files(tmp_path, monkeypatch):
-    (table,) = follow("One file", tmp_path, monkeypatch).printed.values()
+def test_the_page_races_two_files(tmp_path, monkeypatch, kcli):
+    (table,) = follow("One file", tmp_path, monkeypatch, kcli).printed.values()
     assert re.findall(r"^(\S+) +\d.*×$", table, re.MULTILINE) == ["mine", "rival.py"]
 
 
-def test_the_page_adds_a_decoder(tmp_path, monkeypatch):
-    user = follow("Race your decoder against ours", tmp_path, monkeypatch)
+def test_the_page_adds_a_decoder(tmp_path, monkeypatch, kcli):
+    user = follow("Race your decoder against ours", tmp_path, monkeypatch, kcli)
     assert re.search(r"provider mine: \d+ ok", user.printed["kcli verify decode --provider mine"])
     assert "1 passed" in user.printed["pytest mine"]
     rows = {row["provider"]: row for row in json.loads(user.run("kcli results show --format json"))}

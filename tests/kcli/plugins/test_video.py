@@ -103,7 +103,7 @@ def test_an_unreadable_file_is_named(kcli, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["verify sparse", "bench reblock", "sweep reblock"])
-def test_commands_take_a_file(kcli, tmp_path, command):
+def test_commands_take_a_file(kcli, tmp_path, command, forked_workers):
     path = save(tmp_path, "a.pt", SAVED | {"grid": (2, 8, 8)})
     result = kcli(f"{command} --provider eager --format json --qkv", path)
     assert result.code == 0, result.err

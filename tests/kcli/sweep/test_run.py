@@ -15,6 +15,9 @@ import torch
 
 from kcli.results import read_results
 
+# The sweeps that are stopped, or run as ranks, are processes of their own, and start workers anew.
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 QUICK = "--sample-time 0.01 --format json"
 
 

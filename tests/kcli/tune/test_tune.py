@@ -33,7 +33,7 @@ SITES = {SITE: DecodeConfig(16, 32, 32, 4, 256, 4, 3, 255)}
 
 
 @pytest.fixture
-def file(tmp_path, monkeypatch):
+def file(tmp_path, monkeypatch, forked_workers):
     monkeypatch.setattr(
         clocks.CpuClock, "cache_bytes", clocks.CpuClock.cache_bytes
     )  # the plugin changes both
