@@ -1,6 +1,7 @@
 """Plugins and providers in plain files, and keeping a failure's tensors."""
 
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from kcli.core import registry
 from tests.kcli import toy
+from tests.support import ROOT
 
 PLUGIN = """
 from tests.kcli import toy
@@ -33,6 +35,7 @@ def test_a_file_is_a_kernel_whatever_its_name(name, kcli):
 def test_a_worker_loads_the_files_though_a_neighbour_is_named_like_a_library(kcli):
     Path("rival.py").write_text("def provider(x): return x.tanh()")
     Path("random.py").touch()
+    sys.path.append(str(ROOT))  # for the toy
     rows = kcli("sweep mine.py --provider rival.py --rows 2,3 --sample-time 0.01 --format json").records
     assert [(row["provider"], row["status"]) for row in rows] == [
         (n, "ok") for n in ("ours", "peer", "rival.py")
