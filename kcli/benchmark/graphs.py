@@ -52,10 +52,10 @@ class GraphClock(CudaClock):
         read = {name: tensor for name, tensor in tensors.tensors_in(inputs).items() if name not in buffers}
         if any(buffer.data_ptr() == t.data_ptr() for buffer in buffers.values() for t in read.values()):
             return  # it works in place, so no two calls give the same
-        before.replay()
         for tensor in tensors.tensors_in({"returned": returned, **buffers}).values():
             if tensor.is_cuda and not tensors.shares_memory(tensor, read):
                 tensors.poison(tensor.detach())
+        before.replay()  # only now: a result may lie where a saved tensor did
         timed.replay()
         replayed = {name: t.detach().clone() for name, t in workload.results(0, returned[0]).items()}
         for name, eager in workload.results(0, workload.call(0)()).items():

@@ -13,6 +13,8 @@ from kcli.report.table import Section
 _MOST_LINES = 30  # beyond it, the launches of one kernel share a line
 _NAME_WIDTH = 23
 _RESOURCES = ("grid", "warps", "regs", "spill\nB", "shared\nKiB", "occu-\npancy")
+_MOST_DIFFERENCE = 0.1
+_DISAGREEING = "Those two disagree, so distrust both: is another process using this GPU?"
 _OCCUPANCY = "Occupancy is the share of an SM's warps that registers and shared memory allow."
 
 
@@ -28,6 +30,7 @@ def profile_section(found: Profile) -> Section:
     notes = [
         f"Launches {number(busy)} µs + gaps {number(idle)} = {number(busy + idle)}. "
         f"Without the profiler a call takes {number(row.median_us)} µs, and the host {number(row.host_us)}.",
+        *([_DISAGREEING] if abs((busy + idle) / (row.median_us or 1) - 1) > _MOST_DIFFERENCE else []),
         _OCCUPANCY,
         found.bound,
     ]

@@ -33,6 +33,11 @@ def test_only_what_a_graph_really_holds_is_timed(bench):
     assert "replays" in rows["skips"]["reason"]
 
 
+def test_a_backward_pass_that_reuses_its_saved_tensors_memory_is_right(kcli):
+    (row,) = kcli("bench mta --mode backward --provider eager --timing graph --format json").records
+    assert row["status"] == "ok"
+
+
 @pytest.mark.parametrize("line", ["decode --kv-len 1024", "mta --seq-len 2048"])
 def test_a_replay_takes_about_as_long_as_the_launches(line, kcli):
     eager, graph = (

@@ -7,7 +7,10 @@ import pytest
 
 from kcli.profile.launches import Launch, bound
 from kcli.profile.resources import ARCHS, arch_name
+from kcli.profile.run import Profile
 from kcli.profile.tracing import launches_in
+from kcli.report.profile import profile_section
+from tests.kcli.stored import row
 
 
 @pytest.mark.parametrize(
@@ -68,6 +71,16 @@ def test_an_overlap_counts_once_and_the_clocks_own_work_not_at_all():
 def test_what_bounds_a_call(time_us, host_us, memory, tensor_cores, verdict):
     line = bound([Launch("kernel", time_us, 1)], time_us + 1, host_us, memory, tensor_cores)
     assert line.startswith(f"Bound by {verdict}")
+
+
+@pytest.mark.parametrize(("call_us", "warns"), [(410, False), (500, True)])
+def test_the_table_folds_many_launches_and_warns_if_they_miss_the_calls_time(call_us, warns):
+    launches = [
+        Launch("void at::fill<float>(int)", 9, 1, (n, 1, 1), 4, 32, None, 0, 16, 1.0) for n in range(40)
+    ]
+    section = profile_section(Profile(row(call_us, extra={"defaults": {}}), launches))
+    assert section.rows == [["fill×40", "40.0", "360.0", "90%", "varies", "4", "32", "-", "0.0", "100%"]]
+    assert any("disagree" in note for note in section.notes) == warns
 
 
 def test_without_a_gpu_it_compiles_for_the_architecture(kcli, tmp_path):
