@@ -73,6 +73,12 @@ def older_side(plugin: LoadedPlugin, provider_name: str, ref: str) -> Iterator[O
             cause = str(error) if isinstance(error, InputError | ImportError) else one_line(error)
             raise InputError(f"{entry.name} does not load at {ref}: {cause}") from error
         providers = {name: load_providers(stage, [provider_name]) for name, stage in stages.items()}
+        olds = [old.spec for each in providers.values() for old in each]
+        news = [(new.spec.run, new.spec.prepare) for new in plugin.providers([provider_name])]
+        if olds and all((old.run, old.prepare) in news for old in olds):
+            raise InputError(
+                f"{provider_name} is defined outside {entry.name}'s checkout, so it has no older side"
+            )
         yield Older(revision, provider_name, providers)
 
 

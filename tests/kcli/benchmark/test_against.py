@@ -93,12 +93,14 @@ def test_a_providers_file_is_raced_against_its_own_past(checkout, kcli):
         ("mine.py --against nothing", "'nothing', which is no revision"),
         ("mine.py --against=--help", "no revision"),
         ("untracked.py --against HEAD", "HEAD has no untracked.py"),
+        ("borrowed.py --against HEAD", "has no older side"),
         ("mine.py --against HEAD --tag a", "no --tag"),
         ("mine.py --against HEAD --threshold 0.02", "write 0.02% or 2%"),
         ("mine.py --threshold 2%", "belongs to --against"),
     ],
 )
 def test_bad_input_gets_one_line(line, cause, checkout, kcli):
+    Path("borrowed.py").write_text("from tests.kcli import toy\nplugin = toy.plugin()")
     checkout()
     Path("untracked.py").write_text("from mine import plugin")
     result = kcli(f"bench {line}")
