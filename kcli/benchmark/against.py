@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,7 +96,7 @@ def race_case(
                 yield Change(
                     kernel=plugin.name,
                     stage=stage_name,
-                    provider="/".join(filter(None, (new.name, new.path))),
+                    provider=new.label,
                     mode=mode,
                     params=dataclasses.asdict(case),
                     device=environment.device_name(settings.device),
@@ -114,14 +114,10 @@ def _run(
     settings: Settings,
     report: Report,
 ) -> None:
-    with ExitStack() as side, guarded(plugin, race):
-
-        def take_side(provider: LoadedProvider | None) -> None:
-            side.close()
-            if any(provider is old for old in olds):
-                side.enter_context(revision.active())
-
-        race.on_turn = take_side
+    race.around = lambda provider: (
+        revision.active() if any(provider is old for old in olds) else nullcontext()
+    )
+    with guarded(plugin, race):
         race.run(clock_for(settings), settings.seed, report, paired.is_settled)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kcli.benchmark.sampling import Sampler
+from kcli.benchmark.sampling import Sampler, without_hiccups
 from kcli.results.compare import median_rank
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 30, 1000
@@ -30,8 +30,7 @@ class Ratio(NamedTuple):
 
 def ratio_of(before: Sampler, after: Sampler) -> Ratio:
     pairs = list(zip(before.all_readings, after.all_readings, strict=False))
-    gapless = [pair for pair in pairs if pair[0].gapless and pair[1].gapless]
-    kept = gapless if 2 * len(gapless) >= len(pairs) else pairs
+    kept = without_hiccups(pairs, lambda pair: pair[0].gapless and pair[1].gapless)
     ratios = np.sort([new.device_us / old.device_us for old, new in kept])
     rank = median_rank(len(ratios))
     return Ratio(float(np.median(ratios)), float(ratios[rank]), float(ratios[-1 - rank]))

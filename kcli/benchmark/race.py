@@ -4,6 +4,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,8 @@ class Race:
         self.states = [ProviderState(provider) for provider in providers]
         self.on_turn: Callable[[LoadedProvider | None], None] = lambda provider: None
         """Called with the provider that runs next, so that a hang or a crash can be put down to it."""
+        self.around: Callable[[LoadedProvider], AbstractContextManager[object]] = nullcontext
+        """Wraps each turn of a provider, its backward passes included."""
 
     @property
     def running(self) -> list[ProviderState]:
@@ -118,7 +121,11 @@ class Race:
         for state in states:
             self.on_turn(state.provider)
             try:
-                with as_failure(self.device), without_interpreter(state.provider, _NOT_TIMED):
+                with (
+                    self.around(state.provider),
+                    as_failure(self.device),
+                    without_interpreter(state.provider, _NOT_TIMED),
+                ):
                     step(state)
             except Failure as failure:
                 state.stop(failure.status, when + failure.reason)

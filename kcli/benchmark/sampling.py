@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,14 @@ SECONDS_PER_PROVIDER = 1.0
 HOST_LOOP_US = 200_000
 MAX_SAMPLES = 500
 MIN_SLOW_SAMPLES = 8  # of calls so slow that the usual minimum would take twice the time allowed
+
+T = TypeVar("T")
+
+
+def without_hiccups(readings: list[T], is_gapless: Callable[[T], bool]) -> list[T]:
+    """Without those that a hiccup on the host spoilt, unless the provider always waits for the GPU."""
+    gapless = list(filter(is_gapless, readings))
+    return gapless if 2 * len(gapless) >= len(readings) else readings
 
 
 class Sampler:
@@ -42,9 +51,7 @@ class Sampler:
 
     @property
     def readings(self) -> list[Reading]:
-        """Without those that a hiccup on the host spoilt, unless the provider always waits for the GPU."""
-        gapless = [reading for reading in self.all_readings if reading.gapless]
-        return gapless if 2 * len(gapless) >= len(self.all_readings) else self.all_readings
+        return without_hiccups(self.all_readings, lambda reading: reading.gapless)
 
     @property
     def samples_us(self) -> list[float]:

@@ -43,7 +43,7 @@ class Rotation:
 class Workload:
     def __init__(self, stage: Stage[Any], provider: LoadedProvider, mode: str, rotation: Rotation) -> None:
         self.stage, self.mode, self.rotation = stage, mode, rotation
-        self._finish = provider.spec.finish
+        self._provider = provider
         # Also for `forward`, which is thus the first half of `full`, and not a different program.
         self._leaves = [calls.make_leaves(stage, inputs) for inputs in rotation.sets]
         self._forward = [
@@ -68,9 +68,7 @@ class Workload:
         if self.mode != "forward":
             return dict(returned)
         inputs = self.rotation.sets[turn]
-        return calls.name_outputs(
-            self.stage, inputs, self._finish(returned, inputs) if self._finish else returned
-        )
+        return calls.name_outputs(self.stage, inputs, self._provider.finished(returned, inputs))
 
     def _outputs(self, turn: int) -> Results:
         return calls.name_outputs(self.stage, self.rotation.sets[turn], self._forward[turn]())

@@ -11,8 +11,8 @@ from unittest import mock
 
 from kcli.benchmark.against import Change, older_side, race_case
 from kcli.benchmark.bench import Settings
-from kcli.benchmark.turns import WAITING, own_turn
-from kcli.cli.output import emit, notice, progress
+from kcli.cli.kernel_command import turn_on
+from kcli.cli.output import emit, progress
 from kcli.core import cases
 from kcli.core.errors import InputError
 from kcli.core.registry import LoadedPlugin
@@ -35,7 +35,7 @@ def bench_against(
             mock.patch.dict(os.environ, KCLI_TUNED="off"),
             contextlib.redirect_stdout(sys.stderr),
             older_side(plugin, settings.provider_names[0], ref) as older,
-            own_turn(settings.device, functools.cache(lambda: notice(WAITING))),
+            turn_on(settings.device),
             progress(len(listed)) as show,
         ):
             for done, case in enumerate(listed):

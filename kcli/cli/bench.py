@@ -1,7 +1,6 @@
 """`kcli bench`."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import case_settings, cases_in_file, load_plugins, only_with
+from kcli.cli.kernel_command import case_settings, cases_in_file, load_plugins, only_with, turn_on
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError
 
@@ -113,13 +112,12 @@ def _run(
 ) -> list[str]:
     """Returns why cases were refused. One that is too large does not stop the others."""
     from kcli.benchmark.bench import bench_case, plan_races
-    from kcli.benchmark.turns import WAITING, own_turn
     from kcli.core.machine import TooLarge
 
     race_counts = [len(plan_races(plugin, case, settings)) for plugin, case, _ in work]
     refusals, done = [], 0
     with (
-        own_turn(settings.device, functools.cache(lambda: notice(WAITING))),
+        turn_on(settings.device),
         progress(sum(race_counts)) as show,
     ):
 

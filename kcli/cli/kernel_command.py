@@ -1,6 +1,7 @@
 """A command that gains options from the kernel named on its line."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,8 @@ from kcli.core.errors import InputError
 from kcli.core.spelling import BOOLEANS, format_value
 
 if TYPE_CHECKING:
+    import torch
+
     from kcli.core.cases import CaseField
     from kcli.core.registry import LoadedPlugin
 
@@ -82,6 +85,13 @@ def load_plugins(
     for message in (*broken.values(), *(why for plugin in plugins for why in plugin.left_out.values())):
         notice(message)
     return plugins, bool(broken)
+
+
+def turn_on(device: "torch.device") -> contextlib.AbstractContextManager[None]:
+    """Says so once if it must wait."""
+    from kcli.benchmark.turns import WAITING, own_turn
+
+    return own_turn(device, functools.cache(lambda: notice(WAITING)))
 
 
 def only_with(hook: str, plugins: Sequence["LoadedPlugin"]) -> list["LoadedPlugin"]:

@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kcli.cli import options
-from kcli.cli.kernel_command import load_plugins, one_case
+from kcli.cli.kernel_command import load_plugins, one_case, turn_on
 from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError
-from kcli.core.files import make_folder
+from kcli.core.files import file_name, make_folder
 
 if TYPE_CHECKING:
     from kcli.benchmark.bench import Settings
@@ -60,7 +59,7 @@ def profile(
             raise InputError(f"{'--trace' if trace else '--ncu'} needs a GPU, and cannot go with --arch")
         code = _compile(plugin, case, settings, arch or "sm_90", folder, output_format)
     else:
-        stem = re.sub(r"[^\w.+-]", "-", f"{plugin.name}_{name}_{one_mode}")
+        stem = file_name(plugin.name, name, one_mode)
         report = options.path(results) / "profiles" / f"{stem}.ncu-rep" if ncu else None
         file = None if trace is None else options.path(trace, "--trace")
         for place in filter(None, (folder, file and file.parent, report and report.parent)):
@@ -117,7 +116,6 @@ def _run(
     report: Path | None,
     output_format: str,
 ) -> int:
-    from kcli.benchmark.turns import WAITING, own_turn
     from kcli.core.statuses import FAULTS
     from kcli.profile import ncu
     from kcli.profile.run import profile_case
@@ -125,7 +123,7 @@ def _run(
 
     if report:
         ncu.require_ncu()
-    with own_turn(settings.device, functools.cache(lambda: notice(WAITING))):
+    with turn_on(settings.device):
         with progress(1) as show:
             found = profile_case(plugin, case, settings, trace, dump, functools.partial(show, 0))
         row = found.row

@@ -11,18 +11,6 @@ from kcli.core.errors import InputError
 Line = TypeVar("Line")
 
 
-def find_header(text: str, column: str) -> re.Match[str] | None:
-    return re.search(rf"(?im)^.*\b{column}\b.*$", text)
-
-
-def results_header(text: str, columns: Sequence[str]) -> re.Match[str]:
-    if not (header := find_header(text, columns[0])):
-        raise InputError(
-            f"it is not Liger's CSV or kcli's: no line has the columns {', '.join(columns[:3])}, …"
-        )
-    return header
-
-
 def read_table(
     text: str,
     header: re.Match[str],

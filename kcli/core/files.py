@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -36,11 +37,16 @@ def write_file(path: Path, content: bytes) -> None:
         raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, contents: str = "files") -> None:
     """Find out now, and not after minutes of work, whether it can be written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"cannot write into {str(folder)!r}: {cause}") from error
+        raise InputError(f"cannot write {contents} to {str(folder)!r}: {cause}") from error
+
+
+def file_name(*words: str) -> str:
+    """The words may be anyone's text, so none may lead out of the folder."""
+    return "_".join(re.sub(r"[^\w.+-]", "-", word)[:50] for word in words).lstrip(".-")

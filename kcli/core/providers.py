@@ -38,6 +38,10 @@ class LoadedProvider:
     role: Role
     path: str | None = None
 
+    @property
+    def label(self) -> str:
+        return "/".join(filter(None, (self.name, self.path)))
+
     @functools.cached_property
     def _run(self) -> Callable[..., Any]:
         if self.spec.compile:
@@ -47,6 +51,10 @@ class LoadedProvider:
     def bind(self, inputs: Inputs) -> Callable[[], Any]:
         prepare = self.spec.prepare
         return functools.partial(self._run, **(prepare(**inputs) if prepare else inputs))
+
+    def finished(self, returned: Any, inputs: Inputs) -> Any:
+        """What a call returned, in the plugin's form."""
+        return self.spec.finish(returned, inputs) if self.spec.finish else returned
 
     def require_available(self, device: torch.device) -> None:
         module = self.spec.requires

@@ -115,9 +115,9 @@ def one_pass(
     layouts: list[Callable[[Tensor], Tensor]] = [Tensor.contiguous, with_rows_apart, with_entries_apart]
     for lay_out in layouts if backward and as_checked else layouts[:1]:
         leaves = make_leaves(stage, inputs)
-        returned, finish = provider.bind(inputs | leaves)(), provider.spec.finish
+        returned = provider.bind(inputs | leaves)()
         if backward:
-            outputs = name_outputs(stage, inputs, finish(returned, inputs) if finish else returned)
+            outputs = name_outputs(stage, inputs, provider.finished(returned, inputs))
             take_gradients(
                 outputs, leaves, {name: lay_out(g) for name, g in random_incoming(outputs, 0).items()}
             )

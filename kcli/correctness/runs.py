@@ -39,13 +39,13 @@ def run(answers: Answers, provider: LoadedProvider, inputs: Inputs, conditions: 
             tensors.poison(buffer, again)
 
     leaves = calls.make_leaves(stage, inputs)
-    call, finish = provider.bind(inputs | leaves), provider.spec.finish
+    call = provider.bind(inputs | leaves)
     # Peers are left as they are: under a dispatch mode, torch.compile would run eagerly.
     poisoning = provider.role in OWN_ROLES and not provider.spec.compile
     with tensors.PoisonedAllocations(again) if poisoning else nullcontext():
         with conditions.around():
             returned = call()
-        results = calls.name_outputs(stage, inputs, finish(returned, inputs) if finish else returned)
+        results = calls.name_outputs(stage, inputs, provider.finished(returned, inputs))
         if answers.backward:
             results |= _backward(answers, results, leaves, conditions)
 

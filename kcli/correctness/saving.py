@@ -1,14 +1,13 @@
 """Keeping the tensors of a failed check."""
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kcli.core.errors import InputError
-from kcli.core.files import replacing
+from kcli.core.files import file_name, replacing
 from kcli.correctness.tensors import tensors_in
 from kcli.correctness.trial import Trial
 
@@ -27,7 +26,7 @@ def save_failure(folder: Path, name: str, trial: Trial, facts: dict[str, Any]) -
         "index": {key: _plain_index(index) for key, index in answers.index.items()},
     }
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
-    path = folder / f"{re.sub(r'[^A-Za-z0-9_+-]+', '-', name)[:100]}-{digest}.pt"
+    path = folder / f"{file_name(name, digest)}.pt"
     try:
         with replacing(path) as file:
             torch.save(content, file)

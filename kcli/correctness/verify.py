@@ -121,11 +121,10 @@ def verify_case(
         for provider in providers:
             if provider.role == "floor":
                 continue
-            name = "/".join(filter(None, (provider.name, provider.path)))
             check = Check(
                 kernel=plugin.name,
                 stage=stage_name,
-                provider=name,
+                provider=provider.label,
                 role=provider.role,
                 case=cases.summarise(case),
                 params=dataclasses.asdict(case),
@@ -144,7 +143,7 @@ def verify_case(
                 check = dataclasses.replace(check, status=failure.status, reason=failure.reason)
                 if save_in and trial and failure.status in FAULTS:
                     facts = {"params": check.params, "reason": check.reason, "repeat": check.repeat}
-                    stem = " ".join(filter(None, (plugin.name, stage_name, name)))
+                    stem = " ".join(filter(None, (plugin.name, stage_name, provider.label)))
                     check = dataclasses.replace(check, saved=str(save_failure(save_in, stem, trial, facts)))
                 yield check
             except DeviceLost as error:

@@ -69,24 +69,23 @@ class Usage(NamedTuple):
 
 
 def usage_of(compiled: Any) -> Usage:
-    report = _inspect("cuobjdump", "-res-usage", compiled)
+    report = inspect_cubin("cuobjdump", "-res-usage", compiled)
     found = {name: int(size) for name, size in re.findall(r"\b(REG|STACK):(\d+)", report)}
     return Usage(found["REG"], found["STACK"], compiled.metadata.shared, compiled.metadata.num_warps)
 
 
-def dump(kernels: Sequence[Any], folder: Path) -> int:
-    """Each stage of each compiled kernel, numbered in the order of their launches. Returns their number."""
+def dump(kernels: Sequence[Any], folder: Path) -> None:
+    """Each stage of each compiled kernel, numbered in the order of their launches."""
     distinct = {compiled.hash: compiled for compiled in kernels}.values()
     for number, compiled in enumerate(distinct, start=1):
         texts = {
             stage: compiled.asm[stage] for stage in ("ttir", "ttgir", "llir", "ptx") if stage in compiled.asm
         }
-        for stage, text in (texts | {"sass": _inspect("nvdisasm", "-c", compiled)}).items():
+        for stage, text in (texts | {"sass": inspect_cubin("nvdisasm", "-c", compiled)}).items():
             write_file(folder / f"{number:02}_{compiled.name[:100]}.{stage}", text.encode())
-    return len(distinct)
 
 
-def _inspect(tool: str, option: str, compiled: Any) -> str:
+def inspect_cubin(tool: str, option: str, compiled: Any) -> str:
     """With the tools that come with Triton."""
     from triton import knobs
 

@@ -32,9 +32,8 @@ def record_trace(sampler: Sampler, clock: Clock) -> tuple[bytes, int]:
     count = min(max(sampler.calls_per_sample, 2), workload.rotation.max_calls, _MOST_CALLS)
     with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-            for _ in range(
-                _BATCHES
-            ):  # the profiler slows the host, so each batch sizes the next one's blocker
+            # The profiler slows the host, so each batch sizes the next one's blocker.
+            for _ in range(_BATCHES):
                 batch = [functools.partial(_marked, call) for call in workload.batch(count)]
                 host_us = clock.measure(batch, len(workload.rotation.sets), host_us).host_us
         profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from kcli.core.csv_table import read_table, results_header
 from kcli.core.errors import InputError
 from kcli.core.spelling import parse_timestamp, unescape_cell
 from kcli.results.schema import SCHEMA, SCHEMA_VERSION
+from kcli.results.tables import read_lines
 
 _FREE_TEXT = ("tag", "reason", "note")
 _REQUIRED = (
@@ -27,10 +27,7 @@ _REQUIRED = (
 
 
 def read_csv(text: str) -> pl.DataFrame:
-    return pl.DataFrame(
-        list(read_table(text, results_header(text, SCHEMA.names()), SCHEMA.names(), _from_cells)),
-        schema=SCHEMA,
-    )
+    return pl.DataFrame(list(read_lines(text, SCHEMA.names(), _from_cells)), schema=SCHEMA)
 
 
 def read_json(text: str) -> pl.DataFrame:

@@ -5,11 +5,11 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from kcli.core.csv_table import find_header
 from kcli.core.errors import InputError
 from kcli.results import exports, liger
 from kcli.results.schema import Row, new_run_id, to_rows
 from kcli.results.store import RunWriter, read_file, read_results, without_broken_json
+from kcli.results.tables import find_header
 
 _PARQUET_MAGIC = b"PAR1"
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from kcli.core.csv_table import read_table, results_header
 from kcli.core.spelling import format_value, parse_timestamp, unescape_cell
 from kcli.results.schema import Row
+from kcli.results.tables import read_lines
 
 COLUMNS = (
     "kernel_name", "kernel_provider", "kernel_operation_mode", "metric_name", "metric_unit",
@@ -49,7 +49,7 @@ class _Line(NamedTuple):
 def read_csv(text: str, run_id: str) -> list[Row]:
     """A row's id follows from what it says, so that the same measurement is never stored twice."""
     by_subject: dict[tuple[Any, ...], dict[str, list[_Line]]] = {}
-    for line in dict.fromkeys(read_table(text, results_header(text, COLUMNS), COLUMNS, _parse)):
+    for line in dict.fromkeys(read_lines(text, COLUMNS, _parse)):
         by_subject.setdefault(line.subject, collections.defaultdict(list))[line.metric].append(line)
     own = "kcli" if any(provider == "kcli" for _, provider, *_ in by_subject) else "liger"
     rows = []

@@ -3,14 +3,13 @@
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
 
 from kcli.core.errors import InputError, one_line
-from kcli.core.files import replacing
+from kcli.core.files import make_folder, replacing
 from kcli.core.spelling import some_of
 from kcli.results.schema import JSON_COLUMNS, SCHEMA, SCHEMA_VERSION, Row, new_run_id, to_frame
 
@@ -28,12 +27,7 @@ class RunWriter:
         self.folder, self.run_id = folder.expanduser(), new_run_id()
         self.rows: list[Row] = []
         self._parts: list[Path] = []
-        try:
-            # Find out now, not after minutes of measuring.
-            self.folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.folder).close()
-        except OSError as error:
-            raise self._unwritable(error) from error
+        make_folder(self.folder, "results")
 
     def add(self, rows: Sequence[Row]) -> None:
         self.rows += rows
@@ -55,11 +49,8 @@ class RunWriter:
                 to_frame(rows).write_parquet(file)
             return path
         except (OSError, pl.exceptions.PolarsError) as error:
-            raise self._unwritable(error) from error
-
-    def _unwritable(self, error: Exception) -> InputError:
-        cause = "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", None)
-        return InputError(f"cannot write results to {str(self.folder)!r}: {cause or one_line(error)}")
+            cause = getattr(error, "strerror", None) or one_line(error)
+            raise InputError(f"cannot write results to {str(self.folder)!r}: {cause}") from error
 
 
 def read_results(folder: str | os.PathLike[str]) -> pl.DataFrame:

@@ -11,6 +11,7 @@ from typing import Any
 
 from kcli.benchmark.bench import Settings
 from kcli.core import processes
+from kcli.core.errors import InputError
 from kcli.core.registry import Source
 from kcli.sweep.messages import Activity, Fault, GivingUp, ProviderKey, Ready, Start, Turn
 
@@ -66,6 +67,8 @@ class Worker:
                 culprit = message.key
             else:
                 report(message.text)
+        if isinstance(message, InputError):
+            raise message
         if isinstance(message, GivingUp):
             message = Fault("crashed", message.reason)
         if isinstance(message, Fault):

@@ -15,7 +15,14 @@ from kcli.benchmark.turns import WAITING, own_turn
 from kcli.core import machine, registry
 from kcli.core.compat import load_dynamo
 from kcli.core.errors import InputError, one_line
-from kcli.core.providers import DeviceLost, Failure, as_failure, forget_compiled, load_providers
+from kcli.core.providers import (
+    DeviceLost,
+    Failure,
+    LoadedProvider,
+    as_failure,
+    forget_compiled,
+    load_providers,
+)
 from kcli.results.schema import Row
 from kcli.sweep.messages import Activity, GivingUp, Measure, Probe, Ready, Start, Turn
 from kcli.sweep.probe import Bound, find_bound
@@ -59,6 +66,9 @@ class Server:
     def report(self, activity: str) -> None:
         self.connection.send(Activity(activity))
 
+    def announce(self, provider: LoadedProvider | None) -> None:
+        self.connection.send(Turn((provider.name, provider.path) if provider else None))
+
     def answer_forever(self) -> None:
         frozen = False
         while True:
@@ -97,7 +107,7 @@ class SweepServer(Server):
             key = (state.provider.name, state.provider.path)
             if fault := request.stopped.get(key) or request.stopped.get(None):
                 state.stop(*fault)
-        race.on_turn = lambda who: self.connection.send(Turn((who.name, who.path) if who else None))
+        race.on_turn = self.announce
         try:
             with as_failure(self.device):
                 self._run(race)

@@ -57,8 +57,7 @@ def tune_case(
     ) as worker:
         ready = worker.start()
         deadline = time.monotonic() + seconds
-        if isinstance(ground := worker.ask(Survey(params, mode), report), Exception):
-            raise ground
+        ground: Ground = worker.ask(Survey(params, mode), report)
         moves, start = _first_steps(plugin, ground, typed_start)
         stored = storing.stored_candidate(ground)
         search = Search(worker, params, mode, moves, report)

@@ -38,18 +38,13 @@ class Search:
         """A candidate that hangs or kills the worker is dropped, and the race starts again."""
         stopped: dict[int, Fault] = {}
         while True:
+            heat = Heat(self._params, self._mode, candidates, stopped, is_final)
             try:
-                answer = self._worker.ask(
-                    Heat(self._params, self._mode, candidates, stopped, is_final), self._report
-                )
+                return list(self._worker.ask(heat, self._report))
             except WorkerLost as lost:
                 if not lost.culprit or int(lost.culprit[0]) in stopped:
                     raise
                 stopped[int(lost.culprit[0])] = lost.fault
-                continue
-            if isinstance(answer, Exception):
-                raise answer
-            return list(answer)
 
     def best_from(self, start: Candidate, deadline: float) -> Candidate:
         best, fruitless = self._descend(start, deadline), 0

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from kcli.api import Inputs, Unsupported, Wrong
@@ -12,10 +12,9 @@ from kcli.benchmark.race import ProviderState, Race
 from kcli.core import cases, launches
 from kcli.core.configs import space_of, watched_sites, winners
 from kcli.core.errors import InputError
-from kcli.core.providers import Failure, LoadedProvider, as_failure, load_providers, without_interpreter
+from kcli.core.providers import Failure, as_failure, load_providers, without_interpreter
 from kcli.correctness import calls
 from kcli.correctness.trial import Trial
-from kcli.sweep.messages import Turn
 from kcli.sweep.worker import Server
 from kcli.tune.candidates import applied
 from kcli.tune.messages import Ground, Heat, Outcome, Survey
@@ -63,21 +62,14 @@ class TuneServer(Server):
     def _heat(self, race: Race, heat: Heat) -> list[Outcome]:
         for position, fault in heat.stopped.items():
             race.states[position].stop(*fault)
-        with ExitStack() as turn:
-
-            def take_turn(provider: LoadedProvider | None) -> None:
-                turn.close()
-                self.connection.send(Turn((provider.name, None) if provider else None))
-                if provider:
-                    turn.enter_context(applied(heat.candidates[int(provider.name)]))
-
-            race.on_turn = take_turn
-            self._compile(race, heat.is_final)
-            clock, seed = clock_for(self.settings), self.settings.seed + heat.is_final * _FINAL_SEED_STEP
-            is_enough = paired.is_settled if heat.is_final else paired.is_screened
-            race.run(clock, seed, self.report, is_enough, checks_again=heat.is_final)
-            if heat.is_final:
-                race.each(race.running[1:], lambda state: self._check_elsewhere(race, state, heat))
+        race.on_turn = self.announce
+        race.around = lambda provider: applied(heat.candidates[int(provider.name)])
+        self._compile(race, heat.is_final)
+        clock, seed = clock_for(self.settings), self.settings.seed + heat.is_final * _FINAL_SEED_STEP
+        is_enough = paired.is_settled if heat.is_final else paired.is_screened
+        race.run(clock, seed, self.report, is_enough, checks_again=heat.is_final)
+        if heat.is_final:
+            race.each(race.running[1:], lambda state: self._check_elsewhere(race, state, heat))
         return [_outcome(race.states[0], state) for state in race.states]
 
     def _check_elsewhere(self, race: Race, state: ProviderState, heat: Heat) -> None:

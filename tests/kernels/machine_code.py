@@ -1,11 +1,9 @@
 """What a compiled kernel's PTX and SASS show."""
 
 import re
-import subprocess
-import tempfile
 from collections import defaultdict
 
-from triton import knobs
+from kcli.profile.resources import inspect_cubin, usage_of
 
 _PTX = re.compile(r"^\s*(?:@\S+\s+)?([a-z][\w.:]*)\s+({[^}]*}|%\w+)(.*)", re.MULTILINE)
 _VIEW = re.compile(r"(%[\w.]+) = ttg.memdesc_index (%[\w.]+)")
@@ -21,7 +19,7 @@ def summarise(kernel, *, with_costs):
         "mma": "mma" in (ptx or kernel.asm["ttgir"]),
     }
     summary["unused_barriers"] = unused_barriers(kernel.asm["ttgir"])
-    sass = _run(knobs.nvidia.nvdisasm, "-c", kernel) if with_costs or _register_operands(ptx) else ""
+    sass = inspect_cubin("nvdisasm", "-c", kernel) if with_costs or _register_operands(ptx) else ""
     summary["wgmma_hazards"] = constant_wgmma_operands(ptx) + unset_wgmma_operands(sass)
     if with_costs:
         opcodes = [opcode.split(".")[0] for opcode, _ in _SASS.findall(sass)]
@@ -30,16 +28,9 @@ def summarise(kernel, *, with_costs):
             # When ptxas cannot keep several wgmmas in flight, it waits after each, and only logs that.
             "is_serialised": sass.count("WARPGROUP.DEPBAR") >= max(opcodes.count("HGMMA"), 16),
             "shuffles": opcodes.count("SHFL"),
-            "spilled": int(re.search(r"STACK:(\d+)", _run(knobs.nvidia.cuobjdump, "-res-usage", kernel))[1]),
+            "spilled": usage_of(kernel).spill_bytes,
         }
     return summary
-
-
-def _run(tool, option, kernel):
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        return subprocess.check_output([tool.path, option, cubin.name], text=True)
 
 
 def unused_barriers(ttgir):

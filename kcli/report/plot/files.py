@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import matplotlib
 import polars as pl
 from matplotlib.figure import Figure
 
-from kcli.core.files import write_file
+from kcli.core.files import file_name, write_file
 from kcli.core.statuses import MODES
 from kcli.report.plot import style
 from kcli.report.plot.figure import draw
@@ -49,7 +48,7 @@ def plot_kernel(rows: pl.DataFrame, wanted: Wanted, folder: Path, notice: Notice
             name = " ".join(filter(None, (shown["kernel"][0], stage)))
             in_stage = pl.col("stage").eq_missing(stage)
             for mode in _modes(shown.filter(in_stage), metric, wanted):
-                stem = _file_name(name, metric.replace("-", ""), mode, axis.suffix)
+                stem = file_name(name, metric.replace("-", ""), mode, axis.suffix)
                 path, title = (
                     folder / f"{stem}.{wanted.file_format}",
                     f"{name}, {mode}, on {shown['device'][0]}",
@@ -76,11 +75,6 @@ def _draw_into(path: Path, title: str, layout: Layout, chosen: pl.Expr, metric: 
     with matplotlib.rc_context(matplotlib.rcParamsDefault | style.RC):
         _save(draw(title, layout, panels, measure), path)
     return True
-
-
-def _file_name(*words: str) -> str:
-    """Names come from stored rows, so none may lead out of the folder."""
-    return "_".join(re.sub(r"[^\w.+-]", "-", word)[:50] for word in words).lstrip(".-")
 
 
 def _save(figure: Figure, path: Path) -> None:
