@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kcli.api import Model, Unsupported, slice_of_wider
-from kcli.kernels.runtime.device import sm_count
 
 GRAIN = 16
 """Every kernel's tiles and splits begin at multiples of this, so inputs plant dominant keys there."""
@@ -42,9 +40,3 @@ def all_sliced(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def as_pair(size: int | tuple[int, int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
-
-
-def whole_sms(device: torch.device) -> int:
-    """The SMs, down to a multiple of 8, with which Stream-K rarely splits equal sequences."""
-    sms = sm_count(device)
-    return sms - sms % 8 or sms

@@ -71,6 +71,12 @@ def sm_count(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
+def stream_k_sms(device: torch.device) -> int:
+    """The SMs, down to a multiple of 8, with which Stream-K rarely splits equal sequences."""
+    sms = sm_count(device)
+    return sms - sms % 8 or sms
+
+
 def upload(table: Tensor, device: torch.device) -> Tensor:
     """Copy a small CPU table without making the host wait, also while a CUDA graph is captured.
 

@@ -47,13 +47,13 @@ class Gemm(NamedTuple):
     COL_STRIDE: int
     ROW_DILATION: int
     COL_DILATION: int
-    ROWS: int  # target rows in a row block
-    BLOCK_M: int
-    BLOCK_K: int
-    M_TILES: int
-    K_TILES: int
     TAPS: int  # taps that share one load of the source
     PASSES: int  # loads of the source that cover the kernel's width
+    ROWS: int = 0  # target rows in a row block. From here on, the config decides
+    BLOCK_M: int = 0
+    BLOCK_K: int = 0
+    M_TILES: int = 0
+    K_TILES: int = 0
 
 
 @cache_by_sizes
@@ -72,23 +72,8 @@ def plan_gemm(
     if transposed:
         targets, sources = sources, targets
         top, left = (kernel_rows - 1) * conv.row_dilation - top, (kernel_cols - 1) * conv.col_dilation - left
-    unaligned = is_unaligned(length, conv.out_length) if transposed else is_unaligned(length)
-    problem = _problem(
-        transposed,
-        (conv.groups, targets, sources),
-        (kernel_rows, kernel_cols, conv.row_stride, conv.col_stride, conv.row_dilation, conv.col_dilation),
-        conv.out_length,
-        itemsize,
-    )
-    config = gemm_config(targets, sources, kernel_rows, kernel_cols, itemsize)
-    block_m, block_k = configured(config, device, **problem, unaligned=unaligned, sparse=sparse)
-
-    def k_tiles(rows: int) -> int:
-        return ceil_div((rows + kernel_rows - 1) * sources, block_k)
-
-    rows = min(range(max(1, block_m // targets), 0, -1), key=lambda rows: k_tiles(rows) / rows)
     taps = min(kernel_cols, VECTOR.value)  # each pass starts whole vectors further on, and so stays aligned
-    return Gemm(
+    untiled = Gemm(
         TRANSPOSED=transposed,
         GROUPS=conv.groups,
         TARGETS=targets,
@@ -101,34 +86,35 @@ def plan_gemm(
         COL_STRIDE=conv.col_stride,
         ROW_DILATION=conv.row_dilation,
         COL_DILATION=conv.col_dilation,
-        ROWS=rows,
-        BLOCK_M=block_m,
-        BLOCK_K=block_k,
-        M_TILES=ceil_div(rows * targets, block_m),
-        K_TILES=k_tiles(rows),
         TAPS=taps,
         PASSES=ceil_div(kernel_cols, taps),
+    )
+    unaligned = is_unaligned(length, conv.out_length) if transposed else is_unaligned(length)
+    problem = gemm_problem(untiled, conv.out_length, itemsize)
+    config = gemm_config(targets, sources, kernel_rows, kernel_cols, itemsize)
+    block_m, block_k = configured(config, device, **problem, unaligned=unaligned, sparse=sparse)
+
+    def k_tiles(rows: int) -> int:
+        return ceil_div((rows + kernel_rows - 1) * sources, block_k)
+
+    rows = min(range(max(1, block_m // targets), 0, -1), key=lambda rows: k_tiles(rows) / rows)
+    m_tiles = ceil_div(rows * targets, block_m)
+    return untiled._replace(
+        ROWS=rows, BLOCK_M=block_m, BLOCK_K=block_k, M_TILES=m_tiles, K_TILES=k_tiles(rows)
     )
 
 
 def gemm_problem(gemm: Gemm, out_length: int, itemsize: int) -> dict[str, object]:
-    """For `configured`. It is `plan_gemm`'s too, so that a winner meets only the tile that it won with."""
-    taps = (
-        gemm.KERNEL_ROWS,
-        gemm.KERNEL_COLS,
-        gemm.ROW_STRIDE,
-        gemm.COL_STRIDE,
-        gemm.ROW_DILATION,
-        gemm.COL_DILATION,
-    )
-    return _problem(gemm.TRANSPOSED, (gemm.GROUPS, gemm.TARGETS, gemm.SOURCES), taps, out_length, itemsize)
-
-
-def _problem(
-    transposed: bool, channels: tuple[int, ...], taps: tuple[int, ...], out_length: int, itemsize: int
-) -> dict[str, object]:
-    sizes = {"channels": channels, "kernel": taps[:2], "stride": taps[2:4], "dilation": taps[4:]}
-    return {"transposed": transposed, **sizes, "length": next_power_of_2(out_length), "itemsize": itemsize}
+    """For `configured`. All launches share it, so that a winner meets only the tile that it won with."""
+    return {
+        "transposed": gemm.TRANSPOSED,
+        "channels": (gemm.GROUPS, gemm.TARGETS, gemm.SOURCES),
+        "kernel": (gemm.KERNEL_ROWS, gemm.KERNEL_COLS),
+        "stride": (gemm.ROW_STRIDE, gemm.COL_STRIDE),
+        "dilation": (gemm.ROW_DILATION, gemm.COL_DILATION),
+        "length": next_power_of_2(out_length),
+        "itemsize": itemsize,
+    }
 
 
 def count_row_blocks(gemm: Gemm, rows: int) -> int:

@@ -16,7 +16,7 @@ from kcli.kernels.runtime.config import (
     mma_side,
     powers_of_2,
 )
-from kcli.kernels.runtime.device import sm_count
+from kcli.kernels.runtime.device import stream_k_sms
 from kcli.kernels.runtime.integers import next_power_of_2
 
 _SMALL_BATCH, _LARGE_BATCH = 32, 128
@@ -61,13 +61,12 @@ def decode_config(q: Tensor, v_cache: Tensor, page_size: int, has_key_mask: bool
     if block_d > 256:  # where the smallest tile is already twice as large
         stages = 1 if q.itemsize == 4 else 3
     # With a multiple of 8 CTAs, equal sequences are rarely split. That is worth a few idle SMs.
-    sms = sm_count(q.device)
     config = DecodeConfig(
         block_m=max(MIN_MMA_SIDE, queries),
         block_n=block_n,
         block_batch=_SMALL_BATCH if batch <= _SMALL_BATCH else 512,
         block_splits=4 if high_occupancy else min(32, 8192 // (queries * block_d)),
-        ctas=(sms - sms % 8 or sms) * (4 if high_occupancy else 2),
+        ctas=stream_k_sms(q.device) * (4 if high_occupancy else 2),
         num_warps=4,
         num_stages=stages,
         maxnreg=128 if high_occupancy else 255,

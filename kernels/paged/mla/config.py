@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kcli.kernels.paged.cache import token_count
 from kcli.kernels.runtime.config import MaxRegisters, MmaSide, Stages, Warps, mma_side, powers_of_2
-from kcli.kernels.runtime.device import is_hopper, sm_count
+from kcli.kernels.runtime.device import is_hopper, stream_k_sms
 
 
 class MlaConfig(NamedTuple):
@@ -42,10 +42,9 @@ def mla_config(q: Tensor, cache: Tensor) -> MlaConfig:
         block_m, ctas_per_sm = min(mma_side(rows), 64), 1
     elif cache.itemsize == 2 and token_count(q) == 1:  # otherwise a tile passes through registers
         block_n, ctas_per_sm = 64, 1
-    sms = sm_count(q.device)
     return MlaConfig(
         gluon=1,
-        sms=sms - sms % 8 or sms,  # so that equal sequences are rarely split
+        sms=stream_k_sms(q.device),
         block_m=block_m,
         block_n=block_n,
         ctas_per_sm=ctas_per_sm,

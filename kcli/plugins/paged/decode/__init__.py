@@ -5,7 +5,8 @@ import torch
 from kcli.api import Doubling, Plugin, Space
 from kcli.kernels.paged.decode.config import DecodeConfig
 from kcli.kernels.paged.scatter import ScatterConfig
-from kcli.plugins.common import WARPS, decoding_fields, whole_sms
+from kcli.kernels.runtime.device import stream_k_sms
+from kcli.plugins.common import WARPS, decoding_fields
 from kcli.plugins.paged.decode import calls, case, fa3_paths, flashinfer_paths, inputs, mutants, peers, suites
 
 
@@ -15,7 +16,7 @@ def _space(device: torch.device) -> Space:
             "block_m": (16, 32, 64),
             "block_n": (16, 32, 64, 128),
             "block_splits": (4, 8, 16, 32),
-            "ctas": [whole_sms(device) * each for each in (1, 2, 3, 4, 6, 8)],
+            "ctas": [stream_k_sms(device) * each for each in (1, 2, 3, 4, 6, 8)],
             "num_warps": (2, 4, 8),
             "num_stages": (2, 3, 4, 5, 6),
             "maxnreg": (128, 168, 255),

@@ -9,8 +9,8 @@ from kcli.api import Doubling, Inputs, Plugin, Provider, Space
 from kcli.kernels import mla_decode
 from kcli.kernels.paged.mla.config import HopperMlaConfig, MlaCombineConfig, MlaConfig
 from kcli.kernels.runtime.config import override
-from kcli.kernels.runtime.device import sm_count
-from kcli.plugins.common import PLAIN_TRITON_NOTE, whole_sms
+from kcli.kernels.runtime.device import sm_count, stream_k_sms
+from kcli.plugins.common import PLAIN_TRITON_NOTE
 from kcli.plugins.paged.decode.peers import eager
 from kcli.plugins.paged.mla import case, inputs, mutants, peers, suites
 
@@ -27,7 +27,7 @@ def _prepare_reference(**given: Any) -> Inputs:
 def _space(device: torch.device) -> Space:
     return {
         MlaConfig: {
-            "sms": (whole_sms(device), sm_count(device)),
+            "sms": (stream_k_sms(device), sm_count(device)),
             "block_m": (16, 32, 64),
             "block_n": (16, 32, 64),
             "ctas_per_sm": (1, 2, 3),
