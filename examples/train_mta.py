@@ -1,90 +1,157 @@
-"""Train one layer of multi-token attention to look values up, with the kernels and with the reference.
+"""Give a small Llama multi-token attention, train it on packed documents, save it, load it, and generate.
 
     python examples/train_mta.py
 
-A sequence lists keys, each followed by its value, and then asks for each key again in another order. The
-value's token is not like the key's, so one ordinary attention layer cannot find it. A convolution over the
-scores can move a match one key on. Both models start alike and see the same batches, so their losses should
-agree. Without a GPU the kernels run in Triton's interpreter: try --steps 2 --batch 1 --pairs 2.
+A document is some tokens, and then the same again. To copy them, a model must find its current token and
+read the one after it. One layer of ordinary attention cannot, but a convolution over the scores can move a
+match one key on. Without a GPU the kernels run in Triton's interpreter: try
+--steps 1 --batch 1 --seq-len 4 --longest 2.
 """
 
 import argparse
 import os
-from collections.abc import Iterator
+import tempfile
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
-from kcli import references
-from kcli.kernels import MTAAttention
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlamaModel,
+    initialization,
+)
+
+from kcli.kernels import MTAAttention, MTACache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-KEYS = VALUES = 64
-HEADS, HEAD_DIM = 2, 32
-WIDTH = HEADS * HEAD_DIM
+VOCABULARY, IGNORED = 64, -100
 
 
-class ReferenceAttention(MTAAttention):
-    """The same parameters, in plain PyTorch."""
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = references.mta_attention(q, k, v, **dict(self.named_parameters(recurse=False)))
-        return references.gated_norm(out, self.norm.weight, self.gate.weight, self.gate.bias)
-
-
-class Model(nn.Module):
-    def __init__(self, attention: type[MTAAttention]) -> None:
-        super().__init__()
-        self.embed = nn.Embedding(KEYS + VALUES, WIDTH)
-        self.project = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.attention = attention(HEADS, HEAD_DIM)
-        self.read_out = nn.Linear(WIDTH, VALUES)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        q, k, v = self.project(self.embed(tokens)).unflatten(2, (3, HEADS, HEAD_DIM)).permute(2, 0, 3, 1, 4)
-        return self.read_out(self.attention(q, k, v).transpose(1, 2).flatten(2))
+def attend(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    position_ids: Tensor,
+    mta_caches: list[MTACache] | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    cache, doc_ids = mta_caches[module.layer_idx] if mta_caches else None, None
+    if q.shape[2] > 1:  # transformers packs documents by starting each one's positions at 0
+        doc_ids = (position_ids == 0).cumsum(1).expand(len(q), -1)
+        if attention_mask is not None:
+            doc_ids = doc_ids.masked_fill(attention_mask == 0, -1)
+    return module.mta(q, k, v, doc_ids, cache=cache).transpose(1, 2), None
 
 
-def draw_batch(batch: int, pairs: int) -> tuple[Tensor, Tensor]:
-    """Tokens [batch, 3 · pairs], and the values that the last `pairs` of them ask for."""
-    keys, values = torch.rand(batch, KEYS).argsort()[:, :pairs], torch.randint(VALUES, (batch, pairs))
-    order = torch.rand(batch, pairs).argsort()
-    listing = torch.stack([keys, KEYS + values], dim=2).flatten(1)
-    return torch.cat([listing, keys.gather(1, order)], dim=1).to(DEVICE), values.gather(1, order).to(DEVICE)
+AttentionInterface.register("mta", attend)
+AttentionMaskInterface.register("mta", lambda attention_mask=None, **_: attention_mask)  # keep it [B, L]
 
 
-def train(attention: type[MTAAttention], steps: int, batch: int, pairs: int) -> Iterator[float]:
-    torch.manual_seed(0)
-    model = Model(attention).to(DEVICE)
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    for _ in range(steps):
-        tokens, answers = draw_batch(batch, pairs)
-        loss = F.cross_entropy(model(tokens)[:, -pairs:].flatten(0, 1), answers.flatten())
+class MTALlamaModel(LlamaModel):
+    def __init__(self, config: LlamaConfig) -> None:
+        config._attn_implementation = "mta"
+        super().__init__(config)
+        for layer in self.layers:  # without the gated norm, it starts as the plain model exactly
+            layer.self_attn.mta = MTAAttention(config.num_attention_heads, config.head_dim, gated_norm=False)
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """`from_pretrained` leaves what a checkpoint lacks uninitialised, unless this fills it."""
+        super()._init_weights(module)
+        if isinstance(module, MTAAttention):
+            for name, identity in module.identities().items():
+                initialization.copy_(getattr(module, name), identity)  # which spares a loaded weight
+
+
+class MTALlama(LlamaForCausalLM):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config)
+        self.model = MTALlamaModel(config)
+        self.post_init()
+
+
+def draw_tokens(longest: int) -> list[int]:
+    return torch.randperm(VOCABULARY)[: torch.randint(max(2, longest // 2), longest + 1, ())].tolist()
+
+
+def packed_batch(batch: int, length: int, longest: int) -> dict[str, Tensor]:
+    """Documents one after another, cut into rows. Only a copy's tokens after its first can be predicted."""
+    columns: dict[str, list[int]] = {"input_ids": [], "position_ids": [], "labels": []}
+    while len(columns["labels"]) < batch * length:
+        tokens, room = draw_tokens(longest), length - len(columns["labels"]) % length
+        columns["input_ids"] += (2 * tokens)[:room]
+        columns["position_ids"] += range(2 * len(tokens))[:room]
+        columns["labels"] += ([IGNORED] * (len(tokens) + 1) + tokens[1:])[:room]
+    return {name: torch.tensor(values, device=DEVICE).view(batch, length) for name, values in columns.items()}
+
+
+def train(model: MTALlama, steps: int, batch: int, length: int, longest: int) -> None:
+    optimizer = torch.optim.Adam(model.train().parameters(), lr=5e-3)
+    for step in range(steps):
+        loss = model(**packed_batch(batch, length, longest), use_cache=False).loss
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        yield loss.item()
+        if step % max(1, steps // 10) == 0 or step == steps - 1:
+            print(f"step {step:4}: loss {loss.item():.4f}")
+
+
+@torch.no_grad()
+def generate(model: MTALlama, prompts: list[list[int]], count: int) -> list[list[int]]:
+    """Greedily. transformers' own cache lacks the last queries, so each layer gets an `MTACache`."""
+    width = max(map(len, prompts))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=DEVICE)
+    positions = torch.tensor([range(len(prompt) - width, len(prompt)) for prompt in prompts], device=DEVICE)
+    caches, mask, new = [MTACache(width + count) for _ in model.model.layers], positions >= 0, []
+    for _ in range(count):
+        result = model(
+            tokens, attention_mask=mask, position_ids=positions, mta_caches=caches, use_cache=False
+        )
+        tokens, positions, mask = result.logits[:, -1:].argmax(2), positions[:, -1:] + 1, None
+        new.append(tokens)
+    return torch.cat(new, dim=1).tolist()
+
+
+def small_llama() -> LlamaForCausalLM:
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, **sizes))
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--pairs", type=int, default=24, help=f"keys in a sequence, up to {KEYS}")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--seq-len", type=int, default=128)
+    parser.add_argument("--longest", type=int, default=16, help=f"tokens to copy, 2 to {VOCABULARY}")
     options = parser.parse_args(arguments)
-    if min(options.steps, options.batch, options.pairs) < 1 or options.pairs > KEYS:
-        parser.error(f"--steps, --batch and --pairs must be at least 1, and --pairs at most {KEYS}")
+    if min(options.steps, options.batch) < 1 or not 2 <= options.longest <= min(
+        VOCABULARY, options.seq_len // 2
+    ):
+        parser.error(
+            f"--steps and --batch must be positive, and --longest 2 to {VOCABULARY} and half --seq-len"
+        )
 
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # the kernels keep fp32's precision too
-        ours, theirs = (list(train(layer, **vars(options))) for layer in (MTAAttention, ReferenceAttention))
-    print("step  kernels  reference")
-    for step in sorted({*range(0, options.steps, max(1, options.steps // 10)), options.steps - 1}):
-        print(f"{step:4}  {ours[step]:7.4f}  {theirs[step]:9.4f}")
-    print(f"largest gap at any step: {max(abs(a - b) for a, b in zip(ours, theirs, strict=True)):.1e}")
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as plain, tempfile.TemporaryDirectory() as trained:
+        small_llama().save_pretrained(plain)  # stands in for a pretrained model
+        model = MTALlama.from_pretrained(plain).to(DEVICE)
+        train(model, options.steps, options.batch, options.seq_len, options.longest)
+        model.save_pretrained(trained)
+        model = MTALlama.from_pretrained(trained).to(DEVICE)
+
+    originals = [draw_tokens(options.longest) for _ in range(options.batch)]
+    copies = generate(model, [tokens + tokens[:1] for tokens in originals], options.longest - 1)
+    right = sum(copy[: len(tokens) - 1] == tokens[1:] for tokens, copy in zip(originals, copies, strict=True))
+    print(f"the loaded model copied {right} of {len(originals)} new documents without a mistake")
 
 
 if __name__ == "__main__":

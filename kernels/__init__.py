@@ -2,6 +2,8 @@
 
 from kcli.kernels.merge.pair import merge_attn_states
 from kcli.kernels.merge.states import merge_states
+from kcli.kernels.mta.layer.cache import MTACache
+from kcli.kernels.mta.layer.checkpoints import convert_mta_state_dict
 from kcli.kernels.mta.layer.function import mta_attention
 from kcli.kernels.mta.layer.module import MTAAttention
 from kcli.kernels.mta.scores.function import multi_token_attention
@@ -24,10 +26,12 @@ from kcli.kernels.video.sparse.route import route_blocks
 __all__ = [
     "BlockLayout",
     "MTAAttention",
+    "MTACache",
     "MultiTokenAttention",
     "append_kv",
     "configured",
     "context_parallel_decode",
+    "convert_mta_state_dict",
     "flash_decoding_attention",
     "hilbert_midpoint_sample_indices",
     "landmark_direction_factors",

@@ -57,3 +57,10 @@ def run_python(*args, **variables):
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, check=False, timeout=TIMEOUT_SECONDS
     )
+
+
+def torchrun(ranks, script, *args, **variables):
+    command = ("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", script, *args)
+    process = run_python(*command, **variables)
+    assert process.returncode == 0, process.stdout + process.stderr[-3000:]
+    return process.stdout

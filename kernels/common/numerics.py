@@ -19,6 +19,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_within(x: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """0 ≤ x < end, in one comparison. `end` must not be negative."""
+    return x.to(tl.uint32) < tl.cast(end, tl.uint32)
+
+
+@triton.jit
 def all_finite(tile: tl.tensor) -> tl.tensor:
     """False also for finite values whose sum overflows."""
     return tl.abs(tl.sum(tile)) < float("inf")

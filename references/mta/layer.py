@@ -1,5 +1,8 @@
 """The whole multi-token attention (arXiv 2504.00927), from q, k and v."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -17,13 +20,47 @@ def mta_attention(
     post_conv: Tensor | None = None,
     post_mix: Tensor | None = None,
     scale: float | None = None,
+    doc_ids: Tensor | None = None,
 ) -> Tensor:
-    """q [B, H, queries, D] holds the last positions of k and v, [B, Hkv, L, D]. The result has q's shape."""
+    """q [B, H, queries, D] holds the last positions of k and v, [B, Hkv, L, D]. The result has q's shape.
+
+    With `doc_ids` [B, L], each document is computed alone, and padding gives zeros.
+    """
     context = sum(conv.shape[2] - 1 for conv in (pre_conv, post_conv) if conv is not None)
     if 0 < q.shape[2] < k.shape[2] and q.shape[2] <= context:
         raise ValueError(
             f"q is shorter than k, and so must also hold the {context} queries before a row's own"
         )
+    weights = pre_conv, pre_mix, post_conv, post_mix
+    if doc_ids is None:
+        return _one_document(q, k, v, weights, scale)
+    first_query = k.shape[2] - q.shape[2]
+    out = q.masked_fill(doc_ids[:, None, first_query:, None] < 0, 0)  # the documents' rows are replaced
+    for sequence, start, end in documents_of(doc_ids):
+        if end > first_query:
+            one = slice(sequence, sequence + 1), slice(None)
+            rows, keys = (
+                (*one, slice(max(start - first_query, 0), end - first_query)),
+                (*one, slice(start, end)),
+            )
+            out[rows] = _one_document(q[rows], k[keys], v[keys], weights, scale)
+    return out
+
+
+def documents_of(doc_ids: Tensor) -> Iterator[tuple[int, int, int]]:
+    """The sequence, the start and the end of each run of equal ids that is not padding."""
+    for sequence, ids in enumerate(doc_ids.tolist()):
+        end = 0
+        for doc_id, run in itertools.groupby(ids):
+            start, end = end, end + len(list(run))
+            if doc_id >= 0:
+                yield sequence, start, end
+
+
+def _one_document(
+    q: Tensor, k: Tensor, v: Tensor, weights: Sequence[Tensor | None], scale: float | None
+) -> Tensor:
+    pre_conv, pre_mix, post_conv, post_mix = weights
     # As in fused attention, scores stay in fp32: the softmax turns their absolute error into a relative one.
     precise = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):

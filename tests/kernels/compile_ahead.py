@@ -120,10 +120,18 @@ def mta(dtype, length, channels, kernel_size, **options):
     out.backward(out.detach())
 
 
-def mta_layer(dtype, heads, head_dim, **options):
+def mta_layer(dtype, heads, head_dim, doc_ids=None, **options):
     q = torch.empty(1, heads, 64, head_dim, dtype=dtype, requires_grad=True)
     layer = kernels.MTAAttention(heads, head_dim, gated_norm=False, dtype=dtype, **options)
-    layer(q, q, q).backward(q.detach())
+    layer(q, q, q, doc_ids).backward(q.detach())
+
+
+@torch.no_grad()
+def mta_step(dtype, heads, head_dim):
+    q = torch.empty(1, heads, 1, head_dim, dtype=dtype)
+    kernels.MTAAttention(heads, head_dim, gated_norm=False, dtype=dtype)(
+        q, q, q, cache=kernels.MTACache(4096)
+    )
 
 
 def video(dtype, grid, head_dim, moment):
@@ -190,6 +198,8 @@ CALLS = {
     ],
     "mta-attention": [
         ("plain", lambda: mta_layer(bf16, 16, 96)),
+        ("documents", lambda: mta_layer(bf16, 16, 96, torch.empty(1, 64, dtype=torch.int64))),
+        ("step", lambda: mta_step(bf16, 16, 96)),
         (None, lambda: mta_layer(bf16, 64, 256)),
         (None, lambda: mta_layer(fp16, 64, 256, conv_size=(2, 3))),
         (None, lambda: mta_layer(fp32, 32, 256, pre_conv=False, post_conv=False)),

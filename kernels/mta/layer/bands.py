@@ -13,7 +13,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kcli.kernels.common.numerics import is_within
 from kcli.kernels.mta.layer.config import band_config
+from kcli.kernels.runtime.compat import INTERPRETING, zero_unless
 from kcli.kernels.runtime.config import MIN_MMA_SIDE, configured
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import cache_by_sizes
@@ -21,8 +23,11 @@ from kcli.kernels.runtime.launch import cache_by_sizes
 _ALIGNMENT_BITS = tl.constexpr(6)
 ALIGNMENT = tl.constexpr(1 << _ALIGNMENT_BITS.value)  # rows start and end at multiples of this many columns
 
+_FEW_ROWS = 128  # fewer than in a full pass's bands, whose rounding must not depend on later tokens
+_MIN_SPLIT = 128 if INTERPRETING else 512  # columns of a row that are worth a CTA
+MAX_SPLITS = tl.constexpr(64)
 
-BAND_ARGUMENTS = ["origin", "first", "end"]  # for `do_not_specialize`
+BAND_ARGUMENTS = ["origin", "first", "end", "length"]  # for `do_not_specialize`
 
 
 class Band(NamedTuple):
@@ -33,6 +38,9 @@ class Band(NamedTuple):
     origin: int
     first: int
     end: int
+    length: int  # of the sequences
+    # Each sequence is padding and then one document, whose keys k and v hold from index 0, as a cache does.
+    right_aligned: bool = False
 
     @property
     def planes(self) -> int:
@@ -49,7 +57,7 @@ class Band(NamedTuple):
 
     @property
     def arguments(self) -> dict[str, int]:
-        return {"origin": self.origin, "first": self.first, "end": self.end, "HEADS": self.heads}
+        return {name: getattr(self, name) for name in BAND_ARGUMENTS} | {"HEADS": self.heads}
 
     def problem(self, itemsize: int) -> dict[str, object]:
         """For `configured`. A few rows, as in decoding, want other tiles than many."""
@@ -80,7 +88,7 @@ def plan_bands(batch: int, heads: int, queries: int, keys: int, context: int, el
     """
     config = configured(band_config(), None)  # never tuned: it trades memory for time
     room, first_query = config.workspace_bytes // element_bytes, keys - queries
-    whole = Band(1, heads, first_query, first_query, keys)
+    whole = Band(1, heads, first_query, first_query, keys, keys)
     if whole.size <= room or queries <= config.min_rows:
         per_group = max(1, room // whole.size)
         step = ceil_div(batch, ceil_div(batch, per_group))  # even groups
@@ -95,19 +103,30 @@ def plan_bands(batch: int, heads: int, queries: int, keys: int, context: int, el
     while end > first_query:
         rows = max(1, room // (heads * (end + 2 * ALIGNMENT.value)) // config.min_rows) * config.min_rows
         first = max(first_query, end - rows)
-        bands.append(Band(1, heads, max(first_query, first - context), first, end))
+        bands.append(Band(1, heads, max(first_query, first - context), first, end, keys))
         end = first
     tallest = max(band.end - band.origin for band in bands)
     return Plan(
         [Group(slice(sequence, sequence + 1), bands) for sequence in range(batch)],
         max(band.size for band in bands),
-        Band(1, heads, keys - tallest, keys - tallest, keys),
+        Band(1, heads, keys - tallest, keys - tallest, keys, keys),
     )
+
+
+def count_splits(band: Band, wanted: int) -> int:
+    """How many CTAs share a row's keys. Only a few rows split, as in decoding."""
+    return max(1, min(wanted, band.end // _MIN_SPLIT, MAX_SPLITS.value)) if band.rows <= _FEW_ROWS else 1
 
 
 @triton.jit
 def row_end(row: tl.tensor) -> tl.tensor:
     return ((row >> _ALIGNMENT_BITS) + 1) * ALIGNMENT
+
+
+@triton.jit
+def is_stored(cols: tl.tensor, first_stored: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tl.tensor:
+    """A mask that keeps loads vectorised."""
+    return is_within(cols - first_stored, zero_unless(is_row, row_end(row) - first_stored))
 
 
 @triton.jit

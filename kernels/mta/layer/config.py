@@ -108,10 +108,22 @@ class ProductConfig(NamedTuple):
     num_stages: Stages
 
 
-class QKConfig(ProductConfig): ...
+class QKConfig(NamedTuple):
+    block_rows: MmaSide
+    block_cols: MmaSide
+    block_dim: MmaSide
+    num_warps: Warps
+    num_stages: Stages
+    span: Annotated[int, powers_of_2(256, 4096)]  # keys of one CTA
 
 
-class PVConfig(ProductConfig): ...
+class PVConfig(NamedTuple):
+    block_rows: MmaSide
+    block_cols: MmaSide
+    block_dim: MmaSide
+    num_warps: Warps
+    num_stages: Stages
+    ctas_per_sm: Annotated[int, range(1, 17)]  # split-KV aims at so many
 
 
 class DKVConfig(ProductConfig): ...
@@ -122,17 +134,17 @@ def _product_config(head_dim: int, itemsize: int) -> ProductConfig:
     return ProductConfig(side, side, block_dim, num_warps=4, num_stages=4)
 
 
-def qk_config(head_dim: int, itemsize: int) -> QKConfig:
+def qk_config(head_dim: int, itemsize: int, rows: int) -> QKConfig:
     stages = min(3, 1024 // (head_dim * itemsize))
-    return QKConfig(*_product_config(head_dim, itemsize))._replace(
+    config = QKConfig(*_product_config(head_dim, itemsize), span=1024)._replace(
         block_dim=32 if head_dim % 64 else 64, num_stages=stages
     )
+    return config._replace(block_rows=MIN_MMA_SIDE) if rows <= MIN_MMA_SIDE else config
 
 
-def pv_config(head_dim: int, itemsize: int, rows: int, fills_the_gpu: bool) -> PVConfig:
-    if itemsize == 2 and rows <= 16 and not fills_the_gpu:  # decoding: more CTAs, with fewer iterations each
-        return PVConfig(block_rows=16, block_cols=256, block_dim=32, num_warps=4, num_stages=4)
-    return PVConfig(*_product_config(head_dim, itemsize))
+def pv_config(head_dim: int, itemsize: int, rows: int) -> PVConfig:
+    config = PVConfig(*_product_config(head_dim, itemsize), ctas_per_sm=2)
+    return config._replace(block_rows=MIN_MMA_SIDE) if rows <= MIN_MMA_SIDE else config
 
 
 def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:

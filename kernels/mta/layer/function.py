@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from kcli.kernels.mta.layer.cache import MTACache
 from kcli.kernels.mta.layer.operation import attend
 from kcli.kernels.mta.layer.passes import Weights
-from kcli.kernels.runtime.arguments import FLOAT_DTYPES, autocast, check_number, check_tensor
+from kcli.kernels.mta.layer.step import step
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, autocast, check_number, check_tensor
 
 MAX_HEADS = 128  # a CTA holds a row of every head, and their mixes; half as many in fp32
 MAX_HEAD_DIM = 256
@@ -23,12 +25,15 @@ def mta_attention(
     post_conv: Tensor | None = None,
     post_mix: Tensor | None = None,
     scale: float | None = None,
+    doc_ids: Tensor | None = None,
+    cache: MTACache | None = None,
 ) -> Tensor:
     """Causal attention whose scores, and then whose probabilities, are convolved and mixed across heads.
 
     q is [B, H, queries, D], and k and v are [B, Hkv, L, D]. A q that is shorter than k holds the last
     positions, and its first cq − 1 rows for each convolution are only context: drop them from the result.
-    docs/kernels.md describes the arguments.
+    In `doc_ids` [B, L], a run of equal ids is a document, and a negative id is padding. With a `cache`, q, k
+    and v are the new tokens. docs/mta.md describes the arguments.
 
     Returns q's shape. Gradients go to every tensor, and memory grows linearly in L. Under autocast all
     tensors take its dtype.
@@ -60,12 +65,48 @@ def mta_attention(
     for name, mix in (("pre_mix", weights.pre_mix), ("post_mix", weights.post_mix)):
         if mix is not None:
             check_tensor(name, mix, (heads, heads), *like_q)
+    if doc_ids is not None:
+        check_tensor("doc_ids", doc_ids, (batch, keys), INDEX_DTYPES, q.device)
+    scale = head_dim**-0.5 if scale is None else check_number("scale", scale)
+    if cache is not None:
+        return _attend_with_cache(q, k, v, weights, doc_ids, scale, cache)
     if 0 < queries < keys and queries <= (context := weights.context):
         raise ValueError(
             f"q has {queries} of k's {keys} positions, but each row also depends on the {context} queries "
-            f"before it: keep those beside the KV cache, pass q[:, :, -{context + 1}:], and take the last row"
+            f"before it: use an MTACache, or pass q[:, :, -{context + 1}:], and take the last row"
         )
-    return attend(q, k, v, *weights, head_dim**-0.5 if scale is None else check_number("scale", scale))
+    return attend(q, k, v, *weights, doc_ids, scale)
+
+
+def _attend_with_cache(
+    q: Tensor, k: Tensor, v: Tensor, weights: Weights, doc_ids: Tensor | None, scale: float, cache: MTACache
+) -> Tensor:
+    if not isinstance(cache, MTACache):
+        raise TypeError(f"cache is a {type(cache).__name__}, but must be an MTACache")
+    if (tokens := q.shape[2]) != k.shape[2]:
+        raise ValueError(
+            f"q has {tokens} positions and k {k.shape[2]}, but with a cache both hold the new tokens"
+        )
+    if cache.capacity > MAX_KEYS:
+        raise ValueError(f"the cache's capacity is {cache.capacity:,}, but must be at most {MAX_KEYS:,}")
+    held = cache.tensors_for(q, k, weights.context)
+    if q.numel() == 0:
+        return q.new_empty(q.shape)
+    if (tokens > 1 or doc_ids is not None) and not held.lengths.any():
+        out = attend(q, k, v, *weights, doc_ids, scale)
+        cache.fill(held, q, k, v, doc_ids)
+        return out
+    if doc_ids is not None:
+        raise ValueError("doc_ids come only with the prompts, but the cache is not empty: call its reset()")
+    cache.reserve(tokens)
+
+    def append(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        step(out := q.new_empty(q.shape), q, k, v, *held, *weights, scale)
+        return out
+
+    if tokens == 1:
+        return append(q, k, v)
+    return torch.cat(list(map(append, q.split(1, 2), k.split(1, 2), v.split(1, 2))), dim=2)
 
 
 def check_sizes(heads: int, head_dim: int) -> None:

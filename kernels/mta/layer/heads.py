@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kcli.kernels.common.numerics import is_within
+
 
 class Strides(NamedTuple):
     sequence: int
@@ -31,7 +33,7 @@ def open_head(
 def _locate(head: Head, rows: tl.tensor, end: tl.tensor, dims: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tuple:
     row_ptrs = head.pointer + rows[:, None].to(tl.int64) * head.strides.row
     pointers = row_ptrs + dims[None, :].to(tl.int64) * head.strides.dim
-    return pointers, (rows < end)[:, None] & (dims < HEAD_DIM)[None, :]
+    return pointers, is_within(rows, end)[:, None] & (dims < HEAD_DIM)[None, :]
 
 
 @triton.jit

@@ -13,14 +13,20 @@ from torch import Tensor
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_end, row_start
+from kcli.kernels.mta.layer.bands import (
+    BAND_ARGUMENTS,
+    Band,
+    count_splits,
+    is_stored,
+    plane_start,
+    row_end,
+    row_start,
+)
 from kcli.kernels.mta.layer.config import RowConfig, mix_config
-from kcli.kernels.runtime.compat import INTERPRETING, zero_unless
+from kcli.kernels.mta.layer.documents import document_at
 from kcli.kernels.runtime.config import MIN_MMA_SIDE, configured, mma_side
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
-
-_MIN_SPLIT = 128 if INTERPRETING else 1024  # columns of a row that are worth a CTA
 
 
 class Row(NamedTuple):
@@ -28,30 +34,50 @@ class Row(NamedTuple):
 
     sequence: tl.tensor
     index: tl.tensor
+    first_key: tl.tensor
+    first_stored: tl.tensor
     starts: tl.tensor  # [heads, 1], in a buffer
-    ends: tl.tensor  # [heads, 1]; 0 for the heads that only pad the tile
+    is_head: tl.tensor  # [heads, 1]; the others only pad the tile
 
 
 @triton.jit
 def cta_row(
-    origin: tl.tensor, first: tl.tensor, end: tl.tensor, HEADS: tl.constexpr, BLOCK_HEADS: tl.constexpr
+    documents_ptr: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    length: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
 ) -> Row:
     sequences = tl.num_programs(0) // (end - first)
     # The longest rows go first.
     sequence, index = tl.program_id(0) % sequences, end - 1 - tl.program_id(0) // sequences
+    first_key, first_stored, _ = document_at(documents_ptr, sequence, index, length)
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     starts = plane_start(sequence * HEADS + heads, origin, end) + row_start(index, origin)
-    return Row(sequence, index, starts, zero_unless(heads < HEADS, row_end(index)))
+    return Row(sequence, index, first_key, first_stored, starts, heads < HEADS)
+
+
+@triton.jit
+def count_tiles(row: Row, BLOCK_COLS: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(row_end(row.index) - row.first_stored, BLOCK_COLS)
+
+
+@triton.jit
+def tile_cols(row: Row, tile: tl.tensor, BLOCK_COLS: tl.constexpr) -> tl.tensor:
+    return row.first_stored + tile * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
 
 
 @triton.jit
 def load_tile(buffer_ptr: tl.tensor, row: Row, cols: tl.tensor) -> tl.tensor:
-    return tl.load(buffer_ptr + row.starts + cols, mask=cols < row.ends, other=0.0)
+    mask = is_stored(cols, row.first_stored, row.index, row.is_head)
+    return tl.load(buffer_ptr + row.starts + cols, mask=mask, other=0.0)
 
 
 @triton.jit
 def store_tile(buffer_ptr: tl.tensor, row: Row, cols: tl.tensor, tile: tl.tensor) -> None:
-    tl.store(buffer_ptr + row.starts + cols, tile, mask=cols < row.ends)
+    tl.store(buffer_ptr + row.starts + cols, tile, is_stored(cols, row.first_stored, row.index, row.is_head))
 
 
 @triton.jit
@@ -106,9 +132,11 @@ def mix_kernel(
     weight_ptr: tl.tensor,
     grad_ptr: tl.tensor,  # backward; or None
     partials_ptr: tl.tensor,  # backward; or None
+    documents_ptr: tl.tensor,  # or None
     origin: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    length: tl.tensor,
     HEADS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
@@ -116,14 +144,14 @@ def mix_kernel(
     SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row = cta_row(origin, first, end, HEADS, BLOCK_HEADS)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
+    row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
+    tiles = count_tiles(row, BLOCK_COLS)
     weight = load_mix(weight_ptr, HEADS, BLOCK_HEADS)
     weight_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
-    tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
     for index in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
-        cols = index * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+        cols = tile_cols(row, index, BLOCK_COLS)
         tile = load_tile(buffer_ptr, row, cols)
         if grad_ptr is not None:
             grad = load_tile(grad_ptr, row, cols)
@@ -135,9 +163,17 @@ def mix_kernel(
         store_mix_grad(partials_ptr, weight_grad, HEADS)
 
 
-def mix(buffer: Tensor, weight: Tensor, grad: Tensor | None, partials: Tensor | None, band: Band) -> None:
+def mix(
+    buffer: Tensor,
+    weight: Tensor,
+    grad: Tensor | None,
+    partials: Tensor | None,
+    documents: Tensor | None,
+    band: Band,
+) -> None:
     """Backward, it also turns `grad` into the input's gradient, and adds to `partials` (`mix_partials`)."""
-    _prepare(band, partials is not None, weight.itemsize, weight.device)(buffer, weight, grad, partials)
+    launch = _prepare(band, partials is not None, weight.itemsize, weight.device)
+    launch(buffer, weight, grad, partials, documents)
 
 
 def mix_partials(weight: Tensor, largest: Band) -> Tensor:
@@ -147,7 +183,7 @@ def mix_partials(weight: Tensor, largest: Band) -> Tensor:
 
 def ctas_per_row(band: Band, device: torch.device) -> int:
     """More than one where a few long rows would leave most SMs idle."""
-    return max(1, min(2 * sm_count(device) // (band.sequences * band.rows), band.end // _MIN_SPLIT))
+    return count_splits(band, 3 * sm_count(device) // (band.sequences * band.rows))
 
 
 def row_arguments(band: Band, config: RowConfig) -> dict[str, Any]:

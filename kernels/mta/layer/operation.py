@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from kcli.kernels.mta.layer import passes
+from kcli.kernels.mta.layer.documents import documents_table
 from kcli.kernels.mta.layer.passes import Operands, Weights
 from kcli.kernels.mta.layer.softmax import empty_stats
+from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.differentiable import Backward, Gradients, differentiable
 
 
@@ -20,10 +22,12 @@ def _forward(
     pre_mix: Tensor | None,
     post_conv: Tensor | None,
     post_mix: Tensor | None,
+    doc_ids: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    stats, weights = empty_stats(q), Weights(pre_conv, pre_mix, post_conv, post_mix)
-    return passes.forward(Operands(q, k, v, stats, weights.contiguous(), scale)), stats
+    stats, weights = empty_stats(q), Weights(pre_conv, pre_mix, post_conv, post_mix).contiguous()
+    with launch_guard("q", q):
+        return passes.forward(Operands(q, k, v, stats, weights, documents_table(doc_ids), scale)), stats
 
 
 def _backward(
@@ -33,10 +37,13 @@ def _backward(
     k: Tensor,
     v: Tensor,
     weights: Sequence[Tensor | None],
+    doc_ids: Tensor | None,
     scale: float,
     needed: Sequence[bool],
 ) -> list[Tensor]:
-    return passes.backward(grad_out, Operands(q, k, v, stats, Weights(*weights).contiguous(), scale), needed)
+    with launch_guard("q", q):
+        operands = Operands(q, k, v, stats, Weights(*weights).contiguous(), documents_table(doc_ids), scale)
+        return passes.backward(grad_out, operands, needed)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], stats: Tensor) -> None:
@@ -45,10 +52,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], stats: Tensor) -> None:
 
 
 def _gradients(backward: Backward, ctx: Any, grad_out: Tensor) -> Gradients:
-    stats, q, k, v, *weights = ctx.saved_tensors
+    stats, q, k, v, *weights, doc_ids = ctx.saved_tensors
     needed = ctx.needs_input_grad[3:7]
-    grads = iter(backward(grad_out, stats, q, k, v, weights, ctx.scale, needed))
-    return tuple(next(grads) if need else None for need in (True, True, True, *needed, False))
+    grads = iter(backward(grad_out, stats, q, k, v, weights, doc_ids, ctx.scale, needed))
+    return tuple(next(grads) if need else None for need in (True, True, True, *needed, False, False))
 
 
 def _forward_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -62,6 +69,7 @@ def _backward_shapes(
     k: Tensor,
     v: Tensor,
     weights: Sequence[Tensor],
+    doc_ids: Tensor | None,
     scale: float,
     needed: Sequence[bool],
 ) -> list[Tensor]:

@@ -17,7 +17,6 @@ from kcli.kernels.mta.layer.mix import mix, mix_partials
 from kcli.kernels.mta.layer.products import dkv_product, pv_product
 from kcli.kernels.mta.layer.qk import qk_product
 from kcli.kernels.mta.layer.softmax import softmax, softmax_backward
-from kcli.kernels.runtime.device import launch_guard
 
 
 class Weights(NamedTuple):
@@ -53,12 +52,14 @@ class Operands(NamedTuple):
     v: Tensor
     stats: Tensor  # of the softmax; the forward pass fills it
     weights: Weights
+    documents: Tensor | None  # from `documents_table`
     scale: float
 
     def of(self, sequences: slice) -> "Operands":
-        q, k, v, stats, weights, scale = self
+        q, k, v, stats, weights, documents, scale = self
         q, k, v, stats = (_some(tensor, sequences) for tensor in (q, k, v, stats))
-        return Operands(q, k, v, stats, weights, scale)
+        documents = None if documents is None else _some(documents, sequences)
+        return Operands(q, k, v, stats, weights, documents, scale)
 
 
 class _Gradients(NamedTuple):
@@ -72,41 +73,52 @@ class _Gradients(NamedTuple):
 
 
 def forward(operands: Operands) -> Tensor:
-    q, k, weights = operands.q, operands.k, operands.weights
-    out = q.new_empty(q.shape)
+    out = operands.q.new_empty(operands.q.shape)
     if out.numel() == 0:
         return out
-    plan, buffers = _workspace(q, k, weights, [q.dtype if weights.pre_conv is None else torch.float32])
-    with launch_guard("q", q):
-        for sequences, bands in plan.groups:
-            group = operands.of(sequences)
-            for band in bands:
-                _forward_band(group, _some(out, sequences), band, buffers)
+    plan, buffers = _forward_workspace(operands, operands.k.shape[2])
+    for sequences, bands in plan.groups:
+        group = operands.of(sequences)
+        for band in bands:
+            _forward_band(group, _some(out, sequences), band, buffers)
     return out
 
 
+def last_row(operands: Operands, out: Tensor, length: int) -> None:
+    """Of sequences that are left-padded to this length. k and v hold no padding."""
+    plan, buffers = _forward_workspace(operands, length)
+    for sequences, (last_band, *_) in plan.groups:
+        band = last_band._replace(first=length - 1, right_aligned=True)
+        _forward_band(operands.of(sequences), _some(out, sequences), band, buffers)
+
+
+def _forward_workspace(operands: Operands, length: int) -> tuple[Plan, Sequence[Tensor]]:
+    q, weights = operands.q, operands.weights
+    return _workspace(q, length, weights, [q.dtype if weights.pre_conv is None else torch.float32])
+
+
 def _forward_band(operands: Operands, out: Tensor, band: Band, buffers: Sequence[Tensor]) -> None:
-    q, k, v, stats, weights, scale = operands
-    keys, (scores, spare) = k.shape[2], buffers
+    q, k, v, stats, weights, documents, scale = operands
+    keys, (scores, spare) = band.length, buffers
     probs_band = band.with_earlier(halo(weights.post_conv))
     scores_band = probs_band.with_earlier(halo(weights.pre_conv))
-    qk_product(_rows(q, scores_band, keys), k, scores, scores_band, scale)
+    qk_product(_rows(q, scores_band, keys), k, scores, documents, scores_band, scale)
     if weights.pre_conv is not None:
-        convolve(scores, weights.pre_conv, spare, probs_band)
+        convolve(scores, weights.pre_conv, spare, documents, probs_band)
         scores, spare = spare, scores
     probs, stats = spare.view(q.dtype), stats[:, probs_band.first - keys :]
-    softmax(scores, probs, stats, weights.softmax_mixes, probs_band, has_stats=False)
+    softmax(scores, probs, stats, weights.softmax_mixes, documents, probs_band, has_stats=False)
     if weights.post_conv is not None:
-        convolve(probs, weights.post_conv, convolved := scores.view(q.dtype), band)
+        convolve(probs, weights.post_conv, convolved := scores.view(q.dtype), documents, band)
         probs = convolved
         if weights.post_mix is not None:
-            mix(probs, weights.post_mix, None, None, band)
-    pv_product(probs, v, _rows(out, band, keys), band, 1.0, add=False)
+            mix(probs, weights.post_mix, None, None, documents, band)
+    pv_product(probs, v, _rows(out, band, keys), documents, band, 1.0, add=False)
 
 
 def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> list[Tensor]:
     """The gradients of q, k and v, and then of the weights for which `needed` is true."""
-    q, k, v, _, weights, _ = operands
+    q, k, v, _, weights, _, _ = operands
     if q.numel() == 0:
         chosen = [weight for weight, need in zip(weights, needed, strict=True) if need and weight is not None]
         return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, *chosen)]
@@ -114,75 +126,78 @@ def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> li
         grad_out = grad_out.contiguous()
     convolved = [] if weights.pre_conv is None else [torch.float32]
     after_softmax = [q.dtype] * (2 if weights.post_conv is None else 3)
-    plan, buffers = _workspace(q, k, weights, convolved + after_softmax)
+    plan, buffers = _workspace(q, k.shape[2], weights, convolved + after_softmax)
     allocators = conv_partials, mix_partials, conv_partials, mix_partials
     wanted = [weight if need else None for weight, need in zip(weights, needed, strict=True)]
     partials = Weights(
         *(None if w is None else new(w, plan.largest) for new, w in zip(allocators, wanted, strict=True))
     )
     grads = [tensor.new_empty(tensor.shape) for tensor in (q, k, v)]
-    with launch_guard("q", q):
-        for sequences, bands in plan.groups:
-            group, incoming = operands.of(sequences), _some(grad_out, sequences)
-            targets = [_some(grad, sequences) for grad in grads]
-            totals = [_total_for(target, q.shape[1], len(bands) > 1) for target in targets]
-            gradients = _Gradients(totals[0], totals[1], totals[2], partials, add=len(bands) > 1)
-            for band in bands:
-                _backward_band(incoming, group, gradients, band, list(buffers))
-            for target, total in zip(targets, totals, strict=True):
-                if total is not target:
-                    _reduce_into(total, target)
+    for sequences, bands in plan.groups:
+        group, incoming = operands.of(sequences), _some(grad_out, sequences)
+        targets = [_some(grad, sequences) for grad in grads]
+        totals = [_total_for(target, q.shape[1], len(bands) > 1) for target in targets]
+        gradients = _Gradients(totals[0], totals[1], totals[2], partials, add=len(bands) > 1)
+        for band in bands:
+            _backward_band(incoming, group, gradients, band, list(buffers))
+        for target, total in zip(targets, totals, strict=True):
+            if total is not target:
+                _reduce_into(total, target)
     return grads + [partial.sum(0).to(q.dtype) for partial in partials if partial is not None]
 
 
 def _backward_band(
     grad_out: Tensor, operands: Operands, gradients: _Gradients, band: Band, free: list[Tensor]
 ) -> None:
-    q, k, v, stats, weights, scale = operands
+    q, k, v, stats, weights, documents, scale = operands
     q_grad, k_grad, v_grad, partials, add = gradients
-    keys = k.shape[2]
+    keys = band.length
     probs_band = band.with_earlier(halo(weights.post_conv))
     scores_band = probs_band.with_earlier(halo(weights.pre_conv))
     q, grad_out = _rows(q, scores_band, keys), _rows(grad_out, band, keys)
     stats = stats[:, probs_band.first - keys :]
 
     scores = convolved = free.pop(0)
-    qk_product(q, k, scores, scores_band, scale)
+    qk_product(q, k, scores, documents, scores_band, scale)
     if weights.pre_conv is not None:
-        convolve(scores, weights.pre_conv, convolved := free.pop(0), probs_band)
-    qk_product(grad_out, v, grad := free.pop(), band, 1.0)
+        convolve(scores, weights.pre_conv, convolved := free.pop(0), documents, probs_band)
+    qk_product(grad_out, v, grad := free.pop(), documents, band, 1.0)
 
     if weights.post_conv is None:
         mixes, mix_grads = weights.softmax_mixes, (partials.pre_mix, partials.post_mix)
-        softmax_backward(convolved, grad, stats, probs := free.pop(), mixes, mix_grads, band)
-        dkv_product(probs, grad_out, v_grad, band, 1.0, add)
+        softmax_backward(convolved, grad, stats, probs := free.pop(), mixes, mix_grads, documents, band)
+        dkv_product(probs, grad_out, v_grad, documents, band, 1.0, add)
     else:
         probs, result = free
-        softmax(convolved, probs, stats, weights.softmax_mixes, probs_band, has_stats=True)
-        convolve(probs, weights.post_conv, result, band)
+        softmax(convolved, probs, stats, weights.softmax_mixes, documents, probs_band, has_stats=True)
+        convolve(probs, weights.post_conv, result, documents, band)
         if weights.post_mix is not None:
-            mix(result, weights.post_mix, grad, partials.post_mix, band)
-        dkv_product(result, grad_out, v_grad, band, 1.0, add)
-        convolve_backward(probs, grad, weights.post_conv, result, partials.post_conv, band, of_scores=False)
+            mix(result, weights.post_mix, grad, partials.post_mix, documents, band)
+        dkv_product(result, grad_out, v_grad, documents, band, 1.0, add)
+        convolve_backward(
+            probs, grad, weights.post_conv, result, partials.post_conv, documents, band, of_scores=False
+        )
         grad, mix_grads = result, (partials.pre_mix, None)
-        softmax_backward(convolved, grad, stats, None, weights.softmax_mixes, mix_grads, probs_band)
+        softmax_backward(
+            convolved, grad, stats, None, weights.softmax_mixes, mix_grads, documents, probs_band
+        )
 
     if weights.pre_conv is not None:
         convolve_backward(
-            scores, grad, weights.pre_conv, probs, partials.pre_conv, probs_band, of_scores=True
+            scores, grad, weights.pre_conv, probs, partials.pre_conv, documents, probs_band, of_scores=True
         )
         grad = probs
-    pv_product(grad, k, _rows(q_grad, scores_band, keys), scores_band, scale, add)
-    dkv_product(grad, q, k_grad, scores_band, scale, add)
+    pv_product(grad, k, _rows(q_grad, scores_band, keys), documents, scores_band, scale, add)
+    dkv_product(grad, q, k_grad, documents, scores_band, scale, add)
 
 
 def _workspace(
-    q: Tensor, k: Tensor, weights: Weights, others: Sequence[torch.dtype]
+    q: Tensor, length: int, weights: Weights, others: Sequence[torch.dtype]
 ) -> tuple[Plan, Sequence[Tensor]]:
     """The bands, and their buffers: an fp32 one for the scores, and then the others."""
     batch, heads, queries, _ = q.shape
     dtypes = torch.float32, *others
-    plan = plan_bands(batch, heads, queries, k.shape[2], weights.context, sum(d.itemsize for d in dtypes))
+    plan = plan_bands(batch, heads, queries, length, weights.context, sum(d.itemsize for d in dtypes))
     return plan, [q.new_empty(plan.buffer_size, dtype=dtype) for dtype in dtypes]
 
 

@@ -2,7 +2,7 @@
 
 A CTA owns one row of every head of a sequence, as in mix.py. It makes two passes over the row: one for the
 normaliser or, backward, the mean gradient, and one for the result. The second runs in reverse, to find most
-of the row still in cache. With few rows, as in decoding, it is a launch of its own, which splits each row.
+of the row still in cache. With few rows, as in decoding, each pass is a launch, and CTAs split each row.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
-from kcli.kernels.common.softmax import exp, softmax_finish, softmax_step
-from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, row_end
+from kcli.kernels.common.softmax import exp, finite_max, softmax_finish, softmax_step
+from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, MAX_SPLITS, Band
 from kcli.kernels.mta.layer.config import softmax_backward_config, softmax_config
+from kcli.kernels.mta.layer.documents import is_visible
 from kcli.kernels.mta.layer.mix import (
     Row,
     add_mix_grad,
+    count_tiles,
     cta_row,
     ctas_per_row,
     empty_mix_grad,
@@ -29,9 +31,10 @@ from kcli.kernels.mta.layer.mix import (
     row_arguments,
     store_mix_grad,
     store_tile,
+    tile_cols,
 )
 from kcli.kernels.mta.layer.precision import dot_parts, split
-from kcli.kernels.runtime.config import configured
+from kcli.kernels.runtime.config import configured, mma_side
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, pdl_options
 
 
@@ -43,7 +46,7 @@ class Stats(NamedTuple):
 @triton.jit
 def _logits(scores: tl.tensor, pre_mix: tl.tensor, row: Row, cols: tl.tensor) -> tl.tensor:
     logits = scores if pre_mix is None else dot_parts(pre_mix, split(scores, pre_mix.dtype), None)
-    return tl.where(cols <= row.index, logits, float("-inf"))
+    return tl.where(is_visible(cols, row.first_key, row.index), logits, float("-inf"))
 
 
 @triton.jit
@@ -57,28 +60,85 @@ def _stats_pointers(
 ) -> tl.tensor:
     """Pointers to each head's max. Its normaliser lies HEADS elements further on."""
     stats_ptr += row.sequence.to(tl.int64) * stats_stride + (row.index - first) * (2 * HEADS)
-    return stats_ptr + tl.arange(0, row.ends.shape[0])[:, None]
+    return stats_ptr + tl.arange(0, row.is_head.shape[0])[:, None]
 
 
 @triton.jit
 def _load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> Stats:
-    is_head = row.ends > 0
-    return Stats(
-        tl.load(pointers, mask=is_head, other=0.0), tl.load(pointers + HEADS, mask=is_head, other=0.0)
-    )
+    return Stats(tl.load(pointers, row.is_head, 0.0), tl.load(pointers + HEADS, row.is_head, 0.0))
+
+
+@triton.jit
+def _max_and_sum(
+    scores_ptr: tl.tensor, pre_mix: tl.tensor, row: Row, BLOCK_COLS: tl.constexpr, STAGES: tl.constexpr
+) -> tl.tuple:
+    """Of this CTA's split of the row."""
+    row_max = tl.full([row.is_head.shape[0]], float("-inf"), tl.float32)
+    row_sum = tl.zeros_like(row_max)
+    tiles = count_tiles(row, BLOCK_COLS)
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+        cols = tile_cols(row, tile, BLOCK_COLS)
+        logits = _logits(load_tile(scores_ptr, row, cols), pre_mix, row, cols)
+        _, _, row_max, row_sum = softmax_step(logits, row_max, row_sum)
+    return row_max, row_sum
+
+
+@triton.jit
+def _partial_pointers(partials_ptr: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tl.tensor:
+    """To each head's max in split 0, in [rows, heads, 2, MAX_SPLITS]. The sums follow the maxima."""
+    return partials_ptr + (tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)) * (2 * MAX_SPLITS)
+
+
+@triton.jit
+def _combine_partials(partials_ptr: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tl.tuple:
+    splits = tl.arange(0, MAX_SPLITS)[None, :]
+    pointers = _partial_pointers(partials_ptr, BLOCK_HEADS)[:, None] + splits
+    maxima = tl.load(pointers, splits < tl.num_programs(1), float("-inf"))
+    sums = tl.load(pointers + MAX_SPLITS, splits < tl.num_programs(1), 0.0)
+    row_max = tl.max(maxima, axis=1)
+    return row_max, tl.sum(sums * exp(maxima - finite_max(row_max)[:, None]), axis=1)
+
+
+@triton.jit(do_not_specialize=BAND_ARGUMENTS)
+def partial_stats_kernel(
+    scores_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    pre_mix_ptr: tl.tensor,  # or None
+    documents_ptr: tl.tensor,  # or None
+    origin: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    length: tl.tensor,
+    HEADS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+    row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
+    pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
+    row_max, row_sum = _max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES)
+    pointers = _partial_pointers(partials_ptr, BLOCK_HEADS) + tl.program_id(1)
+    tl.store(pointers, row_max)
+    tl.store(pointers + MAX_SPLITS, row_sum)
 
 
 @triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
 def softmax_kernel(
     scores_ptr: tl.tensor,
-    probs_ptr: tl.tensor,  # or None
+    probs_ptr: tl.tensor,
     stats_ptr: tl.tensor,
+    partials_ptr: tl.tensor,  # from `partial_stats_kernel`; or None
     pre_mix_ptr: tl.tensor,  # or None
     post_mix_ptr: tl.tensor,  # or None
+    documents_ptr: tl.tensor,  # or None
     stats_stride: tl.tensor,
     origin: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    length: tl.tensor,
     HEADS: tl.constexpr,
     HAS_STATS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -86,32 +146,31 @@ def softmax_kernel(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row = cta_row(origin, first, end, HEADS, BLOCK_HEADS)
-    tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
-    stats_ptrs = _stats_pointers(stats_ptr, stats_stride, row, first, HEADS)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
+    row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
+    tiles = count_tiles(row, BLOCK_COLS)
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
     post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
 
+    stats_ptrs = _stats_pointers(stats_ptr, stats_stride, row, first, HEADS)
     if HAS_STATS:
         stats = _load_stats(stats_ptrs, row, HEADS)
     else:
-        row_max = tl.full([BLOCK_HEADS], float("-inf"), tl.float32)
-        row_sum = tl.zeros([BLOCK_HEADS], tl.float32)
-        for tile in tl.range(tiles, num_stages=STAGES):
-            cols = tile * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
-            logits = _logits(load_tile(scores_ptr, row, cols), pre_mix, row, cols)
-            _, _, row_max, row_sum = softmax_step(logits, row_max, row_sum)
+        if partials_ptr is None:
+            row_max, row_sum = _max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES)
+        else:
+            row_max, row_sum = _combine_partials(partials_ptr, BLOCK_HEADS)
+        row_max = tl.where(row.first_key > row.index, 0.0, row_max)  # padding, where −inf would give NaN
         stats = Stats(row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None])
-        tl.store(stats_ptrs, stats.row_max, mask=row.ends > 0)
-        tl.store(stats_ptrs + HEADS, stats.normaliser, mask=row.ends > 0)
+        if tl.program_id(1) == 0:
+            tl.store(stats_ptrs, stats.row_max, mask=row.is_head)
+            tl.store(stats_ptrs + HEADS, stats.normaliser, mask=row.is_head)
 
-    if probs_ptr is not None:
-        for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
-            cols = (tiles - 1 - tile) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
-            probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
-            store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+        cols = tile_cols(row, tiles - 1 - tile, BLOCK_COLS)
+        probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
+        store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
 
 
 @triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
@@ -119,15 +178,17 @@ def softmax_backward_kernel(
     scores_ptr: tl.tensor,
     grad_ptr: tl.tensor,
     stats_ptr: tl.tensor,
-    probs_ptr: tl.tensor,  # each of these five may be None
+    probs_ptr: tl.tensor,  # each of these six may be None
     pre_mix_ptr: tl.tensor,
     post_mix_ptr: tl.tensor,
     pre_partials_ptr: tl.tensor,
     post_partials_ptr: tl.tensor,
+    documents_ptr: tl.tensor,
     stats_stride: tl.tensor,
     origin: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    length: tl.tensor,
     HEADS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
@@ -136,10 +197,10 @@ def softmax_backward_kernel(
     PDL: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = grad_ptr.dtype.element_ty
-    row = cta_row(origin, first, end, HEADS, BLOCK_HEADS)
-    tiles = tl.cdiv(row_end(row.index), BLOCK_COLS)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
+    row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
+    tiles = count_tiles(row, BLOCK_COLS)
     stats = _load_stats(_stats_pointers(stats_ptr, stats_stride, row, first, HEADS), row, HEADS)
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
     post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
@@ -147,7 +208,7 @@ def softmax_backward_kernel(
     mean = tl.zeros([BLOCK_HEADS, 1], tl.float32)
     post_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
     for tile in tl.range(tiles, num_stages=STAGES):
-        cols = tile * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+        cols = tile_cols(row, tile, BLOCK_COLS)
         probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
         grad = load_tile(grad_ptr, row, cols)
         mean += tl.sum(probs * _probs_grad(grad, post_mix), axis=1, keep_dims=True)
@@ -158,7 +219,7 @@ def softmax_backward_kernel(
 
     pre_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
     for tile in tl.range(tiles, num_stages=STAGES):
-        cols = (tiles - 1 - tile) * BLOCK_COLS + tl.arange(0, BLOCK_COLS)[None, :]
+        cols = tile_cols(row, tiles - 1 - tile, BLOCK_COLS)
         scores = load_tile(scores_ptr, row, cols)
         probs = _probs(scores, pre_mix, stats, row, cols)
         grad = probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)
@@ -181,16 +242,17 @@ def softmax(
     probs: Tensor,
     stats: Tensor,
     mixes: tuple[Tensor | None, Tensor | None],
+    documents: Tensor | None,
     band: Band,
     *,
     has_stats: bool,
 ) -> None:
     """`stats`, the band's rows of `empty_stats`, is filled unless `has_stats`."""
-    layout = band, stats.stride(0), probs.itemsize, scores.device
-    if not has_stats and ctas_per_row(band, scores.device) > 1:
-        _prepare(*layout, False)(scores, None, stats, mixes[0], None)
-        has_stats = True
-    _prepare(*layout, has_stats)(scores, probs, stats, *mixes)
+    partial_stats, launch, size = _prepare(band, stats.stride(0), probs.itemsize, scores.device, has_stats)
+    partials = None
+    if partial_stats:
+        partial_stats(scores, partials := stats.new_empty(size), mixes[0], documents)
+    launch(scores, probs, stats, partials, *mixes, documents)
 
 
 def softmax_backward(
@@ -200,11 +262,12 @@ def softmax_backward(
     probs: Tensor | None,
     mixes: tuple[Tensor | None, Tensor | None],
     partials: tuple[Tensor | None, Tensor | None],
+    documents: Tensor | None,
     band: Band,
 ) -> None:
     """Turns `grad` into the scores' gradient, and fills `probs` as `softmax` does."""
     launch = _prepare_backward(band, stats.stride(0), mixes[1] is not None, grad.itemsize, grad.device)
-    launch(scores, grad, stats, probs, *mixes, *partials)
+    launch(scores, grad, stats, probs, *mixes, *partials, documents)
 
 
 def empty_stats(q: Tensor) -> Tensor:
@@ -214,18 +277,17 @@ def empty_stats(q: Tensor) -> Tensor:
 
 
 @cache_by_sizes
-def _prepare(band: Band, stats_stride: int, itemsize: int, device: torch.device, has_stats: bool) -> Launch:
-    splits = ctas_per_row(band, device)
-    # With PDL, a few long CTAs would all land on the first SM that has room.
-    options = {"PDL": False} if splits > 1 and not has_stats else pdl_options(device)
+def _prepare(
+    band: Band, stats_stride: int, itemsize: int, device: torch.device, has_stats: bool
+) -> tuple[Launch | None, Launch, int]:
+    """The launch for the partials if rows are split, the softmax's, and the partials' size."""
+    rows, splits = grid = band.sequences * band.rows, ctas_per_row(band, device)
     config = configured(softmax_config(band.heads, itemsize), device, **band.problem(itemsize))
-    return Launch(
-        softmax_kernel,
-        (band.sequences * band.rows, splits if has_stats else 1),
-        stats_stride=stats_stride,
-        HAS_STATS=has_stats,
-        **row_arguments(band, config),
-        **options,
+    arguments = row_arguments(band, config) | pdl_options(device)
+    return (
+        Launch(partial_stats_kernel, grid, **arguments) if splits > 1 and not has_stats else None,
+        Launch(softmax_kernel, grid, stats_stride=stats_stride, HAS_STATS=has_stats, **arguments),
+        rows * mma_side(band.heads) * 2 * MAX_SPLITS.value,
     )
 
 

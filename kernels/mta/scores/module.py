@@ -47,7 +47,7 @@ class MultiTokenAttention(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.weight[0].numel() ** -0.5
+        bound = self.weight.shape[1:].numel() ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             nn.init.zeros_(self.bias)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kcli.kernels.common.numerics import is_within
 from kcli.kernels.common.softmax import exp
 from kcli.kernels.mta.scores.fragments import VECTOR
 from kcli.kernels.runtime.compat import INTERPRETING
@@ -86,13 +87,13 @@ def load_causal(
     pointers = (
         rows.pointers + cols.to(tl.int64) * rows.stride_col + SHIFT * tl.cast(rows.stride_col, tl.int64)
     )
-    mask = _within(cols + SHIFT, rows.end)
+    mask = is_within(cols + SHIFT, rows.end)
     if UNALIGNED:  # flattened column by column, so that each vector still lands in one thread
         flat = tl.load(tl.trans(pointers).reshape(mask.numel), mask=tl.trans(mask).reshape(mask.numel))
         tile = tl.trans(flat.reshape(VECTOR, mask.shape[0]))
     else:
         tile = tl.load(pointers, mask=mask)
-    return tl.where(_within(cols + SHIFT, rows.last + 1), tile.to(tl.float32), FILL)
+    return tl.where(is_within(cols + SHIFT, rows.last + 1), tile.to(tl.float32), FILL)
 
 
 @triton.jit
@@ -101,7 +102,7 @@ def store_causal(rows: Rows, cols: tl.tensor, tile: tl.tensor, SPACING: tl.const
     cols = _from_unstrided(cols, SPACING)
     pointers = rows.pointers + cols.to(tl.int64) * rows.stride_col
     tl.store(
-        pointers, tl.where(cols <= rows.last, tile, 0.0), mask=(rows.last >= 0) & _within(cols, rows.length)
+        pointers, tl.where(cols <= rows.last, tile, 0.0), mask=(rows.last >= 0) & is_within(cols, rows.length)
     )
 
 
@@ -112,17 +113,11 @@ def prefetch(rows: Rows, cols: tl.tensor) -> None:
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
             "=r,l,r",
-            [rows.pointers + cols.to(tl.int64) * rows.stride_col, _within(cols, rows.end).to(tl.int32)],
+            [rows.pointers + cols.to(tl.int64) * rows.stride_col, is_within(cols, rows.end).to(tl.int32)],
             dtype=tl.int32,
             is_pure=False,
             pack=1,
         )
-
-
-@triton.jit
-def _within(cols: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """0 ≤ cols < end, in one comparison."""
-    return cols.to(tl.uint32) < tl.cast(end, tl.uint32)
 
 
 @triton.jit

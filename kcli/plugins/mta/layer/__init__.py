@@ -1,17 +1,18 @@
 """The `mta-attention` plugin."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from kcli import references
-from kcli.api import Doubling, Plugin, Provider, Space
+from kcli.api import Doubling, Inputs, Plugin, Provider, Space, Unsupported
 from kcli.kernels import mta_attention
 from kcli.kernels.mta.layer import config
 from kcli.plugins.common import WARPS, attention_sizes
 from kcli.plugins.mta.layer import case, inputs, mutants
-from kcli.references.mta.layer import attend, logits_of
+from kcli.references.mta.layer import attend, documents_of, logits_of
 
 _ROUNDED = "keeps its scores in the case's dtype, not in fp32"
 
@@ -23,21 +24,42 @@ def _pytorch(
     return attend(logits_of(q, k, pre_conv, pre_mix), v, **later)
 
 
-def _pytorch_with_fp32_scores(q: Tensor, k: Tensor, **rest: Any) -> Tensor:
-    return _pytorch(q.float(), k.float(), **rest)
-
-
-def _peer(*, compile: bool) -> dict[str, Provider]:
-    """Where rounded scores fail the check, the other path still gives a time to race."""
-    return {
-        "rounded-scores": Provider(_pytorch, note=_ROUNDED, compile=compile),
-        "fp32-scores": Provider(_pytorch_with_fp32_scores, compile=compile),
-    }
+def _pytorch_with_fp32_scores(q: Tensor, k: Tensor, v: Tensor, **rest: Any) -> Tensor:
+    return _pytorch(q.float(), k.float(), v, **rest)
 
 
 def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
     # With a short q, `is_causal` would hide all but the first keys.
     return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] == k.shape[2], enable_gqa=True)
+
+
+def _count_documents(doc_ids: Tensor | None = None, **inputs: Any) -> Inputs:
+    if doc_ids is None:
+        return inputs
+    lengths = {end - start for _, start, end in documents_of(doc_ids)}
+    if len(lengths) != 1 or (doc_ids < 0).any() or inputs["q"].shape[2] < doc_ids.shape[1]:
+        raise Unsupported("it takes documents as a batch: all of one length, with every query and no padding")
+    return inputs | {"documents": doc_ids.shape[1] // lengths.pop()}
+
+
+def _provider(attention: Callable[..., Tensor], **options: Any) -> Provider:
+    """Equal documents become a batch, which skips all between them."""
+
+    def run(q: Tensor, k: Tensor, v: Tensor, documents: int = 1, **weights: Any) -> Tensor:
+        if documents == 1:
+            return attention(q, k, v, **weights)
+        q, k, v = (x.unflatten(2, (documents, -1)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        return attention(q, k, v, **weights).unflatten(0, (-1, documents)).transpose(1, 2).flatten(2, 3)
+
+    return Provider(run, _count_documents, **options)
+
+
+def _peer(*, compile: bool) -> dict[str, Provider]:
+    """Where rounded scores fail the check, the other path still gives a time to race."""
+    return {
+        "rounded-scores": _provider(_pytorch, note=_ROUNDED, compile=compile),
+        "fp32-scores": _provider(_pytorch_with_fp32_scores, compile=compile),
+    }
 
 
 _ROWS = {"block_cols": (32, 64, 128, 256), "num_warps": WARPS, "num_stages": (2, 3, 4)}
@@ -51,7 +73,9 @@ _SPACE: Space = {
     config.ConvConfig: {"block_rows": (31, 61, 91), "unroll": (1, 2, 3), "maxnreg": (168, None)},
     config.ConvGradConfig: {"block_rows": (31, 61, 91), "num_stages": (2, 3)},
     **dict.fromkeys((config.MixConfig, config.SoftmaxConfig, config.SoftmaxBackwardConfig), _ROWS),
-    **dict.fromkeys((config.QKConfig, config.PVConfig, config.DKVConfig), _PRODUCTS),
+    config.QKConfig: _PRODUCTS | {"span": (256, 512, 1024, 2048)},
+    config.PVConfig: _PRODUCTS | {"ctas_per_sm": (1, 2, 4)},
+    config.DKVConfig: _PRODUCTS,
 }
 
 plugin = Plugin(
@@ -64,7 +88,7 @@ plugin = Plugin(
         "kcli": Provider(mta_attention, triton=True),
         "eager": _peer(compile=False),
         "torch.compile": _peer(compile=True),
-        "sdpa": Provider(_ordinary_attention, floor=True, note="ordinary attention: no convolution or mix"),
+        "sdpa": _provider(_ordinary_attention, floor=True, note="ordinary attention: no convolution or mix"),
     },
     part=inputs.part,
     mutants=mutants.MUTANTS,

@@ -34,9 +34,14 @@ class Case:
         Literal["plain", "projected", "sliced"],
         "projected: tokens before heads, as a linear layer leaves them.",
     ] = "plain"
+    doc_len: Annotated[int | None, "Pack documents of this length; one a sequence if left out."] = None
+    ragged: Annotated[bool, "Documents of random lengths around that, and padding that holds NaN."] = False
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "batch", "seq_len", "heads", "kv_heads", "head_dim", "queries", "conv_size")
+        require_at_least(1, self, "doc_len")
+        if self.ragged and self.doc_len is None:
+            raise ValueError("--ragged needs --doc-len")
         if self.heads % self.key_heads:
             raise ValueError(f"--kv-heads is {self.kv_heads}, which does not divide the {self.heads} heads")
         if self.rows > self.seq_len:
@@ -80,8 +85,9 @@ def backward_bytes_moved(case: Case) -> int:
 
 def flops(case: Case) -> int:
     """Of the two matrix products, which every provider computes. The floor has no convolution or mix."""
-    scores = case.batch * case.heads * case.rows * (2 * case.seq_len - case.rows + 1) // 2
-    return 4 * scores * case.head_dim
+    doc_len = case.doc_len or case.seq_len  # ragged documents count as equal ones
+    visible = sum(position % doc_len + 1 for position in range(case.seq_len - case.rows, case.seq_len))
+    return 4 * case.batch * case.heads * visible * case.head_dim
 
 
 MIXES_ALONE = Case(pre_conv=False, post_conv=False)
@@ -94,12 +100,15 @@ _SHORT_Q = replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queri
 VERIFY_CASES = [
     *(replace(case, dtype=dtype) for case in (_TINY, _SHORT_Q) for dtype in _INTERPRETED_DTYPES),
     replace(_TINY, seq_len=9, pattern="offset", dtype="fp16"),
+    replace(_TINY, seq_len=8, heads=2, dtype="fp16", doc_len=3),
+    replace(_SHORT_Q, dtype="fp16", doc_len=2, ragged=True),
     # Many tiles of keys. The interpreter takes a minute for a few hundred queries.
     Case(1, 1100, 1, None, 16, 4, conv_size=(2, 3), dtype="fp16", pattern="peaked"),
     replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5)),
     replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5), pattern="offset"),
     replace(_SHORT_Q, heads=16),
     Case(2, 1000, pattern="planted"),
+    Case(2, 1000, doc_len=150, ragged=True),
     replace(MIXES_ALONE, batch=2, seq_len=1024, kv_heads=4, dtype="fp16", pattern="peaked"),
     DECODING,
 ]
@@ -121,11 +130,17 @@ FULL_CASES = [
     Case(2, 1024, pre_conv=False, pre_mix=False, post_conv=False, post_mix=False, pattern="peaked"),
     replace(DECODING, batch=1, seq_len=32768, pattern="planted"),
     Case(1, 32768),
+    Case(doc_len=256),
+    Case(2, 1000, pattern="offset", doc_len=333),
+    Case(2, 300, 4, 2, 32, dtype="fp32", doc_len=3, ragged=True),
+    Case(1, 9000, 16, 4, 64, pattern="peaked", doc_len=1500, ragged=True),  # several bands
+    replace(DECODING, batch=3, seq_len=9000, doc_len=3000, ragged=True),
 ]
 
 BENCH_CASES = [
     Case(),
     MIXES_ALONE,
+    Case(doc_len=256),
     Case(16, 512),
     Case(1, 8192),
     Case(1, 32768),

@@ -34,11 +34,24 @@ def inputs(case: Case, device: torch.device) -> Inputs:
     elif case.pattern == "offset":
         q[..., 0], k[..., 0] = _OFFSETS[case.dtype] * case.head_dim**0.5, 1
     tensors = {"q": q, "k": k, "v": v}
+    doc_ids = None if case.doc_len is None else _doc_ids(case, case.doc_len).to(device)
+    if doc_ids is not None:
+        for tensor in tensors.values():
+            tensor.masked_fill_(doc_ids[:, None, -tensor.shape[2] :, None] < 0, torch.nan)
     if case.layout == "projected":
         tensors = {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in tensors.items()}
     elif case.layout == "sliced":
         tensors = {name: slice_of_wider(x, 1) for name, x in tensors.items()}
-    return tensors | {name: _weight(name, case).to(q) if getattr(case, name) else None for name in WEIGHTS}
+    weights = {name: _weight(name, case).to(q) if getattr(case, name) else None for name in WEIGHTS}
+    return tensors | weights | ({} if doc_ids is None else {"doc_ids": doc_ids})
+
+
+def _doc_ids(case: Case, doc_len: int) -> Tensor:
+    if not case.ragged:
+        return (torch.arange(case.seq_len) // doc_len).repeat(case.batch, 1)
+    runs = (torch.rand(case.batch, case.seq_len) < 1 / doc_len).cumsum(1)
+    # Ids recur, and every fourth run is padding. The last is not, so that a short q sees something.
+    return (runs[:, -1:] - runs + 2) % 4 - 1
 
 
 def _weight(name: str, case: Case) -> Tensor:
@@ -75,6 +88,9 @@ def _piece(case: Case, given: Inputs, sequence: int, first: int, end: int) -> Pa
     one = slice(sequence, sequence + 1), slice(None)
     keys = (*one, slice(case.seq_len - case.rows + end))
     index = {"q": (*one, slice(max(0, first - case.context), end)), "k": keys, "v": keys}
+
+    if case.doc_len is not None:
+        index["doc_ids"] = keys[0], keys[2]
 
     def last_rows(**inputs: Any) -> Tensor:
         return mta_attention(**inputs)[:, :, first - end :]

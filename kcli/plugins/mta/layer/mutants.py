@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kcli.api import with_changed_input
 from kcli.references import mta_attention
-from kcli.references.mta.layer import attend, logits_of
+from kcli.references.mta.layer import attend, convolve, logits_of, mix
+from kcli.references.mta.scores import future_keys
 
 
 def _with_changed_weight(name: str, change: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -35,6 +36,32 @@ def _last_row_without_context(q: Tensor, **inputs: Any) -> Tensor:
     return torch.cat([mta_attention(q, **inputs)[:, :, :-1], last], dim=2)
 
 
+def _in_one_document(mutant: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda **inputs: (mta_attention if "doc_ids" in inputs else mutant)(**inputs)
+
+
+def _block_diagonal_mask(q: Tensor, k: Tensor, v: Tensor, doc_ids: Tensor, **weights: Any) -> Tensor:
+    """It hides other documents' keys, but the convolutions still read their rows."""
+    runs = (doc_ids != doc_ids.roll(1, 1)).cumsum(1)[:, None]
+    is_padding = doc_ids[:, None, :, None] < 0
+    q, k, v = (x.masked_fill(is_padding[:, :, -x.shape[2] :], 0) for x in (q, k, v))
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.double() @ k.double().mT * q.shape[3] ** -0.5
+    hidden = future_keys(scores) | (runs[..., -q.shape[2] :, None] != runs[..., None, :])
+
+    def stages(matrix: Tensor, conv: Tensor | None, mixing: Tensor | None) -> Tensor:
+        matrix = matrix if conv is None else convolve(matrix.masked_fill(hidden, 0), conv.double())
+        return matrix if mixing is None else mix(matrix, mixing.double())
+
+    probs = stages(scores, weights["pre_conv"], weights["pre_mix"]).masked_fill(hidden, -torch.inf).softmax(3)
+    probs = stages(probs, weights["post_conv"], weights["post_mix"]).masked_fill(hidden, 0)
+    return (probs @ v.double()).to(q.dtype)
+
+
+def _convolutions_leak(**inputs: Any) -> Tensor:
+    return (_block_diagonal_mask if "doc_ids" in inputs else mta_attention)(**inputs)
+
+
 def _scores_in_fp16(
     q: Tensor, k: Tensor, v: Tensor, pre_conv: Tensor | None, pre_mix: Tensor | None, **later: Tensor | None
 ) -> Tensor:
@@ -55,8 +82,10 @@ MUTANTS: dict[str, Callable[..., Tensor]] = {
         for fault, change in _CONV_FAULTS.items()
     },
     **{f"{name} transposed": _with_changed_weight(name, torch.t) for name in ("pre_mix", "post_mix")},
-    "scores in fp16": _scores_in_fp16,
+    "scores in fp16": _in_one_document(_scores_in_fp16),
     "interleaved KV heads": _interleaved_kv_heads,
-    "short q at the first keys": _short_q_at_the_first_keys,
-    "band without its context": _last_row_without_context,
+    "short q at the first keys": _in_one_document(_short_q_at_the_first_keys),
+    "band without its context": _in_one_document(_last_row_without_context),
+    "convolutions leak between documents": _convolutions_leak,
+    "documents ignored": lambda doc_ids=None, **inputs: mta_attention(**inputs),
 }

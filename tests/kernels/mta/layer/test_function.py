@@ -1,6 +1,5 @@
 """`mta_attention` against its reference."""
 
-import contextlib
 import itertools
 from random import Random
 
@@ -10,35 +9,14 @@ from torch.nn import functional as F
 
 from kcli import references
 from kcli.kernels import MTAAttention, mta_attention
-from kcli.kernels.mta.layer import bands, mix, passes
-from kcli.kernels.mta.layer.config import BandConfig, band_config
+from kcli.kernels.mta.layer import bands, mix
+from kcli.kernels.mta.layer.config import band_config
 from kcli.kernels.mta.layer.function import MAX_CONV_SIZE
-from kcli.kernels.runtime.config import override
 from kcli.plugins.mta.layer.case import WEIGHTS
-from tests.kernels.mta.layer.support import check, forward_and_backward, make
-from tests.support import DEVICE, scrambled
+from tests.kernels.mta.layer.support import check, exactly, forward_and_backward, make, on_a_gpu
+from tests.support import DEVICE, assert_right, scrambled
 
 SUBSETS = [names for count in range(5) for names in itertools.combinations(WEIGHTS, count)]
-
-
-def on_a_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
-
-
-@pytest.fixture
-def workspace(monkeypatch):
-    """Sets the workspace's size, and fills it with NaN, so that reading what was never written shows."""
-    allocate = passes._workspace
-
-    def poisoned(*arguments):
-        plan, buffers = allocate(*arguments)
-        return plan, [buffer.fill_(torch.nan) for buffer in buffers]
-
-    monkeypatch.setattr(passes, "_workspace", poisoned)
-    with contextlib.ExitStack() as stack:
-        yield lambda size, rows: stack.enter_context(
-            override(BandConfig, workspace_bytes=size, min_rows=rows)
-        )
 
 
 @pytest.mark.parametrize("on", SUBSETS, ids="+".join)
@@ -79,7 +57,7 @@ def test_bands_add_up_to_the_whole(workspace, length, queries, min_rows):
 
 
 def test_sequences_go_in_groups_that_fit(workspace):
-    workspace(2 * 5 * 2 * bands.Band(1, 1, 0, 0, 2).size, 64)  # two sequences in five fp16 buffers
+    workspace(2 * 5 * 2 * bands.Band(1, 1, 0, 0, 2, 2).size, 64)  # two sequences in five fp16 buffers
     assert [group[0].sequences for _, group in bands.plan_bands(3, 1, 2, 2, 2, 10).groups] == [2, 1]
     check(make(2, 1, batch=3))
 
@@ -124,10 +102,11 @@ def test_nothing_in_gives_nothing_out_and_zero_gradients(empty):
 @pytest.mark.parametrize(
     ("length", "heads", "size"), [(6, 2, (2, 3)), on_a_gpu(5, 16, (6, 11)), on_a_gpu(5000, 16, (6, 11))]
 )
-def test_a_decoding_step_is_the_last_row_of_the_full_pass(length, heads, size):
+def test_a_short_q_gives_the_last_row_of_the_full_pass(length, heads, size):
     tensors = make(length, heads, conv_size=size)
     step = mta_attention(**tensors | {"q": tensors["q"][:, :, -(2 * size[0] - 1) :]})
-    assert torch.equal(step[:, :, -1], mta_attention(**tensors)[:, :, -1])
+    wanted = (references.mta_attention(**given) for given in (exactly(tensors), tensors))
+    assert_right([step[:, :, -1]], *([out[:, :, -1]] for out in wanted))
 
 
 @pytest.mark.parametrize("length", [1 << 16, 1 << 18])
@@ -216,10 +195,11 @@ def test_a_nan_leaves_the_gradients_alone_that_do_not_depend_on_it(workspace, na
         assert all(torch.equal(grads[i][:, :, later], clean[i][:, :, later]) for i in range(3))
 
 
-def test_several_programs_share_a_long_row():
-    tensors = make(300 if DEVICE.type == "cpu" else 3000, queries=3)
-    assert mix.ctas_per_row(bands.Band(1, 2, 0, tensors["k"].shape[2] - 3, tensors["k"].shape[2]), DEVICE) > 1
-    check(tensors)
+@pytest.mark.parametrize("pattern", ["flat", "offset"])
+def test_several_programs_share_a_long_row(pattern):
+    length = 300 if DEVICE.type == "cpu" else 3000
+    assert mix.ctas_per_row(bands.Band(1, 2, 0, length - 3, length, length), DEVICE) > 1
+    check(make(length, queries=3, pattern=pattern))
 
 
 def zeros(*shape, dtype=torch.float16):
@@ -245,6 +225,13 @@ def zeros(*shape, dtype=torch.float16):
         ({"q": zeros(1, 4, 5, 257)}, "head size is 257"),
         ({"k": zeros(1, 4, 1 << 21, 16), "v": zeros(1, 4, 1 << 21, 16)}, "k has 2,097,152 positions"),
         ({"pre_conv": zeros(4, 1, 17, 3)}, "pre_conv is 17 × 3, but must be at most"),
+        ({"doc_ids": zeros(5, dtype=torch.int64)}, r"doc_ids has shape \[5\], but must be \[1, 5\]"),
+        (
+            {"doc_ids": zeros(1, 5, dtype=torch.bool)},
+            "doc_ids has dtype torch.bool, but must be torch.int32 or",
+        ),
+        ({"doc_ids": zeros(1, 5)}, "doc_ids has dtype torch.float16"),
+        ({"doc_ids": [[0] * 5]}, "doc_ids is a list, but must be a tensor"),
         ({"scale": "1"}, "scale"),
         ({"scale": float("nan")}, "scale is nan, but must be finite"),
     ],

@@ -1,7 +1,7 @@
-"""`MTAAttention`, the training example, and `mta_attention` under autocast, torch.compile and CUDA graphs."""
+"""`MTAAttention`, and `mta_attention` under autocast, torch.compile and CUDA graphs."""
 
 import re
-import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +11,7 @@ from torch.nn import functional as F
 from kcli import references
 from kcli.kernels import MTAAttention, mta_attention
 from tests.kernels.mta.layer.support import forward_and_backward, make
-from tests.support import DEVICE, ROOT
-
-EXAMPLE = ROOT / "examples" / "train_mta.py"
+from tests.support import DEVICE, torchrun
 
 
 def trained(heads, head_dim, **options):
@@ -28,6 +26,24 @@ def test_it_starts_as_ordinary_attention():
     module = MTAAttention(2, 16, conv_size=(3, 5), gated_norm=False, device=DEVICE)
     assert [name for name, _ in module.named_parameters()] == ["pre_conv", "pre_mix", "post_conv", "post_mix"]
     torch.testing.assert_close(module(q, k, v), F.scaled_dot_product_attention(q, k, v, is_causal=True))
+
+
+def test_it_takes_a_scale_and_a_size_for_each_convolution():
+    q, k, v = make(3, 1, on=(), dtype="fp32").values()
+    module = MTAAttention(
+        1, 16, conv_size=(2, 5), post_conv_size=1, gated_norm=False, scale=0.7, device=DEVICE
+    )
+    assert (module.pre_conv.shape[2:], module.post_conv.shape[2:], module.context) == ((2, 5), (1, 1), 1)
+    assert MTAAttention(1, 16, pre_conv_size=(3, 7)).context == 7
+    wanted = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.7)
+    torch.testing.assert_close(module(q, k, v), wanted)
+
+
+def test_sharded_weights_are_reset_after_meta_initialisation():
+    assert (
+        torchrun(2, Path(__file__).with_name("sharded.py"), CUDA_VISIBLE_DEVICES="").count("as unsharded")
+        == 2
+    )
 
 
 def test_the_gated_norm_follows_the_attention():
@@ -68,10 +84,16 @@ def test_the_context_is_just_what_a_step_needs(post_conv, context):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"conv_size": (6, 10)}, "must be odd"), ({"conv_size": 0}, "conv_size"), ({"heads": 0}, "0 heads")],
+    [
+        ({"conv_size": (6, 10)}, "must be odd"),
+        ({"conv_size": 0}, "conv_size"),
+        ({"post_conv_size": 2}, "post_conv_size is 2 keys wide"),
+        ({"scale": "1"}, "scale"),
+        ({"heads": 0}, "0 heads"),
+    ],
 )
 def test_a_bad_module_is_refused(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         MTAAttention(**{"heads": 2, "head_dim": 16} | options)
 
 
@@ -114,11 +136,12 @@ def test_a_compiled_module_under_autocast():
 def test_the_operations_pass_opcheck():
     q, k, v, mix = make(2, 1, on=("post_mix",)).values()
     weights, needed = [None, None, None, mix], [False, False, False, True]
-    out, stats = torch.ops.kcli.mta_attention(q, k, v, *weights, 0.5)
+    doc_ids = torch.tensor([[0, -1]], device=DEVICE)
+    out, stats = torch.ops.kcli.mta_attention(q, k, v, *weights, doc_ids, 0.5)
     leaves = [x if x is None else x.clone().requires_grad_() for x in (q, k, v, *weights)]
     for op, arguments in (
-        (torch.ops.kcli.mta_attention, (*leaves, 0.5)),
-        (torch.ops.kcli.mta_attention_backward, (out, stats, q, k, v, weights, 0.5, needed)),
+        (torch.ops.kcli.mta_attention, (*leaves, doc_ids, 0.5)),
+        (torch.ops.kcli.mta_attention_backward, (out, stats, q, k, v, weights, doc_ids, 0.5, needed)),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
@@ -137,14 +160,3 @@ def test_a_captured_graph_replays_on_new_values():
         tensor.normal_()
     graph.replay()
     assert all(map(torch.equal, captured, step()))
-
-
-@pytest.mark.parametrize(
-    ("line", "last_loss"),
-    [("--steps 2 --batch 1 --pairs 1", 5), pytest.param("", 0.05, marks=pytest.mark.gpu)],
-)
-def test_the_examples_loss_follows_the_references(capsys, line, last_loss):
-    runpy.run_path(str(EXAMPLE))["main"](line.split())
-    *_, last_step, largest_gap = capsys.readouterr().out.splitlines()
-    assert float(last_step.split()[1]) < last_loss
-    assert float(largest_gap.split()[-1]) < 1e-3

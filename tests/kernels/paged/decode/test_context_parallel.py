@@ -8,17 +8,10 @@ import torch.distributed as dist
 from kcli import references
 from kcli.kernels import context_parallel_decode
 from tests.kernels.paged.support import make
-from tests.support import DEVICE, ROOT, assert_right, run_python, scrambled, upcast
+from tests.support import DEVICE, ROOT, assert_right, scrambled, torchrun, upcast
 
 LENGTHS = [300, 33, 0, 1]  # three ranks' shares of these hold every mix of empty and not
 EXAMPLE = ROOT / "examples" / "context_parallel.py"
-
-
-def torchrun(ranks, script, *args, **variables):
-    command = ("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", script, *args)
-    process = run_python(*command, **variables)
-    assert process.returncode == 0, process.stdout + process.stderr[-3000:]
-    return process.stdout
 
 
 def share(whole, place, holders):
