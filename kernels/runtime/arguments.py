@@ -81,6 +81,8 @@ def check_flag(name: str, value: object) -> bool:
 
 def as_pair(name: str, size: Size, *, least: int) -> tuple[int, int]:
     """(query axis, key axis) from one integer or two."""
+    if type(size) is int and size >= least:  # spares the slower checks
+        return size, size
     rows, cols = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
     if not (hasattr(rows, "__index__") and hasattr(cols, "__index__")):
         raise TypeError(f"{name} is {size!r}, but must be an integer or a pair of integers")

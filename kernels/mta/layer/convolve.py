@@ -23,7 +23,7 @@ from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, is_stored, plane_start, row_start
 from kcli.kernels.mta.layer.config import ConvConfig, conv_config, conv_grad_config
 from kcli.kernels.mta.layer.documents import document_at, is_visible
-from kcli.kernels.mta.layer.precision import dot_parts, split
+from kcli.kernels.mta.layer.precision import dot_parts, narrowed, split
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
@@ -221,8 +221,7 @@ def conv_weight_grad_kernel(
                     windows -= tl.sum(tl.where(source_rows == row - (KERNEL_ROWS - 1), centres, 0.0))
                 grad = _load_row(grad_ptr, targets, row, cols, origin)
                 grads = (_in_registers(tl.trans(grad)),) + grads[:-1]
-                parts = split(windows, grad.dtype)  # the largest part alone is as precise as the gradient
-                sums = _add_products(grads, (parts[len(parts) - 1],), sums)
+                sums = _add_products(grads, (narrowed(windows, grad.dtype),), sums)
         if documents_ptr is None:
             top = bottom
         else:

@@ -72,7 +72,7 @@ def tile_cols(row: Row, tile: tl.tensor, BLOCK_COLS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_tile(buffer_ptr: tl.tensor, row: Row, cols: tl.tensor) -> tl.tensor:
     mask = is_stored(cols, row.first_stored, row.index, row.is_head)
-    return tl.load(buffer_ptr + row.starts + cols, mask=mask, other=0.0)
+    return tl.load(buffer_ptr + row.starts + cols, mask, 0.0)
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 The softmax turns a score's absolute error into a relative one, so scores stay in fp32 until then, as in fused
 attention. For a product they are split into narrower parts that add up to them: three in bf16, or two in TF32
 beside fp16 weights, since fp16 lacks the range.
+
+A part is cut off with a bit mask, since converting single values runs at a quarter of that rate or less.
 """
 
 import triton
@@ -12,19 +14,37 @@ from kcli.kernels.common.numerics import dot
 
 
 @triton.jit
+def bf16_parts(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """From the smallest to the largest. Each holds 8 bits."""
+    parts: tl.tuple = ()
+    for _ in tl.static_range(COUNT - 1):
+        high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+        parts, x = (high.to(tl.bfloat16),) + parts, x - high
+    return (x.to(tl.bfloat16),) + parts
+
+
+@triton.jit
+def tf32_parts(x: tl.tensor) -> tl.tuple:
+    high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return x - high, high
+
+
+@triton.jit
 def split(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """The parts of x for an MMA with an operand of this dtype, from the smallest to the largest."""
     if x.dtype == DTYPE:
         parts: tl.tuple = (x,)
     elif tl.bfloat16 == DTYPE:
-        high = x.to(DTYPE)
-        rest = x - high.to(tl.float32)
-        middle = rest.to(DTYPE)
-        parts = ((rest - middle.to(tl.float32)).to(DTYPE), middle, high)
+        parts = bf16_parts(x, 3)
     else:
-        high = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        parts = (x - high, high)
+        parts = tf32_parts(x)
     return parts
+
+
+@triton.jit
+def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """One rounded part, which is as precise as the other operand."""
+    return tf32_parts(x)[1] if x.dtype != DTYPE and tl.float16 == DTYPE else x.to(DTYPE)
 
 
 @triton.jit
@@ -33,6 +53,6 @@ def dot_parts(factor: tl.tensor, parts: tl.tuple, acc: tl.tensor) -> tl.tensor:
     for index in tl.static_range(len(parts)):
         if factor.dtype == parts[index].dtype:
             acc = dot(factor, parts[index], acc)
-        else:  # TF32 holds fp16 exactly
+        else:
             acc = tl.dot(factor.to(tl.float32), parts[index], acc, input_precision="tf32")
     return acc

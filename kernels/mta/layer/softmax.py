@@ -33,9 +33,12 @@ from kcli.kernels.mta.layer.mix import (
     store_tile,
     tile_cols,
 )
-from kcli.kernels.mta.layer.precision import dot_parts, split
+from kcli.kernels.mta.layer.precision import bf16_parts, dot_parts, split
+from kcli.kernels.runtime.compat import INTERPRETING
 from kcli.kernels.runtime.config import configured, mma_side
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, pdl_options
+
+_INTERPRETING = tl.constexpr(INTERPRETING)  # which gets bf16 wrong
 
 
 class Stats(NamedTuple):
@@ -45,8 +48,9 @@ class Stats(NamedTuple):
 
 @triton.jit
 def _logits(scores: tl.tensor, pre_mix: tl.tensor, row: Row, cols: tl.tensor) -> tl.tensor:
-    logits = scores if pre_mix is None else dot_parts(pre_mix, split(scores, pre_mix.dtype), None)
-    return tl.where(is_visible(cols, row.first_key, row.index), logits, float("-inf"))
+    if pre_mix is not None:
+        scores = dot_parts(pre_mix, split(scores, pre_mix.dtype), None)
+    return tl.where(is_visible(cols, row.first_key, row.index), scores, float("-inf"))
 
 
 @triton.jit
@@ -218,18 +222,33 @@ def softmax_backward_kernel(
         store_mix_grad(post_partials_ptr, post_mix_grad, HEADS)
 
     pre_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
+    # A row of the gradient sums to 0, so any constant may be taken from the scores: best their common offset.
+    centres = load_tile(scores_ptr, row, (row.first_key + row.index) // 2 + tl.zeros([1, 1], tl.int32))
     for tile in tl.range(tiles, num_stages=STAGES):
         cols = tile_cols(row, tiles - 1 - tile, BLOCK_COLS)
         scores = load_tile(scores_ptr, row, cols)
         probs = _probs(scores, pre_mix, stats, row, cols)
         grad = probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)
-        if pre_partials_ptr is not None:  # in fp32: the scores' common offset must cancel
-            pre_mix_grad = add_mix_grad(pre_mix_grad, grad, scores)
+        if pre_partials_ptr is not None:
+            pre_mix_grad = _add_pre_mix_grad(pre_mix_grad, grad, scores - centres, DTYPE)
         store_tile(grad_ptr, row, cols, grad if pre_mix is None else mixed(tl.trans(pre_mix), grad))
         if probs_ptr is not None:
             store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
     if pre_partials_ptr is not None:
         store_mix_grad(pre_partials_ptr, pre_mix_grad, HEADS)
+
+
+@triton.jit
+def _add_pre_mix_grad(total: tl.tensor, grad: tl.tensor, scores: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Its terms largely cancel, so beside 16-bit inputs both operands keep 16 bits of their own."""
+    if tl.float32 == DTYPE or _INTERPRETING:
+        total = add_mix_grad(total, grad, scores)
+    else:
+        grad_low, grad_high = bf16_parts(grad, 2)
+        scores_low, scores_high = bf16_parts(scores, 2)
+        total = add_mix_grad(add_mix_grad(total, grad_low, scores_high), grad_high, scores_low)
+        total = add_mix_grad(total, grad_high, scores_high)
+    return total
 
 
 @triton.jit

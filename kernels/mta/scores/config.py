@@ -15,6 +15,8 @@ class RowStatsConfig(NamedTuple):
 
 def row_stats_config(length: int, sparse: bool) -> RowStatsConfig:
     """A row stays within one warp, so that its reductions need no barrier."""
+    if is_unaligned(length):  # Triton would spread a row over all warps
+        return RowStatsConfig(block_rows=4, block_cols=128, num_warps=1)
     if length <= 512:
         return RowStatsConfig(block_rows=16, block_cols=128, num_warps=4)
     return RowStatsConfig(block_rows=4 if sparse else 8, block_cols=256, num_warps=4)
@@ -48,7 +50,7 @@ def convolve_config(block_m: int, taps: int, unaligned: bool, itemsize: int) -> 
     # These tiles need a little over 128 registers. Capped there, an SM holds a fourth CTA.
     capped = block_m == 16 and taps <= 5 and itemsize == 2 and not unaligned
     # One stage: pipelining would fetch each of the overlapping source tiles in full.
-    return ConvolveConfig(num_warps=4, num_stages=1, maxnreg=128 if capped else None)
+    return ConvolveConfig(num_warps=2 if unaligned else 4, num_stages=1, maxnreg=128 if capped else None)
 
 
 class WeightGradConfig(NamedTuple):

@@ -1,51 +1,21 @@
 """Launching the convolution, forward and transposed."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from kcli.kernels.mta.scores.config import convolve_config
 from kcli.kernels.mta.scores.convolve_kernel import convolve_kernel
-from kcli.kernels.mta.scores.row_stats import is_sparse
 from kcli.kernels.mta.scores.tiles import Strides, is_unaligned
 from kcli.kernels.mta.scores.toeplitz import Gemm, count_row_blocks, gemm_problem
 from kcli.kernels.runtime.compat import as_constants
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div
-from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
+from kcli.kernels.runtime.launch import Launch, compiler_options, pdl_options
 
 
-class _Options(NamedTuple):
-    gemm: Gemm
-    target_length: int
-    sparse: bool
-    mean_parts: int = 0
-
-
-def convolve_probs(
-    scores: Tensor, stats: Tensor, toeplitz: Tensor, bias: Tensor | None, gemm: Gemm, out_length: int
-) -> Tensor:
-    """The convolution of the probabilities, in the weight's dtype, with zeros above the diagonal."""
-    launch, shape = _prepare((scores, None), _Options(gemm, out_length, is_sparse(stats)))
-    out = toeplitz.new_empty(shape)
-    launch(scores, out, toeplitz, stats, bias, None, None)
-    return out
-
-
-def scores_grad(
-    grad_out: Tensor, scores: Tensor, stats: Tensor, means: Tensor, toeplitz: Tensor, gemm: Gemm
-) -> Tensor:
-    launch, shape = _prepare(
-        (grad_out, scores), _Options(gemm, scores.shape[3], is_sparse(stats), means.shape[3])
-    )
-    grad = scores.new_empty(shape)
-    launch(grad_out, grad, toeplitz, stats, None, scores, means)
-    return grad
-
-
-@cache_by_layout
-def _prepare(tensors: tuple[Tensor, Tensor | None], options: _Options) -> tuple[Launch, tuple[int, ...]]:
-    (source, scores), (gemm, side, sparse, mean_parts) = tensors, options
+def prepare_convolve(
+    source: Tensor, scores: Tensor | None, gemm: Gemm, side: int, sparse: bool, mean_parts: int = 0
+) -> tuple[Launch, tuple[int, ...]]:
+    """The launch, and its target's shape. `scores` come backward, where the source is a gradient."""
     batch, _, source_length, _ = source.shape
     rows = cols = side
     if not gemm.TRANSPOSED:

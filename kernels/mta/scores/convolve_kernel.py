@@ -19,6 +19,7 @@ from kcli.kernels.mta.scores.fragments import (
     VECTOR,
     as_cols_by_rows,
     from_cols_by_rows,
+    in_row_order,
     load_per_warp,
     reduced_rows,
     thread_order_of,
@@ -120,7 +121,11 @@ def convolve_kernel(
             result = _to_scores_grad(result - (mean * stats.normaliser if SPARSE else mean), probs, SPARSE)
         elif bias_ptr is not None:
             result += tl.load(bias_ptr + channels).to(tl.float32)
-        store_causal(open_rows(target, batch, channels, rows, ROW_SPACING), cols, result, COL_SPACING)
+        stored = result
+        if UNALIGNED and not DIRECT:  # element by element, so a warp's stores should lie along one row
+            channels, rows = targets_of(m_tile * GEMM.BLOCK_M + every_m, group, first_row, GEMM)
+            cols, stored = every_col, in_row_order(result.to(target_ptr.dtype.element_ty), BLOCK_COLS)
+        store_causal(open_rows(target, batch, channels, rows, ROW_SPACING), cols, stored, COL_SPACING)
         if not DIRECT and all_finite(
             result if GEMM.TRANSPOSED else _last_stats(source, stats_ptr, tile, GEMM, SPARSE)
         ):

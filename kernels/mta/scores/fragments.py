@@ -38,6 +38,14 @@ def from_cols_by_rows(product: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_row_order(tile: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
+    """[ROWS, COLS], from the slots of `reduced_rows`."""
+    ROWS: tl.constexpr = tile.numel // COLS
+    tile = tl.reshape(tile, [ROWS // 8, 2, COLS // VECTOR, 4, VECTOR])
+    return tl.reshape(tl.permute(tile, 0, 3, 1, 2, 4), [ROWS, COLS])
+
+
+@triton.jit
 def row_in_thread_order(position: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """The row of `reduced_rows` at this position in thread order, which lists each thread's rows together."""
     lane, repeat = position // (ROWS // 4), position % (ROWS // 4)

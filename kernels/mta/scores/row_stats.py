@@ -3,7 +3,6 @@
 The max is not folded into an LSE or into the threshold, whose rounding error would grow with the scores.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,7 +22,7 @@ from kcli.kernels.mta.scores.tiles import (
 )
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
-from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
+from kcli.kernels.runtime.launch import Launch, compiler_options, pdl_options
 
 
 @triton.jit
@@ -97,32 +96,22 @@ def _sparsemax_stats(rows: Rows, end: tl.tensor, BLOCK_COLS: tl.constexpr) -> Sp
     return SparsemaxStats(row_max, 1.0 / size, threshold)
 
 
-def row_stats(scores: Tensor, sparse: bool) -> Tensor:
-    stats = empty_stats(scores, sparse)
-    _prepare(scores.shape, scores.stride(), sparse, scores.dtype, scores.device)(scores, stats)
-    return stats
-
-
 def is_sparse(stats: Tensor) -> bool:
     return stats.shape[3] == len(SparsemaxStats._fields)
 
 
-def empty_stats(scores: Tensor, sparse: bool) -> Tensor:
-    batch, channels, length, _ = scores.shape
-    return scores.new_empty((batch, channels, length, 2 + sparse), dtype=torch.float32)
+def stats_shape(scores: Tensor, sparse: bool) -> tuple[int, ...]:
+    return *scores.shape[:3], 2 + sparse
 
 
-@cache_by_sizes
-def _prepare(
-    shape: torch.Size, strides: tuple[int, ...], sparse: bool, dtype: torch.dtype, device: torch.device
-) -> Launch:
-    batch, channels, length, _ = shape
+def prepare_row_stats(scores: Tensor, sparse: bool) -> Launch:
+    (batch, channels, length, _), device = scores.shape, scores.device
     problem = {"length": next_power_of_2(length), "unaligned": is_unaligned(length), "sparse": sparse}
-    config = configured(row_stats_config(length, sparse), device, **problem, dtype=dtype)
+    config = configured(row_stats_config(length, sparse), device, **problem, dtype=scores.dtype)
     return Launch(
         row_stats_kernel,
         (batch * channels * ceil_div(length, config.block_rows),),
-        strides=Strides(*strides),
+        strides=Strides(*scores.stride()),
         length=length,
         CHANNELS=channels,
         SPARSE=sparse,

@@ -29,7 +29,7 @@ from kcli.kernels.mta.scores.tiles import is_unaligned
 from kcli.kernels.runtime.compat import as_constants, as_mask
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
-from kcli.kernels.runtime.launch import Launch, cache_by_sizes, compiler_options, pdl_options
+from kcli.kernels.runtime.launch import Launch, compiler_options, pdl_options
 
 
 class Gemm(NamedTuple):
@@ -56,18 +56,9 @@ class Gemm(NamedTuple):
     K_TILES: int = 0
 
 
-@cache_by_sizes
-def plan_gemm(
-    weight_shape: torch.Size,
-    conv: Convolution,
-    length: int,
-    itemsize: int,
-    device: torch.device,
-    *,
-    sparse: bool,
-    transposed: bool,
-) -> Gemm:
-    out_channels, sources, kernel_rows, kernel_cols = weight_shape
+def plan_gemm(scores: Tensor, weight: Tensor, conv: Convolution, *, sparse: bool, transposed: bool) -> Gemm:
+    length, itemsize, device = scores.shape[3], scores.itemsize, scores.device
+    out_channels, sources, kernel_rows, kernel_cols = weight.shape
     targets, top, left = out_channels // conv.groups, conv.top, conv.left
     if transposed:
         targets, sources = sources, targets
@@ -197,16 +188,8 @@ def load_toeplitz(tile_ptr: tl.tensor, GEMM: tl.constexpr) -> tl.tensor:
     return tl.reshape(tile, [GEMM.BLOCK_M, GEMM.BLOCK_K])
 
 
-def toeplitz_matrix(weight: Tensor, gemm: Gemm) -> Tensor:
-    """The Toeplitz matrices of every group, tile by tile, in the order that `toeplitz_at` reads."""
-    launch, size = _prepare(gemm, weight.device)
-    toeplitz = weight.new_empty(size)
-    launch(weight.contiguous(), toeplitz)
-    return toeplitz
-
-
-@cache_by_sizes
-def _prepare(gemm: Gemm, device: torch.device) -> tuple[Launch, int]:
+def prepare_toeplitz(gemm: Gemm, device: torch.device) -> tuple[Launch, int]:
+    """It writes every group's Toeplitz matrices in the order that `toeplitz_at` reads. Also their size."""
     groups, tiles, taps = gemm.GROUPS, gemm.M_TILES * gemm.K_TILES, gemm.PASSES * gemm.TAPS
     launch = Launch(
         toeplitz_kernel,

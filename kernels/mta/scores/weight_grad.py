@@ -20,7 +20,6 @@ from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.scores.config import GemmConfig, sum_config, weight_grad_config
 from kcli.kernels.mta.scores.fragments import VECTOR, as_rows_by_cols, reduced_cols
-from kcli.kernels.mta.scores.row_stats import is_sparse
 from kcli.kernels.mta.scores.tiles import (
     Matrix,
     Strides,
@@ -45,7 +44,7 @@ from kcli.kernels.mta.scores.toeplitz import (
 from kcli.kernels.runtime.compat import as_constants
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.device import sm_count
-from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
+from kcli.kernels.runtime.launch import Launch, compiler_options, pdl_options
 
 
 @triton.jit(do_not_specialize=["batches", "row_blocks"])
@@ -191,44 +190,14 @@ def sum_partials_kernel(
         tl.store(bias_grad_ptr + parameter - WEIGHTS, tl.sum(sums))
 
 
-def weight_grads_and_means(
-    grad_out: Tensor,
-    scores: Tensor,
-    stats: Tensor,
-    toeplitz: Tensor,
-    gemm: Gemm,
-    *,
-    needs_parameters: bool,
-    needs_means: bool,
-) -> tuple[list[Tensor], Tensor | None]:
-    """The weight's and the bias's gradients, and the parts that sum to each row's mean."""
-    sparse = is_sparse(stats)
-    multiply, add_up, partials_size, means_shape = _prepare((scores, grad_out), (gemm, sparse))
-    partials = stats.new_empty(partials_size) if needs_parameters else None
-    means = stats.new_empty(means_shape) if needs_means else None
-    if sparse and needs_parameters and needs_means:
-        multiply(scores, stats, grad_out, toeplitz, None, means)
-        multiply(scores, stats, grad_out, toeplitz, partials, None)
-    else:
-        multiply(scores, stats, grad_out, toeplitz, partials, means)
-    if partials is None:
-        return [], means
-    shape = gemm.GROUPS * gemm.SOURCES, gemm.TARGETS, gemm.KERNEL_ROWS, gemm.KERNEL_COLS
-    grads = [toeplitz.new_empty(shape), toeplitz.new_empty(shape[0])]
-    add_up(partials, *grads)
-    return grads, means
-
-
-class _Prepared(NamedTuple):
+class WeightGrad(NamedTuple):
     multiply: Launch
     add_up: Launch
     partials_size: int
-    means_shape: tuple[int, ...]
+    means_shape: tuple[int, ...]  # its last axis sums to each row's mean
 
 
-@cache_by_layout
-def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Gemm, bool]) -> _Prepared:
-    (scores, grad_out), (gemm, sparse) = tensors, options
+def prepare_weight_grad(scores: Tensor, grad_out: Tensor, gemm: Gemm, sparse: bool) -> WeightGrad:
     (batch, channels, length, _), out_length, device = scores.shape, grad_out.shape[3], scores.device
     steps = gemm.K_TILES * gemm.PASSES
     config = weight_grad_config(
@@ -273,6 +242,6 @@ def _prepare(tensors: tuple[Tensor, Tensor], options: tuple[Gemm, bool]) -> _Pre
         **compiler_options(summing),
         **pdl_options(device),
     )
-    return _Prepared(
+    return WeightGrad(
         multiply, add_up, (weights + biases) * partials, (batch, channels, length, steps * splits)
     )
