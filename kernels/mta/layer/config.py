@@ -29,7 +29,7 @@ def band_config() -> BandConfig:
 class ConvConfig(NamedTuple):
     """A CTA is always one warp."""
 
-    block_rows: Annotated[int, range(1, 113)]
+    ctas_per_sm: Annotated[int, range(1, 33)]  # as many as fit; their rows are chosen to fill whole waves
     unroll: Annotated[int, range(1, 17)]
     num_stages: Stages
     maxnreg: MaxRegisters
@@ -37,9 +37,6 @@ class ConvConfig(NamedTuple):
 
 class ConvGradConfig(ConvConfig):
     """The same fields, for the weight's gradient."""
-
-
-_CONV_ROWS = 61  # with a 6-row weight's halo that is 66, which every unroll factor below divides
 
 
 def _is_worth_unrolling(kernel_rows: int, window: int, itemsize: int) -> bool:
@@ -51,13 +48,13 @@ def conv_config(kernel_rows: int, window: int, dtype: torch.dtype, fp32_source: 
     # Three bf16 parts need a few registers over 168. Capped there, an SM holds 12 CTAs.
     capped = fp32_source and dtype == torch.bfloat16 and kernel_rows <= 6 and window <= 32
     unroll = (2 if capped else 3) if _is_worth_unrolling(kernel_rows, window, dtype.itemsize) else 1
-    return ConvConfig(_CONV_ROWS, unroll, num_stages=3, maxnreg=168 if capped else None)
+    return ConvConfig(12, unroll, num_stages=3, maxnreg=168 if capped else None)
 
 
 def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradConfig:
     # Triton does not pipeline a loop that only forwards a value, so each iteration must replace all rows.
     unroll = kernel_rows if _is_worth_unrolling(kernel_rows, window, itemsize) else 1
-    return ConvGradConfig(_CONV_ROWS, unroll, num_stages=3, maxnreg=None)
+    return ConvGradConfig(8, unroll, num_stages=3, maxnreg=None)
 
 
 class RowConfig(NamedTuple):
@@ -90,7 +87,7 @@ def mix_config(heads: int, itemsize: int) -> MixConfig:
 
 
 def softmax_config(heads: int, itemsize: int) -> SoftmaxConfig:
-    return SoftmaxConfig(*_row_config(heads, itemsize, warps=4, stages=3))  # fp32 scores leave room for 3
+    return SoftmaxConfig(*_row_config(heads, itemsize, warps=2, stages=3))  # fp32 scores leave room for 3
 
 
 def softmax_backward_config(heads: int, itemsize: int, has_post_mix: bool) -> SoftmaxBackwardConfig:
@@ -136,15 +133,15 @@ def _product_config(head_dim: int, itemsize: int) -> ProductConfig:
 
 def qk_config(head_dim: int, itemsize: int, rows: int) -> QKConfig:
     stages = min(3, 1024 // (head_dim * itemsize))
-    config = QKConfig(*_product_config(head_dim, itemsize), span=1024)._replace(
+    config = QKConfig(*_product_config(head_dim, itemsize), span=512)._replace(
         block_dim=32 if head_dim % 64 else 64, num_stages=stages
     )
     return config._replace(block_rows=MIN_MMA_SIDE) if rows <= MIN_MMA_SIDE else config
 
 
 def pv_config(head_dim: int, itemsize: int, rows: int) -> PVConfig:
-    config = PVConfig(*_product_config(head_dim, itemsize), ctas_per_sm=2)
-    return config._replace(block_rows=MIN_MMA_SIDE) if rows <= MIN_MMA_SIDE else config
+    config = PVConfig(*_product_config(head_dim, itemsize), ctas_per_sm=3)
+    return config._replace(block_rows=MIN_MMA_SIDE, num_stages=3) if rows <= MIN_MMA_SIDE else config
 
 
 def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:

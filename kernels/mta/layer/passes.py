@@ -5,6 +5,7 @@ band recomputes both, and propagates only its own rows' gradient through them. G
 so overlapping bands' contributions add up.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.mta.layer.bands import Band, Plan, plan_bands
-from kcli.kernels.mta.layer.convolve import conv_partials, convolve, convolve_backward
+from kcli.kernels.mta.layer.conv_weight_grad import add_conv_weight_grad, conv_partials
+from kcli.kernels.mta.layer.convolve import convolve, convolve_transposed
 from kcli.kernels.mta.layer.mix import mix, mix_partials
 from kcli.kernels.mta.layer.products import dkv_product, pv_product
 from kcli.kernels.mta.layer.qk import qk_product
@@ -118,7 +120,7 @@ def _forward_band(operands: Operands, out: Tensor, band: Band, buffers: Sequence
 
 def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> list[Tensor]:
     """The gradients of q, k and v, and then of the weights for which `needed` is true."""
-    q, k, v, _, weights, _, _ = operands
+    q, k, v, _, weights, documents, _ = operands
     if q.numel() == 0:
         chosen = [weight for weight, need in zip(weights, needed, strict=True) if need and weight is not None]
         return [tensor.new_zeros(tensor.shape) for tensor in (q, k, v, *chosen)]
@@ -127,7 +129,7 @@ def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> li
     convolved = [] if weights.pre_conv is None else [torch.float32]
     after_softmax = [q.dtype] * (2 if weights.post_conv is None else 3)
     plan, buffers = _workspace(q, k.shape[2], weights, convolved + after_softmax)
-    allocators = conv_partials, mix_partials, conv_partials, mix_partials
+    allocators = 2 * (functools.partial(conv_partials, has_documents=documents is not None), mix_partials)
     wanted = [weight if need else None for weight, need in zip(weights, needed, strict=True)]
     partials = Weights(
         *(None if w is None else new(w, plan.largest) for new, w in zip(allocators, wanted, strict=True))
@@ -143,7 +145,11 @@ def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> li
         for target, total in zip(targets, totals, strict=True):
             if total is not target:
                 _reduce_into(total, target)
-    return grads + [partial.sum(0).to(q.dtype) for partial in partials if partial is not None]
+    return grads + [
+        partial.view(-1, *weight.shape).sum(0).to(q.dtype)
+        for partial, weight in zip(partials, weights, strict=True)
+        if partial is not None and weight is not None
+    ]
 
 
 def _backward_band(
@@ -174,18 +180,22 @@ def _backward_band(
         if weights.post_mix is not None:
             mix(result, weights.post_mix, grad, partials.post_mix, documents, band)
         dkv_product(result, grad_out, v_grad, documents, band, 1.0, add)
-        convolve_backward(
-            probs, grad, weights.post_conv, result, partials.post_conv, documents, band, of_scores=False
-        )
+        if partials.post_conv is not None:
+            add_conv_weight_grad(
+                probs, grad, weights.post_conv, partials.post_conv, documents, band, of_scores=False
+            )
+        convolve_transposed(grad, weights.post_conv, result, documents, band)
         grad, mix_grads = result, (partials.pre_mix, None)
         softmax_backward(
             convolved, grad, stats, None, weights.softmax_mixes, mix_grads, documents, probs_band
         )
 
     if weights.pre_conv is not None:
-        convolve_backward(
-            scores, grad, weights.pre_conv, probs, partials.pre_conv, documents, probs_band, of_scores=True
-        )
+        if partials.pre_conv is not None:
+            add_conv_weight_grad(
+                scores, grad, weights.pre_conv, partials.pre_conv, documents, probs_band, of_scores=True
+            )
+        convolve_transposed(grad, weights.pre_conv, probs, documents, probs_band)
         grad = probs
     pv_product(grad, k, _rows(q_grad, scores_band, keys), documents, scores_band, scale, add)
     dkv_product(grad, q, k_grad, documents, scores_band, scale, add)

@@ -64,7 +64,7 @@ KERNELS = {
 LARGER = {
     "shared-prefix": dict(prefix_len=4096, suffix_len=4096),
     "mta": dict(seq_len=600),
-    "mta-attention": dict(seq_len=400, heads=16),
+    "mta-attention": dict(batch=1, seq_len=400, heads=16),
 }
 
 

@@ -70,8 +70,8 @@ _PRODUCTS = {
     "num_stages": (2, 3, 4),
 }
 _SPACE: Space = {
-    config.ConvConfig: {"block_rows": (31, 61, 91), "unroll": (1, 2, 3), "maxnreg": (168, None)},
-    config.ConvGradConfig: {"block_rows": (31, 61, 91), "num_stages": (2, 3)},
+    config.ConvConfig: {"ctas_per_sm": (8, 12, 16), "unroll": (1, 2, 3), "maxnreg": (168, None)},
+    config.ConvGradConfig: {"ctas_per_sm": (6, 8, 12), "num_stages": (2, 3)},
     **dict.fromkeys((config.MixConfig, config.SoftmaxConfig, config.SoftmaxBackwardConfig), _ROWS),
     config.QKConfig: _PRODUCTS | {"span": (256, 512, 1024, 2048)},
     config.PVConfig: _PRODUCTS | {"ctas_per_sm": (1, 2, 4)},
