@@ -35,8 +35,12 @@ class ConvConfig(NamedTuple):
     maxnreg: MaxRegisters
 
 
-class ConvGradConfig(ConvConfig):
-    """The same fields, for the weight's gradient."""
+class ConvGradConfig(NamedTuple):
+    ctas_per_sm: Annotated[int, range(1, 33)]
+    unroll: Annotated[int, range(1, 17)]
+    num_stages: Stages
+    maxnreg: MaxRegisters
+    fused: Annotated[int, (0, 1)]  # with the transposed convolution
 
 
 def _is_worth_unrolling(kernel_rows: int, window: int, itemsize: int) -> bool:
@@ -54,7 +58,7 @@ def conv_config(kernel_rows: int, window: int, dtype: torch.dtype, fp32_source: 
 def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradConfig:
     # Triton does not pipeline a loop that only forwards a value, so each iteration must replace all rows.
     unroll = kernel_rows if _is_worth_unrolling(kernel_rows, window, itemsize) else 1
-    return ConvGradConfig(8, unroll, num_stages=3, maxnreg=None)
+    return ConvGradConfig(8, unroll, num_stages=3, maxnreg=None, fused=1)
 
 
 class RowConfig(NamedTuple):

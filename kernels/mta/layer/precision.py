@@ -55,7 +55,7 @@ def dot_parts(factor: tl.tensor, parts: tl.tuple, acc: tl.tensor) -> tl.tensor:
         if factor.dtype == parts[index].dtype:
             acc = dot(factor, parts[index], acc)
         else:
-            acc = tl.dot(factor.to(tl.float32), parts[index], acc, input_precision="tf32")
+            acc = tl.dot(factor.to(tl.float32), parts[index].to(tl.float32), acc, input_precision="tf32")
     return acc
 
 

@@ -154,6 +154,11 @@ def test_what_the_scores_share_cancels_in_every_gradient(on, dtype):
     check(make(length, heads, on=on, pattern="offset", dtype=dtype))
 
 
+@pytest.mark.parametrize(("length", "size"), [(256, (2, 3)), (257, (2, 35)), on_a_gpu(512, MAX_CONV_SIZE)])
+def test_it_also_cancels_where_a_row_ends_with_its_strip(workspace, length, size):
+    check(make(length, 1, on=("pre_conv",), queries=2 * size[0], conv_size=size, pattern="offset"))
+
+
 @pytest.mark.parametrize(("name", "spoilt"), [("q", [3, 4, 5]), ("k", [3, 4, 5, 6, 7])])
 def test_a_nan_query_or_key_leaves_earlier_rows_alone(name, spoilt):
     tensors = make(8, 1)
