@@ -29,18 +29,14 @@ def band_config() -> BandConfig:
 class ConvConfig(NamedTuple):
     """A CTA is always one warp."""
 
-    ctas_per_sm: Annotated[int, range(1, 33)]  # as many as fit; their rows are chosen to fill whole waves
+    ctas_per_sm: Annotated[int, range(1, 33)]  # in a wave, which their rows are chosen to fill
     unroll: Annotated[int, range(1, 17)]
     num_stages: Stages
     maxnreg: MaxRegisters
 
 
-class ConvGradConfig(NamedTuple):
-    ctas_per_sm: Annotated[int, range(1, 33)]
-    unroll: Annotated[int, range(1, 17)]
-    num_stages: Stages
-    maxnreg: MaxRegisters
-    fused: Annotated[int, (0, 1)]  # with the transposed convolution
+class ConvGradConfig(ConvConfig):
+    """The same fields, for the weight's gradient."""
 
 
 def _is_worth_unrolling(kernel_rows: int, window: int, itemsize: int) -> bool:
@@ -52,13 +48,14 @@ def conv_config(kernel_rows: int, window: int, dtype: torch.dtype, fp32_source: 
     # Three bf16 parts need a few registers over 168. Capped there, an SM holds 12 CTAs.
     capped = fp32_source and dtype == torch.bfloat16 and kernel_rows <= 6 and window <= 32
     unroll = (2 if capped else 3) if _is_worth_unrolling(kernel_rows, window, dtype.itemsize) else 1
-    return ConvConfig(12, unroll, num_stages=3, maxnreg=168 if capped else None)
+    # A wave that takes every one of the 12 slots spills into a second.
+    return ConvConfig(11, unroll, num_stages=3, maxnreg=168 if capped else None)
 
 
 def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradConfig:
     # Triton does not pipeline a loop that only forwards a value, so each iteration must replace all rows.
     unroll = kernel_rows if _is_worth_unrolling(kernel_rows, window, itemsize) else 1
-    return ConvGradConfig(8, unroll, num_stages=3, maxnreg=None, fused=1)
+    return ConvGradConfig(8, unroll, num_stages=3, maxnreg=None)
 
 
 class RowConfig(NamedTuple):
@@ -91,7 +88,7 @@ def mix_config(heads: int, itemsize: int) -> MixConfig:
 
 
 def softmax_config(heads: int, itemsize: int) -> SoftmaxConfig:
-    return SoftmaxConfig(*_row_config(heads, itemsize, warps=2, stages=3))  # fp32 scores leave room for 3
+    return SoftmaxConfig(*_row_config(heads, itemsize, warps=4, stages=3))  # fp32 scores leave room for 3
 
 
 def softmax_backward_config(heads: int, itemsize: int, has_post_mix: bool) -> SoftmaxBackwardConfig:

@@ -15,19 +15,19 @@ from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_start
 from kcli.kernels.mta.layer.config import conv_config
 from kcli.kernels.mta.layer.documents import document_at, is_visible
-from kcli.kernels.mta.layer.precision import dot_each
+from kcli.kernels.mta.layer.precision import dot_parts_each, split
 from kcli.kernels.mta.layer.strips import (
     CHUNK,
     Rows,
-    Strips,
+    count_row_blocks,
     cta_cols,
     cta_rows,
+    in_registers,
     in_rows,
     load_row,
     repeated,
     skip_if_unstored,
     strip_launch,
-    toeplitz_matrices,
     window_of,
 )
 from kcli.kernels.runtime.config import configured
@@ -54,17 +54,27 @@ def convolve_band_kernel(
     UNROLL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    AREA: tl.constexpr = KERNEL_ROWS * KERNEL_COLS
     LATER: tl.constexpr = KERNEL_ROWS - 1 if TRANSPOSED else 0  # the rows after its own that a row reads
     sequence = tl.program_id(0) // HEADS
     source_ptr += plane_start(tl.program_id(0), origin, end)
     target_ptr += plane_start(tl.program_id(0), origin, end)
+    weight_ptr += tl.program_id(0) % HEADS * AREA
 
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     top, bottom = cta_rows(documents_ptr, sequence, first, end, length, block_rows)
     if top >= bottom:
         return
-    matrices = toeplitz_matrices(weight_ptr, HEADS, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED)
+    taps = tl.arange(0, WINDOW)[None, :] - tl.arange(0, CHUNK)[:, None]
+    taps += KERNEL_COLS // 2 - (WINDOW - CHUNK) // 2
+    matrices: tl.tuple = ()
+    for kernel_row in tl.static_range(KERNEL_ROWS):
+        index = kernel_row * KERNEL_COLS + taps
+        pointers = weight_ptr + (AREA - 1 - index if TRANSPOSED else index)
+        matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
+        matrices = matrices + (in_registers(matrix),)
+
     cols, window_cols = cta_cols(CHUNK), cta_cols(WINDOW)
     zeros = tl.zeros([CHUNK, CHUNK], tl.float32)
     while top < bottom:
@@ -77,7 +87,8 @@ def convolve_band_kernel(
             for step in tl.static_range(UNROLL):
                 row = first_row + step
                 windows = tl.trans(load_row(source_ptr, sources, row + LATER, window_cols, origin))
-                sums = dot_each(matrices, windows, (zeros,) + sums[:-1])
+                parts = split(windows, weight_ptr.dtype.element_ty)
+                sums = dot_parts_each(matrices, parts, (zeros,) + sums[:-1])
                 result = tl.where(is_visible(cols, first_key, row), tl.trans(sums[KERNEL_ROWS - 1]), 0.0)
                 tl.store(target_ptr + row_start(row, origin) + cols, result, in_rows(targets, row, cols))
         if documents_ptr is None:
@@ -119,7 +130,7 @@ def _prepare(tensors: tuple[Tensor], options: _Options) -> Launch:
         weight,
         target,
         config,
-        (Strips().count(target), Strips().count_row_blocks(target, weight, config, has_documents)),
+        count_row_blocks(target, weight, config, has_documents),
         source_first=band.first if transposed else band.origin,
         TRANSPOSED=transposed,
     )

@@ -183,7 +183,7 @@ def mix_partials(weight: Tensor, largest: Band) -> Tensor:
 
 def ctas_per_row(band: Band, device: torch.device) -> int:
     """More than one where a few long rows would leave most SMs idle."""
-    return count_splits(band, 3 * sm_count(device) // (band.sequences * band.rows))
+    return count_splits(band, 4 * sm_count(device) // (band.sequences * band.rows))
 
 
 def row_arguments(band: Band, config: RowConfig) -> dict[str, Any]:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.mta.layer.bands import Band, Plan, plan_bands
-from kcli.kernels.mta.layer.convolve import convolve
-from kcli.kernels.mta.layer.convolve_backward import conv_partials, convolve_backward
+from kcli.kernels.mta.layer.conv_weight_grad import add_conv_weight_grad, conv_partials
+from kcli.kernels.mta.layer.convolve import convolve, convolve_transposed
 from kcli.kernels.mta.layer.mix import mix, mix_partials
 from kcli.kernels.mta.layer.products import dkv_product, pv_product
 from kcli.kernels.mta.layer.qk import qk_product
-from kcli.kernels.mta.layer.softmax import softmax, softmax_backward
+from kcli.kernels.mta.layer.softmax import softmax
+from kcli.kernels.mta.layer.softmax_backward import softmax_backward
 
 
 class Weights(NamedTuple):
@@ -129,9 +130,7 @@ def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> li
     convolved = [] if weights.pre_conv is None else [torch.float32]
     after_softmax = [q.dtype] * (2 if weights.post_conv is None else 3)
     plan, buffers = _workspace(q, k.shape[2], weights, convolved + after_softmax)
-    for_conv = functools.partial(conv_partials, has_documents=documents is not None)
-    for_pre_conv, for_post_conv = (functools.partial(for_conv, of_scores=first) for first in (True, False))
-    allocators = for_pre_conv, mix_partials, for_post_conv, mix_partials
+    allocators = 2 * (functools.partial(conv_partials, has_documents=documents is not None), mix_partials)
     wanted = [weight if need else None for weight, need in zip(weights, needed, strict=True)]
     partials = Weights(
         *(None if w is None else new(w, plan.largest) for new, w in zip(allocators, wanted, strict=True))
@@ -182,18 +181,22 @@ def _backward_band(
         if weights.post_mix is not None:
             mix(result, weights.post_mix, grad, partials.post_mix, documents, band)
         dkv_product(result, grad_out, v_grad, documents, band, 1.0, add)
-        convolve_backward(
-            probs, grad, weights.post_conv, result, partials.post_conv, documents, band, of_scores=False
-        )
+        if partials.post_conv is not None:
+            add_conv_weight_grad(
+                probs, grad, weights.post_conv, partials.post_conv, documents, band, of_scores=False
+            )
+        convolve_transposed(grad, weights.post_conv, result, documents, band)
         grad, mix_grads = result, (partials.pre_mix, None)
         softmax_backward(
             convolved, grad, stats, None, weights.softmax_mixes, mix_grads, documents, probs_band
         )
 
     if weights.pre_conv is not None:
-        convolve_backward(
-            scores, grad, weights.pre_conv, probs, partials.pre_conv, documents, probs_band, of_scores=True
-        )
+        if partials.pre_conv is not None:
+            add_conv_weight_grad(
+                scores, grad, weights.pre_conv, partials.pre_conv, documents, probs_band, of_scores=True
+            )
+        convolve_transposed(grad, weights.pre_conv, probs, documents, probs_band)
         grad = probs
     pv_product(grad, k, _rows(q_grad, scores_band, keys), documents, scores_band, scale, add)
     dkv_product(grad, q, k_grad, documents, scores_band, scale, add)

@@ -24,9 +24,8 @@ def bf16_parts(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _rounded(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    UNIT: tl.constexpr = 1 << (24 - BITS)
-    return ((x.to(tl.int32, bitcast=True) + UNIT // 2) & -UNIT).to(tl.float32, bitcast=True)
+def _to_tf32(x: tl.tensor) -> tl.tensor:
+    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -37,7 +36,7 @@ def split(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     elif tl.bfloat16 == DTYPE:
         parts = bf16_parts(x, 3)
     else:
-        high = _rounded(x, 11)
+        high = _to_tf32(x)
         parts = (x - high, high)
     return parts
 
@@ -45,7 +44,7 @@ def split(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """One rounded part, which is as precise as the other operand."""
-    return _rounded(x, 11) if x.dtype != DTYPE and tl.float16 == DTYPE else x.to(DTYPE)
+    return _to_tf32(x) if x.dtype != DTYPE and tl.float16 == DTYPE else x.to(DTYPE)
 
 
 @triton.jit
@@ -55,31 +54,13 @@ def dot_parts(factor: tl.tensor, parts: tl.tuple, acc: tl.tensor) -> tl.tensor:
         if factor.dtype == parts[index].dtype:
             acc = dot(factor, parts[index], acc)
         else:
-            acc = tl.dot(factor.to(tl.float32), parts[index].to(tl.float32), acc, input_precision="tf32")
+            acc = tl.dot(factor.to(tl.float32), parts[index], acc, input_precision="tf32")
     return acc
 
 
 @triton.jit
-def dot_each(factors: tl.tuple, x: tl.tensor, accs: tl.tuple) -> tl.tuple:
-    """acc + factor · x for each pair.
-
-    So many MMAs set the pace. Below 64, two bf16 parts are within 2⁻¹², which moves a probability by a
-    sixteenth of its own rounding to bf16. So only a tile with larger scores takes the third.
-    """
-    DTYPE: tl.constexpr = factors[0].dtype
-    if x.dtype != DTYPE and tl.bfloat16 == DTYPE:
-        high = _rounded(x, 8)
-        rest = x - high
-        accs = dot_parts_each(factors, (rest.to(DTYPE), high.to(DTYPE)), accs)
-        if tl.max(tl.abs(x)) >= 64:
-            accs = dot_parts_each(factors, ((rest - rest.to(DTYPE).to(tl.float32)).to(DTYPE),), accs)
-    else:
-        accs = dot_parts_each(factors, split(x, DTYPE), accs)
-    return accs
-
-
-@triton.jit
 def dot_parts_each(factors: tl.tuple, parts: tl.tuple, accs: tl.tuple) -> tl.tuple:
+    """`dot_parts` for each factor and its accumulator."""
     added: tl.tuple = ()
     for index in tl.static_range(len(factors)):
         added = added + (dot_parts(factors[index], parts, accs[index]),)

@@ -1,8 +1,8 @@
-"""The causal softmax, with the head mixes before and after it; and its backward pass. Scores are fp32.
+"""The causal softmax, with the head mixes before and after it. Scores are fp32.
 
 A CTA owns one row of every head of a sequence, as in mix.py. It makes two passes over the row: one for the
-normaliser or, backward, the mean gradient, and one for the result. The second runs in reverse, to find most
-of the row still in cache. With few rows, as in decoding, each pass is a launch, and CTAs split each row.
+normaliser, and one for the result. The second runs in reverse, to find most of the row still in cache. With
+few rows, as in decoding, each pass is a launch, and CTAs split each row.
 """
 
 from typing import NamedTuple
@@ -15,30 +15,23 @@ from torch import Tensor
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.softmax import exp, finite_max, softmax_finish, softmax_step
 from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, MAX_SPLITS, Band
-from kcli.kernels.mta.layer.config import softmax_backward_config, softmax_config
+from kcli.kernels.mta.layer.config import softmax_config
 from kcli.kernels.mta.layer.documents import is_visible
 from kcli.kernels.mta.layer.mix import (
     Row,
-    add_mix_grad,
     count_tiles,
     cta_row,
     ctas_per_row,
-    empty_mix_grad,
     load_mix,
     load_tile,
-    mix_grad_splits,
     mixed,
     row_arguments,
-    store_mix_grad,
     store_tile,
     tile_cols,
 )
-from kcli.kernels.mta.layer.precision import bf16_parts, dot_parts, split
-from kcli.kernels.runtime.compat import INTERPRETING
+from kcli.kernels.mta.layer.precision import dot_parts, split
 from kcli.kernels.runtime.config import configured, mma_side
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, pdl_options
-
-_INTERPRETING = tl.constexpr(INTERPRETING)  # which gets bf16 wrong
 
 
 class Stats(NamedTuple):
@@ -54,12 +47,12 @@ def _logits(scores: tl.tensor, pre_mix: tl.tensor, row: Row, cols: tl.tensor) ->
 
 
 @triton.jit
-def _probs(scores: tl.tensor, pre_mix: tl.tensor, stats: Stats, row: Row, cols: tl.tensor) -> tl.tensor:
+def probs_of(scores: tl.tensor, pre_mix: tl.tensor, stats: Stats, row: Row, cols: tl.tensor) -> tl.tensor:
     return exp(_logits(scores, pre_mix, row, cols) - stats.row_max) * stats.normaliser
 
 
 @triton.jit
-def _stats_pointers(
+def stats_pointers(
     stats_ptr: tl.tensor, stats_stride: tl.tensor, row: Row, first: tl.tensor, HEADS: tl.constexpr
 ) -> tl.tensor:
     """Pointers to each head's max. Its normaliser lies HEADS elements further on."""
@@ -68,7 +61,7 @@ def _stats_pointers(
 
 
 @triton.jit
-def _load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> Stats:
+def load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> Stats:
     return Stats(tl.load(pointers, row.is_head, 0.0), tl.load(pointers + HEADS, row.is_head, 0.0))
 
 
@@ -157,9 +150,9 @@ def softmax_kernel(
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
     post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
 
-    stats_ptrs = _stats_pointers(stats_ptr, stats_stride, row, first, HEADS)
+    stats_ptrs = stats_pointers(stats_ptr, stats_stride, row, first, HEADS)
     if HAS_STATS:
-        stats = _load_stats(stats_ptrs, row, HEADS)
+        stats = load_stats(stats_ptrs, row, HEADS)
     else:
         if partials_ptr is None:
             row_max, row_sum = _max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES)
@@ -173,87 +166,8 @@ def softmax_kernel(
 
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
         cols = tile_cols(row, tiles - 1 - tile, BLOCK_COLS)
-        probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
+        probs = probs_of(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
         store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
-
-
-@triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
-def softmax_backward_kernel(
-    scores_ptr: tl.tensor,
-    grad_ptr: tl.tensor,
-    stats_ptr: tl.tensor,
-    probs_ptr: tl.tensor,  # each of these six may be None
-    pre_mix_ptr: tl.tensor,
-    post_mix_ptr: tl.tensor,
-    pre_partials_ptr: tl.tensor,
-    post_partials_ptr: tl.tensor,
-    documents_ptr: tl.tensor,
-    stats_stride: tl.tensor,
-    origin: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    length: tl.tensor,
-    HEADS: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_COLS: tl.constexpr,
-    STAGES: tl.constexpr,
-    SPLITS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    DTYPE: tl.constexpr = grad_ptr.dtype.element_ty
-    pdl_wait(PDL)
-    pdl_launch_dependents(PDL)
-    row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
-    tiles = count_tiles(row, BLOCK_COLS)
-    stats = _load_stats(_stats_pointers(stats_ptr, stats_stride, row, first, HEADS), row, HEADS)
-    pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
-    post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
-
-    mean = tl.zeros([BLOCK_HEADS, 1], tl.float32)
-    post_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
-    for tile in tl.range(tiles, num_stages=STAGES):
-        cols = tile_cols(row, tile, BLOCK_COLS)
-        probs = _probs(load_tile(scores_ptr, row, cols), pre_mix, stats, row, cols)
-        grad = load_tile(grad_ptr, row, cols)
-        mean += tl.sum(probs * _probs_grad(grad, post_mix), axis=1, keep_dims=True)
-        if post_partials_ptr is not None:
-            post_mix_grad = add_mix_grad(post_mix_grad, grad, probs.to(DTYPE))
-    if post_partials_ptr is not None:
-        store_mix_grad(post_partials_ptr, post_mix_grad, HEADS)
-
-    pre_mix_grad = empty_mix_grad(BLOCK_HEADS, SPLITS)
-    # A row of the gradient sums to 0, so any constant may be taken from the scores: best their common offset.
-    centres = load_tile(scores_ptr, row, (row.first_key + row.index) // 2 + tl.zeros([1, 1], tl.int32))
-    for tile in tl.range(tiles, num_stages=STAGES):
-        cols = tile_cols(row, tiles - 1 - tile, BLOCK_COLS)
-        scores = load_tile(scores_ptr, row, cols)
-        probs = _probs(scores, pre_mix, stats, row, cols)
-        grad = probs * (_probs_grad(load_tile(grad_ptr, row, cols), post_mix) - mean)
-        if pre_partials_ptr is not None:
-            pre_mix_grad = _add_pre_mix_grad(pre_mix_grad, grad, scores - centres, DTYPE)
-        store_tile(grad_ptr, row, cols, grad if pre_mix is None else mixed(tl.trans(pre_mix), grad))
-        if probs_ptr is not None:
-            store_tile(probs_ptr, row, cols, probs if post_mix is None else mixed(post_mix, probs))
-    if pre_partials_ptr is not None:
-        store_mix_grad(pre_partials_ptr, pre_mix_grad, HEADS)
-
-
-@triton.jit
-def _add_pre_mix_grad(total: tl.tensor, grad: tl.tensor, scores: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Its terms largely cancel, so beside 16-bit inputs both operands keep 16 bits of their own."""
-    if tl.float32 == DTYPE or _INTERPRETING:
-        total = add_mix_grad(total, grad, scores)
-    else:
-        grad_low, grad_high = bf16_parts(grad, 2)
-        scores_low, scores_high = bf16_parts(scores, 2)
-        total = add_mix_grad(add_mix_grad(total, grad_low, scores_high), grad_high, scores_low)
-        total = add_mix_grad(total, grad_high, scores_high)
-    return total
-
-
-@triton.jit
-def _probs_grad(grad: tl.tensor, post_mix: tl.tensor) -> tl.tensor:
-    return grad.to(tl.float32) if post_mix is None else mixed(tl.trans(post_mix), grad)
 
 
 def softmax(
@@ -274,21 +188,6 @@ def softmax(
     launch(scores, probs, stats, partials, *mixes, documents)
 
 
-def softmax_backward(
-    scores: Tensor,
-    grad: Tensor,
-    stats: Tensor,
-    probs: Tensor | None,
-    mixes: tuple[Tensor | None, Tensor | None],
-    partials: tuple[Tensor | None, Tensor | None],
-    documents: Tensor | None,
-    band: Band,
-) -> None:
-    """Turns `grad` into the scores' gradient, and fills `probs` as `softmax` does."""
-    launch = _prepare_backward(band, stats.stride(0), mixes[1] is not None, grad.itemsize, grad.device)
-    launch(scores, grad, stats, probs, *mixes, *partials, documents)
-
-
 def empty_stats(q: Tensor) -> Tensor:
     """Each row's max and normaliser. An LSE's rounding error would grow with the scores."""
     batch, heads, queries, _ = q.shape
@@ -307,20 +206,4 @@ def _prepare(
         Launch(partial_stats_kernel, grid, **arguments) if splits > 1 and not has_stats else None,
         Launch(softmax_kernel, grid, stats_stride=stats_stride, HAS_STATS=has_stats, **arguments),
         rows * mma_side(band.heads) * 2 * MAX_SPLITS.value,
-    )
-
-
-@cache_by_sizes
-def _prepare_backward(
-    band: Band, stats_stride: int, has_post_mix: bool, itemsize: int, device: torch.device
-) -> Launch:
-    config = softmax_backward_config(band.heads, itemsize, has_post_mix)
-    config = configured(config, device, **band.problem(itemsize), post_mix=has_post_mix)
-    return Launch(
-        softmax_backward_kernel,
-        (band.sequences * band.rows,),
-        stats_stride=stats_stride,
-        **row_arguments(band, config),
-        SPLITS=mix_grad_splits(band.heads, config),
-        **pdl_options(device),
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.mta.layer.bands import Band, is_stored, row_start
-from kcli.kernels.mta.layer.config import ConvConfig, ConvGradConfig
+from kcli.kernels.mta.layer.config import ConvConfig
 from kcli.kernels.mta.layer.documents import document_at
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
@@ -41,11 +41,10 @@ def cta_rows(
     end: tl.tensor,
     length: tl.tensor,
     block_rows: tl.tensor,
-    LEAD: tl.constexpr = 0,
 ) -> tl.tuple:
     """The CTA's rows [top, bottom), without those in which its columns are all above the diagonal."""
     bottom = end - (tl.num_programs(2) - 1 - tl.program_id(2)) * block_rows
-    top = tl.maximum(bottom - block_rows, tl.maximum(first, tl.program_id(1) * COLS - LEAD))
+    top = tl.maximum(bottom - block_rows, tl.maximum(first, tl.program_id(1) * COLS))
     return skip_if_unstored(documents_ptr, sequence, top, bottom, length), bottom
 
 
@@ -59,10 +58,10 @@ def skip_if_unstored(
 
 
 @triton.jit
-def cta_cols(WIDTH: tl.constexpr, LEFT: tl.constexpr = 0) -> tl.tensor:
+def cta_cols(WIDTH: tl.constexpr) -> tl.tensor:
     """[chunks, WIDTH], centred on each chunk."""
     chunks = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[:, None]
-    cols = chunks * CHUNK + tl.arange(0, WIDTH)[None, :] - (LEFT + (WIDTH - CHUNK) // 2)
+    cols = chunks * CHUNK + tl.arange(0, WIDTH)[None, :] - (WIDTH - CHUNK) // 2
     if WIDTH > CHUNK:
         # A 16-byte cp.async would bypass L1, which serves the windows' overlap.
         cols = tl.max_contiguous(cols, [1, 4])
@@ -90,29 +89,6 @@ def in_registers(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def toeplitz_matrices(
-    weight_ptr: tl.tensor,
-    HEADS: tl.constexpr,
-    KERNEL_ROWS: tl.constexpr,
-    KERNEL_COLS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-) -> tl.tuple:
-    """[chunk, window] for each row of the CTA's head's weight, which the transposed convolution mirrors."""
-    AREA: tl.constexpr = KERNEL_ROWS * KERNEL_COLS
-    weight_ptr += tl.program_id(0) % HEADS * AREA
-    taps = tl.arange(0, WINDOW)[None, :] - tl.arange(0, CHUNK)[:, None]
-    taps += KERNEL_COLS // 2 - (WINDOW - CHUNK) // 2
-    matrices: tl.tuple = ()
-    for kernel_row in tl.static_range(KERNEL_ROWS):
-        index = kernel_row * KERNEL_COLS + taps
-        pointers = weight_ptr + (AREA - 1 - index if TRANSPOSED else index)
-        matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
-        matrices = matrices + (in_registers(matrix),)
-    return matrices
-
-
-@triton.jit
 def repeated(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     tiles: tl.tuple = ()
     for _ in tl.static_range(COUNT):
@@ -124,42 +100,32 @@ def window_of(weight: Tensor) -> int:
     return next_power_of_2(CHUNK.value + weight.shape[3] - 1)
 
 
-class Strips(NamedTuple):
-    left: int = 0  # strip s starts so many columns before 256 · s
-    lead: int = 0  # and so many rows before row 256 · s
+def count_row_blocks(band: Band, weight: Tensor, config: ConvConfig, has_documents: bool) -> int:
+    """The quickest number, given that a wave that is half empty takes as long as a full one."""
+    left = band.first // COLS.value  # strips that have every row
+    heights = [band.end - max(band.first, col) for col in range(left * COLS.value, band.end, COLS.value)]
+    wave = config.ctas_per_sm * sm_count(weight.device)
 
-    def count(self, band: Band) -> int:
-        return ceil_div(band.end + self.lead, COLS.value)
+    def time(rows: int) -> int:
+        ctas = left * ceil_div(band.rows, rows) + sum(ceil_div(height, rows) for height in heights)
+        return ceil_div(ctas * band.planes, wave) * (min(rows, band.rows) + weight.shape[2] + _START_COST)
 
-    def count_row_blocks(
-        self, band: Band, weight: Tensor, config: ConvConfig | ConvGradConfig, has_documents: bool
-    ) -> int:
-        """The quickest number, given that a wave that is half empty takes as long as a full one."""
-        whole = band.first // COLS.value  # strips that have every row
-        tops = (max(band.first, strip * COLS.value - self.lead) for strip in range(whole, self.count(band)))
-        heights, wave = [band.end - top for top in tops], config.ctas_per_sm * sm_count(weight.device)
+    return ceil_div(band.rows, _HEIGHT_WITH_DOCUMENTS if has_documents else min(_HEIGHTS, key=time))
 
-        def time(rows: int) -> int:
-            ctas = whole * ceil_div(band.rows, rows) + sum(ceil_div(height, rows) for height in heights)
-            return ceil_div(ctas * band.planes, wave) * (min(rows, band.rows) + weight.shape[2] + _START_COST)
 
-        return ceil_div(band.rows, _HEIGHT_WITH_DOCUMENTS if has_documents else min(_HEIGHTS, key=time))
+def count_strips(band: Band) -> int:
+    return ceil_div(band.end, COLS.value)
 
 
 def strip_launch(
-    kernel: triton.JITFunction,
-    weight: Tensor,
-    band: Band,
-    config: ConvConfig | ConvGradConfig,
-    grid: tuple[int, int],  # strips, and blocks of rows
-    **more: int,
+    kernel: triton.JITFunction, weight: Tensor, band: Band, config: ConvConfig, row_blocks: int, **more: int
 ) -> Launch:
     return Launch(
         kernel,
-        (band.planes, *grid),
+        (band.planes, count_strips(band), row_blocks),
         **band.arguments,
         **more,
-        block_rows=ceil_div(band.rows, grid[1]),
+        block_rows=ceil_div(band.rows, row_blocks),
         KERNEL_ROWS=weight.shape[2],
         KERNEL_COLS=weight.shape[3],
         WINDOW=window_of(weight),

@@ -48,7 +48,7 @@ class ConvolveConfig(NamedTuple):
 
 def convolve_config(block_m: int, taps: int, unaligned: bool, itemsize: int) -> ConvolveConfig:
     # These tiles need a little over 128 registers. Capped there, an SM holds a fourth CTA.
-    capped = block_m == 16 and taps <= 5 and itemsize == 2 and not unaligned
+    capped = block_m == 16 and taps <= (3 if unaligned else 5) and itemsize == 2
     # One stage: pipelining would fetch each of the overlapping source tiles in full.
     return ConvolveConfig(num_warps=2 if unaligned else 4, num_stages=1, maxnreg=128 if capped else None)
 

@@ -70,7 +70,7 @@ _PRODUCTS = {
     "num_stages": (2, 3, 4),
 }
 _SPACE: Space = {
-    config.ConvConfig: {"ctas_per_sm": (8, 12, 16), "unroll": (1, 2, 3), "maxnreg": (168, None)},
+    config.ConvConfig: {"ctas_per_sm": (6, 8, 11, 16), "unroll": (1, 2, 3), "maxnreg": (168, None)},
     config.ConvGradConfig: {"ctas_per_sm": (6, 8, 12), "num_stages": (2, 3)},
     **dict.fromkeys((config.MixConfig, config.SoftmaxConfig, config.SoftmaxBackwardConfig), _ROWS),
     config.QKConfig: _PRODUCTS | {"span": (256, 512, 1024, 2048)},

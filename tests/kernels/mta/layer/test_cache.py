@@ -25,9 +25,9 @@ def assert_last_rows(out, tensors):
 @pytest.mark.parametrize(
     ("lengths", "capacity", "fields"),
     [
-        ([3, 1], 5, dict(heads=2, kv_heads=1)),
+        ([3, 1], 23, dict(heads=2, kv_heads=1)),
         ([2, 0], 300, dict(heads=1, dtype="fp32")),
-        ([2], 4, dict(heads=1, on=())),
+        ([2], 22, dict(heads=1, on=())),
         on_a_gpu([3000, 1, 0, 64, 700], 3020, dict(heads=16, head_dim=96, conv_size=(6, 11), dtype="bf16")),
         on_a_gpu([1500, 9], 40000, dict(heads=6, kv_heads=2, head_dim=40, conv_size=(16, 5), dtype="fp32")),
         on_a_gpu(
