@@ -6,7 +6,7 @@ so overlapping bands' contributions add up.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from kcli.kernels.mta.layer.bands import Band, Plan, plan_bands
 from kcli.kernels.mta.layer.conv_weight_grad import add_conv_weight_grad, conv_partials
 from kcli.kernels.mta.layer.convolve import convolve, convolve_transposed
 from kcli.kernels.mta.layer.mix import mix, mix_partials
+from kcli.kernels.mta.layer.partials import sum_partials
 from kcli.kernels.mta.layer.products import dkv_product, pv_product
 from kcli.kernels.mta.layer.qk import qk_product
 from kcli.kernels.mta.layer.softmax import softmax
@@ -130,7 +131,8 @@ def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> li
     convolved = [] if weights.pre_conv is None else [torch.float32]
     after_softmax = [q.dtype] * (2 if weights.post_conv is None else 3)
     plan, buffers = _workspace(q, k.shape[2], weights, convolved + after_softmax)
-    allocators = 2 * (functools.partial(conv_partials, has_documents=documents is not None), mix_partials)
+    for_conv = functools.partial(conv_partials, has_documents=documents is not None)
+    allocators: Sequence[Callable[[Tensor, Band], Tensor]] = 2 * (for_conv, mix_partials)
     wanted = [weight if need else None for weight, need in zip(weights, needed, strict=True)]
     partials = Weights(
         *(None if w is None else new(w, plan.largest) for new, w in zip(allocators, wanted, strict=True))
@@ -147,7 +149,7 @@ def backward(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) -> li
             if total is not target:
                 _reduce_into(total, target)
     return grads + [
-        partial.view(-1, *weight.shape).sum(0).to(q.dtype)
+        sum_partials(partial, weight)
         for partial, weight in zip(partials, weights, strict=True)
         if partial is not None and weight is not None
     ]

@@ -20,6 +20,7 @@ from torch import Tensor
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import all_finite, dot
 from kcli.kernels.mta.layer.bands import (
+    ALIGNMENT,
     BAND_ARGUMENTS,
     MAX_SPLITS,
     Band,
@@ -168,8 +169,6 @@ def dkv_kernel(
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     documents = document_at(documents_ptr, plane // HEADS, cols[:, None], length)
-    # A block of columns is stored down to the end of its last column's document.
-    end_rows = document_at(documents_ptr, plane // HEADS, row_end(cols[None, :]) - 1, length).end
     last_document = document_at(documents_ptr, plane // HEADS, first_col + BLOCK_COLS - 1, length)
     first_row, end_row = tl.maximum(first, first_col), tl.minimum(end, last_document.end)
     if ADD and first_row >= end_row:
@@ -183,8 +182,9 @@ def dkv_kernel(
             ):
                 rows = row + tl.arange(0, _step(BLOCK_ROWS, MASKED))
                 stored = is_stored(cols[None, :], 0, rows[:, None], rows[:, None] < end_row)
-                if documents_ptr is not None:
-                    stored &= rows[:, None] < tl.max_constancy(end_rows, [1, 16])
+                if documents_ptr is not None and BLOCK_COLS > ALIGNMENT:  # rows may start within the tile
+                    aligned = document_at(documents_ptr, plane // HEADS, row_end(cols[None, :]) - 1, length)
+                    stored &= rows[:, None] < aligned.end
                 tile = tl.load(band_ptr + row_start(rows, origin)[:, None], mask=stored, other=0.0)
                 queries = load_rows(query_head, rows - first, end_row - first, dims, HEAD_DIM)
                 mask = _is_seen_by(cols[:, None], documents, rows[None, :]) if MASKED else None

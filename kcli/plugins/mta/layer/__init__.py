@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -49,7 +50,8 @@ def _provider(attention: Callable[..., Tensor], **options: Any) -> Provider:
         if documents == 1:
             return attention(q, k, v, **weights)
         q, k, v = (x.unflatten(2, (documents, -1)).transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        return attention(q, k, v, **weights).unflatten(0, (-1, documents)).transpose(1, 2).flatten(2, 3)
+        out = torch.unflatten(attention(q, k, v, **weights), 0, (-1, documents))
+        return out.transpose(1, 2).flatten(2, 3)
 
     return Provider(run, _count_documents, **options)
 

@@ -87,8 +87,8 @@ def _piece(case: Case, given: Inputs, sequence: int, first: int, end: int) -> Pa
     """These queries' outputs. They depend on no later key, and on `context` earlier queries."""
     one = slice(sequence, sequence + 1), slice(None)
     keys = (*one, slice(case.seq_len - case.rows + end))
-    index = {"q": (*one, slice(max(0, first - case.context), end)), "k": keys, "v": keys}
-
+    queries = (*one, slice(max(0, first - case.context), end))
+    index: dict[str, tuple[slice, ...]] = {"q": queries, "k": keys, "v": keys}
     if case.doc_len is not None:
         index["doc_ids"] = keys[0], keys[2]
 
