@@ -101,7 +101,7 @@ _SHORT_Q = replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queri
 VERIFY_CASES = [
     *(replace(case, dtype=dtype) for case in (_TINY, _SHORT_Q) for dtype in _INTERPRETED_DTYPES),
     replace(_TINY, seq_len=9, pattern="offset", dtype="fp16"),
-    *(replace(_TINY, seq_len=6, heads=2, dtype=dtype, doc_len=3) for dtype in _ALL_DTYPES),
+    *(replace(_TINY, seq_len=6, heads=2, dtype=dtype, pattern="flat", doc_len=2) for dtype in _ALL_DTYPES),
     replace(_SHORT_Q, dtype="fp16", doc_len=2, ragged=True),
     # Many tiles of keys. The interpreter takes a minute for a few hundred queries.
     Case(1, 1100, 1, None, 16, 4, conv_size=(2, 3), dtype="fp16", pattern="peaked"),
