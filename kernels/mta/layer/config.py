@@ -96,16 +96,6 @@ def softmax_backward_config(heads: int, itemsize: int, has_post_mix: bool) -> So
     return SoftmaxBackwardConfig(*_row_config(heads, itemsize, warps, stages=3))
 
 
-class ProductConfig(NamedTuple):
-    """The fields of the GEMMs between a band and q, k or v."""
-
-    block_rows: MmaSide
-    block_cols: MmaSide
-    block_dim: MmaSide
-    num_warps: Warps
-    num_stages: Stages
-
-
 class QKConfig(NamedTuple):
     block_rows: MmaSide
     block_cols: MmaSide
@@ -124,26 +114,28 @@ class PVConfig(NamedTuple):
     ctas_per_sm: Annotated[int, range(1, 17)]  # split-KV aims at so many
 
 
-class DKVConfig(ProductConfig): ...
+class DKVConfig(NamedTuple):
+    block_rows: MmaSide
+    block_cols: Annotated[int, powers_of_2(16, 64)]  # or a document's rows could start within a tile
+    block_dim: MmaSide
+    num_warps: Warps
+    num_stages: Stages
 
 
-def _product_config(head_dim: int, itemsize: int) -> ProductConfig:
+def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:
+    """The other two GEMMs start from it too."""
     side, block_dim = 128 // itemsize, min(256 // itemsize, mma_side(head_dim))
-    return ProductConfig(side, side, block_dim, num_warps=4, num_stages=4)
+    return DKVConfig(side, side, block_dim, num_warps=4, num_stages=4)
 
 
 def qk_config(head_dim: int, itemsize: int, rows: int) -> QKConfig:
     stages = min(3, 1024 // (head_dim * itemsize))
-    config = QKConfig(*_product_config(head_dim, itemsize), span=512)._replace(
+    config = QKConfig(*dkv_config(head_dim, itemsize), span=512)._replace(
         block_dim=32 if head_dim % 64 else 64, num_stages=stages
     )
     return config._replace(block_rows=MIN_MMA_SIDE) if rows <= MIN_MMA_SIDE else config
 
 
 def pv_config(head_dim: int, itemsize: int, rows: int) -> PVConfig:
-    config = PVConfig(*_product_config(head_dim, itemsize), ctas_per_sm=3)
+    config = PVConfig(*dkv_config(head_dim, itemsize), ctas_per_sm=3)
     return config._replace(block_rows=MIN_MMA_SIDE, num_stages=3) if rows <= MIN_MMA_SIDE else config
-
-
-def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:
-    return DKVConfig(*_product_config(head_dim, itemsize))

@@ -20,14 +20,12 @@ from torch import Tensor
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import all_finite, dot
 from kcli.kernels.mta.layer.bands import (
-    ALIGNMENT,
     BAND_ARGUMENTS,
     MAX_SPLITS,
     Band,
     count_splits,
     is_stored,
     plane_start,
-    row_end,
     row_start,
 )
 from kcli.kernels.mta.layer.config import DKVConfig, PVConfig, dkv_config, pv_config
@@ -182,9 +180,6 @@ def dkv_kernel(
             ):
                 rows = row + tl.arange(0, _step(BLOCK_ROWS, MASKED))
                 stored = is_stored(cols[None, :], 0, rows[:, None], rows[:, None] < end_row)
-                if documents_ptr is not None and BLOCK_COLS > ALIGNMENT:  # rows may start within the tile
-                    aligned = document_at(documents_ptr, plane // HEADS, row_end(cols[None, :]) - 1, length)
-                    stored &= rows[:, None] < aligned.end
                 tile = tl.load(band_ptr + row_start(rows, origin)[:, None], mask=stored, other=0.0)
                 queries = load_rows(query_head, rows - first, end_row - first, dims, HEAD_DIM)
                 mask = _is_seen_by(cols[:, None], documents, rows[None, :]) if MASKED else None

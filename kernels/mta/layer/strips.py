@@ -21,7 +21,7 @@ from kcli.kernels.runtime.launch import Launch, compiler_options, pdl_options
 CHUNK = tl.constexpr(16)  # columns in a chunk, and chunks in a CTA
 COLS = tl.constexpr(CHUNK.value**2)
 _HEIGHTS = range(25, 113, 6)  # rows of a CTA
-_HEIGHT_WITH_DOCUMENTS = 31  # the host cannot tell which CTAs have work, so they are short
+_HEIGHT_WITH_DOCUMENTS = 37  # the host cannot tell which CTAs have work, so they are short
 _START_COST = 6  # of a CTA, in rows
 
 

@@ -77,7 +77,7 @@ _SPACE: Space = {
     **dict.fromkeys((config.MixConfig, config.SoftmaxConfig, config.SoftmaxBackwardConfig), _ROWS),
     config.QKConfig: _PRODUCTS | {"span": (256, 512, 1024, 2048)},
     config.PVConfig: _PRODUCTS | {"ctas_per_sm": (1, 2, 4)},
-    config.DKVConfig: _PRODUCTS,
+    config.DKVConfig: _PRODUCTS | {"block_cols": (32, 64)},
 }
 
 plugin = Plugin(

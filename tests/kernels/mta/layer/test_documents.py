@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kcli.kernels import MTAAttention, mta_attention
-from kcli.kernels.mta.layer.config import DKVConfig, PVConfig, QKConfig
+from kcli.kernels.mta.layer.config import PVConfig, QKConfig
 from kcli.kernels.mta.layer.documents import documents_table
 from kcli.kernels.runtime.config import override
 from kcli.plugins.mta.layer.case import WEIGHTS
@@ -76,11 +76,7 @@ def test_boundaries_beyond_the_first_tile(workspace, runs):
 def test_tiles_that_are_wider_than_the_rows_alignment(workspace):
     doc_ids = ids_of([(0, 200), (-1, 70), (1, 60), (2, 300)] if LARGE else [(0, 66), (1, 2)])
     tensors = make(doc_ids.shape[1], 1, on=(), queries=None if LARGE else 6)
-    with (
-        override(QKConfig, block_cols=128),
-        override(PVConfig, block_cols=128),
-        override(DKVConfig, block_cols=128),
-    ):
+    with override(QKConfig, block_cols=128), override(PVConfig, block_cols=128):
         check(with_documents(tensors, doc_ids))
 
 
