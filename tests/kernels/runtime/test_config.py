@@ -15,7 +15,7 @@ from kcli.core.providers import load_providers
 from kcli.correctness import calls
 from kcli.correctness.trial import Trial
 from kcli.kernels.merge.config import PairConfig, StatesConfig
-from kcli.kernels.mta.layer.config import BandConfig, ProductConfig, RowConfig
+from kcli.kernels.mta.layer.config import BandConfig, RowConfig
 from kcli.kernels.paged.decode.config import DecodeConfig, decode_config
 from kcli.kernels.runtime.config import allowed_values, override
 from kcli.tune.candidates import check_space
@@ -32,7 +32,7 @@ def configs_in(*packages):
         for name, value in vars(module).items()
         if name.endswith("Config") and isinstance(value, type) and value.__module__ == module_name
     ]
-    return [config for config in found if config not in (ProductConfig, RowConfig)]  # only bases
+    return [config for config in found if config is not RowConfig]  # only a base
 
 
 # For each plugin, its configs and a small case that uses them all.
