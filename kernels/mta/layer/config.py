@@ -87,9 +87,8 @@ def mix_config(heads: int, itemsize: int) -> MixConfig:
     return MixConfig(*_row_config(heads, itemsize, warps=4, stages=4))
 
 
-def softmax_config(heads: int, itemsize: int, rows: int) -> SoftmaxConfig:
-    stages = 2 if rows <= MIN_MMA_SIDE else 3  # fp32 scores leave room for 3
-    return SoftmaxConfig(*_row_config(heads, itemsize, warps=4, stages=stages))
+def softmax_config(heads: int, itemsize: int) -> SoftmaxConfig:
+    return SoftmaxConfig(*_row_config(heads, itemsize, warps=4, stages=3))  # fp32 scores leave room for 3
 
 
 def softmax_backward_config(heads: int, itemsize: int, has_post_mix: bool) -> SoftmaxBackwardConfig:
@@ -131,12 +130,10 @@ def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:
 
 def qk_config(head_dim: int, itemsize: int, rows: int) -> QKConfig:
     stages = min(3, 1024 // (head_dim * itemsize))
-    config = QKConfig(*dkv_config(head_dim, itemsize), span=512)._replace(num_stages=stages)
-    if rows <= MIN_MMA_SIDE:
-        config = config._replace(block_rows=MIN_MMA_SIDE)
-        if head_dim <= config.block_dim:  # reading k bounds it, which is quicker in whole rows
-            return config
-    return config._replace(block_dim=32 if head_dim % 64 else 64)
+    config = QKConfig(*dkv_config(head_dim, itemsize), span=512)._replace(
+        block_dim=32 if head_dim % 64 else 64, num_stages=stages
+    )
+    return config._replace(block_rows=MIN_MMA_SIDE) if rows <= MIN_MMA_SIDE else config
 
 
 def pv_config(head_dim: int, itemsize: int, rows: int) -> PVConfig:

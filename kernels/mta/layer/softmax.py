@@ -200,7 +200,7 @@ def _prepare(
 ) -> tuple[Launch | None, Launch, int]:
     """The launch for the partials if rows are split, the softmax's, and the partials' size."""
     rows, splits = grid = band.sequences * band.rows, ctas_per_row(band, device)
-    config = configured(softmax_config(band.heads, itemsize, band.rows), device, **band.problem(itemsize))
+    config = configured(softmax_config(band.heads, itemsize), device, **band.problem(itemsize))
     arguments = row_arguments(band, config) | pdl_options(device)
     return (
         Launch(partial_stats_kernel, grid, **arguments) if splits > 1 and not has_stats else None,
