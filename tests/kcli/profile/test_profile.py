@@ -119,6 +119,8 @@ def test_launches_and_gaps_add_up_to_the_calls_time(kcli, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
 def test_ncu_sees_just_the_calls_launches(kcli, tmp_path):
-    (launch,) = kcli("profile decode --ncu --format json").records
+    result = kcli("profile decode --ncu --format json")
+    assert result.code == 0, result.err
+    (launch,) = result.records
     assert launch["ncu_dram"] > 0.5 > launch["ncu_tensor_cores"]
     assert len(list(tmp_path.glob("results/profiles/*.ncu-rep"))) == 1
