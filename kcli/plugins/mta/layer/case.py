@@ -1,7 +1,7 @@
 """A case of the whole multi-token attention, and the lists of them that are checked and timed."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from kcli.api import DType, itemsize, require_at_least
 from kcli.plugins.common import as_pair
@@ -94,14 +94,16 @@ MIXES_ALONE = Case(pre_conv=False, post_conv=False)
 DECODING = Case(queries=11)
 
 _INTERPRETED_DTYPES: tuple[DType, ...] = "fp16", "fp32"
-_ALL_DTYPES: tuple[DType, ...] = *_INTERPRETED_DTYPES, "bf16"
 _TINY = Case(1, 5, 4, 2, 8, conv_size=(2, 3), pattern="planted", layout="projected")
 _SHORT_Q = replace(MIXES_ALONE, batch=2, seq_len=67, heads=2, head_dim=24, queries=5, layout="sliced")
 
 VERIFY_CASES = [
     *(replace(case, dtype=dtype) for case in (_TINY, _SHORT_Q) for dtype in _INTERPRETED_DTYPES),
     replace(_TINY, seq_len=9, pattern="offset", dtype="fp16"),
-    *(replace(_TINY, seq_len=6, heads=2, dtype=dtype, pattern="flat", doc_len=2) for dtype in _ALL_DTYPES),
+    *(
+        replace(_TINY, seq_len=6, heads=2, dtype=dtype, pattern="flat", doc_len=2)
+        for dtype in get_args(DType)
+    ),
     replace(_SHORT_Q, dtype="fp16", doc_len=2, ragged=True),
     # Many tiles of keys. The interpreter takes a minute for a few hundred queries.
     Case(1, 1100, 1, None, 16, 4, conv_size=(2, 3), dtype="fp16", pattern="peaked"),
