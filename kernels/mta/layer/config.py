@@ -58,6 +58,17 @@ def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradCo
     return ConvGradConfig(8, unroll, num_stages=3, maxnreg=None)
 
 
+class LastRowsConfig(NamedTuple):
+    """The convolutions in a step of generation."""
+
+    prefetch: Annotated[int, range(1, 32)]  # rows that are loaded ahead
+    maxnreg: MaxRegisters
+
+
+def last_rows_config() -> LastRowsConfig:
+    return LastRowsConfig(prefetch=3, maxnreg=None)
+
+
 class RowConfig(NamedTuple):
     """The fields of the kernels in which a CTA owns one row of every head."""
 

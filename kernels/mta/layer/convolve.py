@@ -22,12 +22,12 @@ from kcli.kernels.mta.layer.strips import (
     count_row_blocks,
     cta_cols,
     cta_rows,
-    in_registers,
     in_rows,
     load_row,
     repeated,
     skip_if_unstored,
     strip_launch,
+    toeplitz_matrices,
     window_of,
 )
 from kcli.kernels.runtime.config import configured
@@ -54,26 +54,17 @@ def convolve_band_kernel(
     UNROLL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    AREA: tl.constexpr = KERNEL_ROWS * KERNEL_COLS
     LATER: tl.constexpr = KERNEL_ROWS - 1 if TRANSPOSED else 0  # the rows after its own that a row reads
-    sequence = tl.program_id(0) // HEADS
+    sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     source_ptr += plane_start(tl.program_id(0), origin, end)
     target_ptr += plane_start(tl.program_id(0), origin, end)
-    weight_ptr += tl.program_id(0) % HEADS * AREA
 
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     top, bottom = cta_rows(documents_ptr, sequence, first, end, length, block_rows)
     if top >= bottom:
         return
-    taps = tl.arange(0, WINDOW)[None, :] - tl.arange(0, CHUNK)[:, None]
-    taps += KERNEL_COLS // 2 - (WINDOW - CHUNK) // 2
-    matrices: tl.tuple = ()
-    for kernel_row in tl.static_range(KERNEL_ROWS):
-        index = kernel_row * KERNEL_COLS + taps
-        pointers = weight_ptr + (AREA - 1 - index if TRANSPOSED else index)
-        matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
-        matrices = matrices + (in_registers(matrix),)
+    matrices = toeplitz_matrices(weight_ptr, head, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED)
 
     cols, window_cols = cta_cols(CHUNK), cta_cols(WINDOW)
     zeros = tl.zeros([CHUNK, CHUNK], tl.float32)

@@ -15,12 +15,14 @@ from torch import Tensor
 from kcli.kernels.mta.layer.bands import Band, Plan, plan_bands
 from kcli.kernels.mta.layer.conv_weight_grad import add_conv_weight_grad, conv_partials
 from kcli.kernels.mta.layer.convolve import convolve, convolve_transposed
-from kcli.kernels.mta.layer.mix import mix, mix_partials
+from kcli.kernels.mta.layer.convolve_last_rows import convolve_last_rows
+from kcli.kernels.mta.layer.mix import ctas_per_row, mix, mix_partials
 from kcli.kernels.mta.layer.partials import sum_partials
 from kcli.kernels.mta.layer.products import dkv_product, pv_product
 from kcli.kernels.mta.layer.qk import qk_product
 from kcli.kernels.mta.layer.softmax import softmax
 from kcli.kernels.mta.layer.softmax_backward import softmax_backward
+from kcli.kernels.mta.layer.split_stats import split_stats
 
 
 class Weights(NamedTuple):
@@ -106,15 +108,25 @@ def _forward_band(operands: Operands, out: Tensor, band: Band, buffers: Sequence
     keys, (scores, spare) = band.length, buffers
     probs_band = band.with_earlier(halo(weights.post_conv))
     scores_band = probs_band.with_earlier(halo(weights.pre_conv))
+    # Few rows, and as many in every call, so that a kernel may be compiled for their number.
+    is_step = band.right_aligned or (documents is None and q.shape[2] == weights.context + 1 < keys)
     qk_product(_rows(q, scores_band, keys), k, scores, documents, scores_band, scale)
     if weights.pre_conv is not None:
-        convolve(scores, weights.pre_conv, spare, documents, probs_band)
+        (convolve_last_rows if is_step else convolve)(scores, weights.pre_conv, spare, documents, probs_band)
         scores, spare = spare, scores
-    probs, stats = spare.view(q.dtype), stats[:, probs_band.first - keys :]
-    softmax(scores, probs, stats, weights.softmax_mixes, documents, probs_band, has_stats=False)
+    probs, stats, mixes = spare.view(q.dtype), stats[:, probs_band.first - keys :], weights.softmax_mixes
+    is_fused = is_step and weights.post_conv is not None
+    if has_stats := is_fused or ctas_per_row(probs_band, q.device) > 1:
+        split_stats(scores, stats, weights.pre_mix, documents, probs_band, q.itemsize)
+        mixes = None, mixes[1]
+    if not is_fused:
+        softmax(scores, probs, stats, mixes, documents, probs_band, has_stats=has_stats)
     if weights.post_conv is not None:
-        convolve(probs, weights.post_conv, convolved := scores.view(q.dtype), documents, band)
-        probs = convolved
+        if is_fused:
+            convolve_last_rows(scores, weights.post_conv, probs, documents, band, stats)
+        else:
+            convolve(probs, weights.post_conv, convolved := scores.view(q.dtype), documents, band)
+            probs = convolved
         if weights.post_mix is not None:
             mix(probs, weights.post_mix, None, None, documents, band)
     pv_product(probs, v, _rows(out, band, keys), documents, band, 1.0, add=False)

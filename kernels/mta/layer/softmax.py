@@ -2,7 +2,7 @@
 
 A CTA owns one row of every head of a sequence, as in mix.py. It makes two passes over the row: one for the
 normaliser, and one for the result. The second runs in reverse, to find most of the row still in cache. With
-few rows, as in decoding, each pass is a launch, and CTAs split each row.
+few rows, as in decoding, CTAs split each row, and split_stats.py makes the first pass.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
-from kcli.kernels.common.softmax import exp, finite_max, softmax_finish, softmax_step
-from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, MAX_SPLITS, Band
+from kcli.kernels.common.softmax import exp, softmax_finish, softmax_step
+from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band
 from kcli.kernels.mta.layer.config import softmax_config
 from kcli.kernels.mta.layer.documents import is_visible
 from kcli.kernels.mta.layer.mix import (
@@ -30,7 +30,7 @@ from kcli.kernels.mta.layer.mix import (
     tile_cols,
 )
 from kcli.kernels.mta.layer.precision import dot_parts, split
-from kcli.kernels.runtime.config import configured, mma_side
+from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.launch import Launch, cache_by_sizes, pdl_options
 
 
@@ -66,8 +66,24 @@ def load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> Stats:
 
 
 @triton.jit
-def _max_and_sum(
-    scores_ptr: tl.tensor, pre_mix: tl.tensor, row: Row, BLOCK_COLS: tl.constexpr, STAGES: tl.constexpr
+def finish_stats(
+    pointers: tl.tensor, row: Row, row_max: tl.tensor, row_sum: tl.tensor, HEADS: tl.constexpr
+) -> Stats:
+    """Stores them, too."""
+    stats = Stats(row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None])
+    tl.store(pointers, stats.row_max, mask=row.is_head)
+    tl.store(pointers + HEADS, stats.normaliser, mask=row.is_head)
+    return stats
+
+
+@triton.jit
+def max_and_sum(
+    scores_ptr: tl.tensor,
+    pre_mix: tl.tensor,
+    row: Row,
+    BLOCK_COLS: tl.constexpr,
+    STAGES: tl.constexpr,
+    STORE_LOGITS: tl.constexpr,
 ) -> tl.tuple:
     """Of this CTA's split of the row."""
     row_max = tl.full([row.is_head.shape[0]], float("-inf"), tl.float32)
@@ -76,50 +92,10 @@ def _max_and_sum(
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
         cols = tile_cols(row, tile, BLOCK_COLS)
         logits = _logits(load_tile(scores_ptr, row, cols), pre_mix, row, cols)
+        if STORE_LOGITS:
+            store_tile(scores_ptr, row, cols, logits)
         _, _, row_max, row_sum = softmax_step(logits, row_max, row_sum)
     return row_max, row_sum
-
-
-@triton.jit
-def _partial_pointers(partials_ptr: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tl.tensor:
-    """To each head's max in split 0, in [rows, heads, 2, MAX_SPLITS]. The sums follow the maxima."""
-    return partials_ptr + (tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)) * (2 * MAX_SPLITS)
-
-
-@triton.jit
-def _combine_partials(partials_ptr: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tl.tuple:
-    splits = tl.arange(0, MAX_SPLITS)[None, :]
-    pointers = _partial_pointers(partials_ptr, BLOCK_HEADS)[:, None] + splits
-    maxima = tl.load(pointers, splits < tl.num_programs(1), float("-inf"))
-    sums = tl.load(pointers + MAX_SPLITS, splits < tl.num_programs(1), 0.0)
-    row_max = tl.max(maxima, axis=1)
-    return row_max, tl.sum(sums * exp(maxima - finite_max(row_max)[:, None]), axis=1)
-
-
-@triton.jit(do_not_specialize=BAND_ARGUMENTS)
-def partial_stats_kernel(
-    scores_ptr: tl.tensor,
-    partials_ptr: tl.tensor,
-    pre_mix_ptr: tl.tensor,  # or None
-    documents_ptr: tl.tensor,  # or None
-    origin: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    length: tl.tensor,
-    HEADS: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_COLS: tl.constexpr,
-    STAGES: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    pdl_wait(PDL)
-    pdl_launch_dependents(PDL)
-    row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
-    pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
-    row_max, row_sum = _max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES)
-    pointers = _partial_pointers(partials_ptr, BLOCK_HEADS) + tl.program_id(1)
-    tl.store(pointers, row_max)
-    tl.store(pointers + MAX_SPLITS, row_sum)
 
 
 @triton.jit(do_not_specialize=["stats_stride", *BAND_ARGUMENTS])
@@ -127,7 +103,6 @@ def softmax_kernel(
     scores_ptr: tl.tensor,
     probs_ptr: tl.tensor,
     stats_ptr: tl.tensor,
-    partials_ptr: tl.tensor,  # from `partial_stats_kernel`; or None
     pre_mix_ptr: tl.tensor,  # or None
     post_mix_ptr: tl.tensor,  # or None
     documents_ptr: tl.tensor,  # or None
@@ -154,15 +129,9 @@ def softmax_kernel(
     if HAS_STATS:
         stats = load_stats(stats_ptrs, row, HEADS)
     else:
-        if partials_ptr is None:
-            row_max, row_sum = _max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES)
-        else:
-            row_max, row_sum = _combine_partials(partials_ptr, BLOCK_HEADS)
+        row_max, row_sum = max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES, STORE_LOGITS=False)
         row_max = tl.where(row.first_key > row.index, 0.0, row_max)  # padding, where −inf would give NaN
-        stats = Stats(row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None])
-        if tl.program_id(1) == 0:
-            tl.store(stats_ptrs, stats.row_max, mask=row.is_head)
-            tl.store(stats_ptrs + HEADS, stats.normaliser, mask=row.is_head)
+        stats = finish_stats(stats_ptrs, row, row_max, row_sum, HEADS)
 
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
         cols = tile_cols(row, tiles - 1 - tile, BLOCK_COLS)
@@ -181,11 +150,8 @@ def softmax(
     has_stats: bool,
 ) -> None:
     """`stats`, the band's rows of `empty_stats`, is filled unless `has_stats`."""
-    partial_stats, launch, size = _prepare(band, stats.stride(0), probs.itemsize, scores.device, has_stats)
-    partials = None
-    if partial_stats:
-        partial_stats(scores, partials := stats.new_empty(size), mixes[0], documents)
-    launch(scores, probs, stats, partials, *mixes, documents)
+    launch = _prepare(band, stats.stride(0), probs.itemsize, scores.device, has_stats)
+    launch(scores, probs, stats, *mixes, documents)
 
 
 def empty_stats(q: Tensor) -> Tensor:
@@ -195,15 +161,13 @@ def empty_stats(q: Tensor) -> Tensor:
 
 
 @cache_by_sizes
-def _prepare(
-    band: Band, stats_stride: int, itemsize: int, device: torch.device, has_stats: bool
-) -> tuple[Launch | None, Launch, int]:
-    """The launch for the partials if rows are split, the softmax's, and the partials' size."""
-    rows, splits = grid = band.sequences * band.rows, ctas_per_row(band, device)
+def _prepare(band: Band, stats_stride: int, itemsize: int, device: torch.device, has_stats: bool) -> Launch:
     config = configured(softmax_config(band.heads, itemsize), device, **band.problem(itemsize))
-    arguments = row_arguments(band, config) | pdl_options(device)
-    return (
-        Launch(partial_stats_kernel, grid, **arguments) if splits > 1 and not has_stats else None,
-        Launch(softmax_kernel, grid, stats_stride=stats_stride, HAS_STATS=has_stats, **arguments),
-        rows * mma_side(band.heads) * 2 * MAX_SPLITS.value,
+    return Launch(
+        softmax_kernel,
+        (band.sequences * band.rows, ctas_per_row(band, device) if has_stats else 1),
+        stats_stride=stats_stride,
+        HAS_STATS=has_stats,
+        **row_arguments(band, config),
+        **pdl_options(device),
     )

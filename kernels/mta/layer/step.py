@@ -20,6 +20,28 @@ from kcli.kernels.runtime.operation import operation
 
 
 @triton.jit(do_not_specialize=["capacity"])
+def count_token_kernel(
+    lengths_ptr: tl.tensor,
+    documents_ptr: tl.tensor,
+    capacity: tl.tensor,
+    CONTEXT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Adds 1 to a sequence's length, and describes its last rows as `documents_table` would."""
+    sequence, rows = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_ROWS)
+    length, last_rows = CONTEXT + capacity, capacity - 1 + rows
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+    tokens = tl.atomic_add(lengths_ptr + sequence, 1, sem="relaxed") + 1
+    first_key = length - tl.minimum(tokens, capacity)
+    pointers = documents_ptr + (sequence * length + last_rows) * 2
+    is_padding = last_rows < first_key
+    tl.store(pointers, tl.where(is_padding, last_rows + 1, first_key), mask=rows <= CONTEXT)
+    tl.store(pointers + 1, tl.where(is_padding, last_rows + 1, length), mask=rows <= CONTEXT)
+
+
+@triton.jit(do_not_specialize=["capacity"])
 def append_token_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
@@ -27,8 +49,7 @@ def append_token_kernel(
     q_cache_ptr: tl.tensor,
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    documents_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,  # which count the new token
     q_strides: Strides,
     k_strides: Strides,
     v_strides: Strides,
@@ -51,7 +72,7 @@ def append_token_kernel(
     )
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    position = tl.load(lengths_ptr + plane // HEADS)
+    position = tl.load(lengths_ptr + plane // HEADS) - 1
     queries = open_head(q_cache_ptr, q_cache_strides, plane, HEADS)
     query = load_rows(open_head(q_ptr, q_strides, plane, HEADS), one, 1, dims, HEAD_DIM)
     query = tl.where(position < capacity, query, float("nan"))  # a graph's replay cannot raise
@@ -66,13 +87,6 @@ def append_token_kernel(
             cache = open_head((k_cache_ptr, v_cache_ptr)[index], kv_cache_strides, plane, HEADS, GROUP)
             vector = load_rows(new, one, 1, dims, HEAD_DIM)
             store_rows(cache, position + one, capacity, dims, HEAD_DIM, vector, ADD=False)
-    if plane % HEADS == 0:
-        length, last_rows = CONTEXT + capacity, capacity - 1 + rows
-        first_key = length - tl.minimum(position + 1, capacity)
-        pointers = documents_ptr + ((plane // HEADS).to(tl.int64) * length + last_rows) * 2
-        is_padding = last_rows < first_key
-        tl.store(pointers, tl.where(is_padding, last_rows + 1, first_key), mask=rows <= CONTEXT)
-        tl.store(pointers + 1, tl.where(is_padding, last_rows + 1, length), mask=rows <= CONTEXT)
 
 
 @operation("mta_step", "out", caches=("q_cache", "k_cache", "v_cache", "lengths", "documents"))
@@ -94,28 +108,27 @@ def step(
 ) -> None:
     weights = Weights(pre_conv, pre_mix, post_conv, post_mix).contiguous()
     with launch_guard("q", q):
-        _prepare((q, k, v, q_cache, k_cache), None)(q, k, v, q_cache, k_cache, v_cache, lengths, documents)
-        lengths.add_(1)  # not in the kernel, all of whose CTAs read them
+        count, append = _prepare((q, k, v, q_cache, k_cache), None)
+        count(lengths, documents)
+        append(q, k, v, q_cache, k_cache, v_cache, lengths)
         operands = Operands(q_cache, k_cache, v_cache, empty_stats(q_cache), weights, documents, scale)
         passes.last_row(operands, out, documents.shape[1])
 
 
 @cache_by_layout
-def _prepare(tensors: tuple[Tensor, ...], _: None) -> Launch:
+def _prepare(tensors: tuple[Tensor, ...], _: None) -> tuple[Launch, Launch]:
     q, k, _v, q_cache, k_cache = tensors
     batch, heads, rows, head_dim = q_cache.shape
     names = "q_strides", "k_strides", "v_strides", "q_cache_strides", "kv_cache_strides"
-    return Launch(
+    sizes = {"capacity": k_cache.shape[2], "CONTEXT": rows - 1, "BLOCK_ROWS": next_power_of_2(rows)}
+    shared = sizes | compiler_options() | pdl_options(q.device)
+    return Launch(count_token_kernel, (batch,), num_warps=1, **shared), Launch(
         append_token_kernel,
         (batch * heads,),
         **{name: Strides(*tensor.stride()) for name, tensor in zip(names, tensors, strict=True)},
-        capacity=k_cache.shape[2],
         HEADS=heads,
         GROUP=heads // k.shape[1],
         HEAD_DIM=head_dim,
-        CONTEXT=rows - 1,
-        BLOCK_ROWS=next_power_of_2(rows),
         BLOCK_DIM=next_power_of_2(head_dim),
-        **compiler_options(),
-        **pdl_options(q.device),
+        **shared,
     )

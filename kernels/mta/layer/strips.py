@@ -89,6 +89,28 @@ def in_registers(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def toeplitz_matrices(
+    weight_ptr: tl.tensor,
+    head: tl.tensor,
+    KERNEL_ROWS: tl.constexpr,
+    KERNEL_COLS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tuple:
+    """[chunk, window] for each row of the head's weight."""
+    AREA: tl.constexpr = KERNEL_ROWS * KERNEL_COLS
+    taps = tl.arange(0, WINDOW)[None, :] - tl.arange(0, CHUNK)[:, None]
+    taps += KERNEL_COLS // 2 - (WINDOW - CHUNK) // 2
+    matrices: tl.tuple = ()
+    for kernel_row in tl.static_range(KERNEL_ROWS):
+        index = kernel_row * KERNEL_COLS + taps
+        pointers = weight_ptr + head * AREA + (AREA - 1 - index if TRANSPOSED else index)
+        matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
+        matrices = matrices + (in_registers(matrix),)
+    return matrices
+
+
+@triton.jit
 def repeated(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     tiles: tl.tuple = ()
     for _ in tl.static_range(COUNT):

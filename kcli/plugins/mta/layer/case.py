@@ -7,6 +7,7 @@ from kcli.api import DType, itemsize, require_at_least
 from kcli.plugins.common import as_pair
 
 WEIGHTS = "pre_conv", "pre_mix", "post_conv", "post_mix"
+Pattern = Literal["flat", "peaked", "planted", "offset"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Case:
     post_mix: Annotated[bool, "Mix the heads' probabilities."] = True
     dtype: Annotated[DType, "Of all tensors."] = "bf16"
     pattern: Annotated[
-        Literal["flat", "peaked", "planted", "offset"],
+        Pattern,
         "planted: dominant keys at the ends of tiles and sequences. offset: large scores, close together.",
     ] = "flat"
     layout: Annotated[

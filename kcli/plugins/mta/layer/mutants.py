@@ -75,7 +75,7 @@ _CONV_FAULTS: dict[str, Callable[[Tensor], Tensor]] = {
     "without its first tap": _without_first_tap,
 }
 
-MUTANTS: dict[str, Callable[..., Tensor]] = {
+IN_A_STEP: dict[str, Callable[..., Tensor]] = {
     **{
         f"{name} {fault}": _with_changed_weight(name, change)
         for name in ("pre_conv", "post_conv")
@@ -86,6 +86,8 @@ MUTANTS: dict[str, Callable[..., Tensor]] = {
     "interleaved KV heads": _interleaved_kv_heads,
     "short q at the first keys": _in_one_document(_short_q_at_the_first_keys),
     "band without its context": _in_one_document(_last_row_without_context),
+}
+MUTANTS = IN_A_STEP | {
     "convolutions leak between documents": _convolutions_leak,
     "documents ignored": lambda doc_ids=None, **inputs: mta_attention(**inputs),
 }
