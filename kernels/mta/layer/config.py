@@ -61,12 +61,14 @@ def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradCo
 class LastRowsConfig(NamedTuple):
     """The convolutions in a step of generation."""
 
+    block_cols: Annotated[int, powers_of_2(256, 4096)]
     prefetch: Annotated[int, range(1, 32)]  # rows that are loaded ahead
+    num_warps: Warps
     maxnreg: MaxRegisters
 
 
 def last_rows_config() -> LastRowsConfig:
-    return LastRowsConfig(prefetch=3, maxnreg=None)
+    return LastRowsConfig(1024, prefetch=3, num_warps=4, maxnreg=None)
 
 
 class RowConfig(NamedTuple):

@@ -22,6 +22,7 @@ from kcli.kernels.mta.layer.strips import (
     count_row_blocks,
     cta_cols,
     cta_rows,
+    in_registers,
     in_rows,
     load_row,
     repeated,
@@ -64,7 +65,10 @@ def convolve_band_kernel(
     top, bottom = cta_rows(documents_ptr, sequence, first, end, length, block_rows)
     if top >= bottom:
         return
-    matrices = toeplitz_matrices(weight_ptr, head, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED)
+    loaded = toeplitz_matrices(weight_ptr, head, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED)
+    matrices: tl.tuple = ()
+    for kernel_row in tl.static_range(KERNEL_ROWS):
+        matrices = matrices + (in_registers(loaded[kernel_row]),)
 
     cols, window_cols = cta_cols(CHUNK), cta_cols(WINDOW)
     zeros = tl.zeros([CHUNK, CHUNK], tl.float32)

@@ -14,11 +14,10 @@ from kcli.kernels.mta.layer.bands import BAND_ARGUMENTS, Band, plane_start, row_
 from kcli.kernels.mta.layer.config import last_rows_config
 from kcli.kernels.mta.layer.documents import document_at, is_visible
 from kcli.kernels.mta.layer.precision import dot_parts_each, split
+from kcli.kernels.mta.layer.softmax import load_stats
 from kcli.kernels.mta.layer.strips import (
     CHUNK,
-    COLS,
     Rows,
-    count_strips,
     cta_cols,
     in_rows,
     load_row,
@@ -27,6 +26,7 @@ from kcli.kernels.mta.layer.strips import (
     window_of,
 )
 from kcli.kernels.runtime.config import configured
+from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
 
@@ -48,6 +48,7 @@ def convolve_last_rows_kernel(
     KERNEL_ROWS: tl.constexpr,
     KERNEL_COLS: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKS: tl.constexpr,
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -55,27 +56,33 @@ def convolve_last_rows_kernel(
     sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     source_ptr += plane_start(tl.program_id(0), origin, end)
     target_ptr += plane_start(tl.program_id(0), origin, end)
-    cols, window_cols = cta_cols(CHUNK), cta_cols(WINDOW)
+    cols, window_cols = cta_cols(CHUNK, CHUNKS), cta_cols(WINDOW, CHUNKS)
 
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
+    # Loads do not move up past a barrier, so all that can come first does.
+    matrices = toeplitz_matrices(weight_ptr, head, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED=False)
+    stats: tl.tuple = ()
+    if stats_ptr is not None:
+        stats_ptr += sequence.to(tl.int64) * stats_stride + head
+        for step in tl.static_range(SOURCES):
+            stats = stats + (load_stats(stats_ptr + step * 2 * HEADS, True, HEADS),)
     first_key, first_stored, _ = document_at(documents_ptr, sequence, end - 1, length)
-    if first_stored >= (tl.program_id(1) + 1) * COLS:
+    if first_stored >= (tl.program_id(1) + 1) * CHUNKS * CHUNK:
         return
     rows = Rows(first_key, end, first_stored)  # earlier ones are padding, which the softmax masks
     loaded: tl.tuple = ()
     for step in tl.static_range(PREFETCH):
         loaded = loaded + (load_row(source_ptr, rows, end - SOURCES + step, window_cols, origin),)
-    matrices = toeplitz_matrices(weight_ptr, head, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED=False)
-    zeros = tl.zeros([CHUNK, CHUNK], tl.float32)
+    zeros = tl.zeros([CHUNK, CHUNKS], tl.float32)
     sums = repeated(zeros, KERNEL_ROWS)
     for step in tl.static_range(SOURCES):
         row, windows = end - SOURCES + step, loaded[step]
         if step + PREFETCH < SOURCES:
             loaded = loaded + (load_row(source_ptr, rows, row + PREFETCH, window_cols, origin),)
         if stats_ptr is not None:
-            max_ptr = stats_ptr + sequence.to(tl.int64) * stats_stride + step * 2 * HEADS + head
-            probs = exp(windows - tl.load(max_ptr)) * tl.load(max_ptr + HEADS)
+            row_max, normaliser = stats[step]
+            probs = exp(windows - row_max) * normaliser
             windows = tl.where(in_rows(rows, row, window_cols), probs, 0.0).to(DTYPE)
         sums = dot_parts_each(matrices, split(tl.trans(windows), DTYPE), (zeros,) + sums[:-1])
         if step >= SOURCES - TARGETS:
@@ -105,7 +112,7 @@ def _prepare(tensors: tuple[Tensor], options: tuple[Band, int]) -> Launch:
     config = configured(last_rows_config(), weight.device, **problem)
     return Launch(
         convolve_last_rows_kernel,
-        (band.planes, count_strips(band)),
+        (band.planes, ceil_div(band.end, config.block_cols)),
         stats_stride=stats_stride,
         **band.arguments,
         SOURCES=sources,
@@ -114,7 +121,7 @@ def _prepare(tensors: tuple[Tensor], options: tuple[Band, int]) -> Launch:
         KERNEL_COLS=kernel_cols,
         WINDOW=window_of(weight),
         PREFETCH=min(config.prefetch, sources),
-        num_warps=1,
+        CHUNKS=config.block_cols // CHUNK.value,
         **compiler_options(config),
         **pdl_options(weight.device),
     )

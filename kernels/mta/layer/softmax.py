@@ -61,8 +61,8 @@ def stats_pointers(
 
 
 @triton.jit
-def load_stats(pointers: tl.tensor, row: Row, HEADS: tl.constexpr) -> Stats:
-    return Stats(tl.load(pointers, row.is_head, 0.0), tl.load(pointers + HEADS, row.is_head, 0.0))
+def load_stats(pointers: tl.tensor, mask: tl.tensor, HEADS: tl.constexpr) -> Stats:
+    return Stats(tl.load(pointers, mask, 0.0), tl.load(pointers + HEADS, mask, 0.0))
 
 
 @triton.jit
@@ -127,7 +127,7 @@ def softmax_kernel(
 
     stats_ptrs = stats_pointers(stats_ptr, stats_stride, row, first, HEADS)
     if HAS_STATS:
-        stats = load_stats(stats_ptrs, row, HEADS)
+        stats = load_stats(stats_ptrs, row.is_head, HEADS)
     else:
         row_max, row_sum = max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES, STORE_LOGITS=False)
         row_max = tl.where(row.first_key > row.index, 0.0, row_max)  # padding, where −inf would give NaN

@@ -63,7 +63,7 @@ def softmax_backward_kernel(
     pdl_launch_dependents(PDL)
     row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
     tiles = count_tiles(row, BLOCK_COLS)
-    stats = load_stats(stats_pointers(stats_ptr, stats_stride, row, first, HEADS), row, HEADS)
+    stats = load_stats(stats_pointers(stats_ptr, stats_stride, row, first, HEADS), row.is_head, HEADS)
     pre_mix = None if pre_mix_ptr is None else load_mix(pre_mix_ptr, HEADS, BLOCK_HEADS)
     post_mix = None if post_mix_ptr is None else load_mix(post_mix_ptr, HEADS, BLOCK_HEADS)
 

@@ -58,9 +58,9 @@ def skip_if_unstored(
 
 
 @triton.jit
-def cta_cols(WIDTH: tl.constexpr) -> tl.tensor:
-    """[chunks, WIDTH], centred on each chunk."""
-    chunks = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[:, None]
+def cta_cols(WIDTH: tl.constexpr, CHUNKS: tl.constexpr = CHUNK) -> tl.tensor:
+    """[CHUNKS, WIDTH], centred on each chunk."""
+    chunks = tl.program_id(1) * CHUNKS + tl.arange(0, CHUNKS)[:, None]
     cols = chunks * CHUNK + tl.arange(0, WIDTH)[None, :] - (WIDTH - CHUNK) // 2
     if WIDTH > CHUNK:
         # A 16-byte cp.async would bypass L1, which serves the windows' overlap.
@@ -105,8 +105,7 @@ def toeplitz_matrices(
     for kernel_row in tl.static_range(KERNEL_ROWS):
         index = kernel_row * KERNEL_COLS + taps
         pointers = weight_ptr + head * AREA + (AREA - 1 - index if TRANSPOSED else index)
-        matrix = tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
-        matrices = matrices + (in_registers(matrix),)
+        matrices = matrices + (tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0),)
     return matrices
 
 
