@@ -45,17 +45,19 @@ def _is_worth_unrolling(kernel_rows: int, window: int, itemsize: int) -> bool:
 
 
 def conv_config(kernel_rows: int, window: int, dtype: torch.dtype, fp32_source: bool) -> ConvConfig:
-    # Three bf16 parts need a few registers over 168. Capped there, an SM holds 12 CTAs.
-    capped = fp32_source and dtype == torch.bfloat16 and kernel_rows <= 6 and window <= 32
-    unroll = (2 if capped else 3) if _is_worth_unrolling(kernel_rows, window, dtype.itemsize) else 1
-    # One slot stays free: a wave planned for all 12 is slower.
-    return ConvConfig(11, unroll, num_stages=3, maxnreg=168 if capped else None)
+    # An SM holds 12 CTAs of up to 168 registers, and 8 of more. fp16's TF32 parts need far more.
+    is_small = kernel_rows <= 6 and window <= 32
+    capped = is_small and (dtype == torch.bfloat16 or (dtype == torch.float16 and not fp32_source))
+    unroll = 2 if capped and fp32_source else 3
+    unroll = unroll if _is_worth_unrolling(kernel_rows, window, dtype.itemsize) else 1
+    return ConvConfig(12 if capped else 8, unroll, num_stages=3, maxnreg=168 if capped else None)
 
 
-def conv_grad_config(kernel_rows: int, window: int, itemsize: int) -> ConvGradConfig:
+def conv_grad_config(kernel_rows: int, window: int, itemsize: int, of_scores: bool) -> ConvGradConfig:
     # Triton does not pipeline a loop that only forwards a value, so each iteration must replace all rows.
     unroll = kernel_rows if _is_worth_unrolling(kernel_rows, window, itemsize) else 1
-    return ConvGradConfig(8, unroll, num_stages=3, maxnreg=None)
+    # Rows of fp32 scores fill the shared memory before 8 CTAs fill the registers.
+    return ConvGradConfig(7 if of_scores and unroll > 1 else 8, unroll, num_stages=3, maxnreg=None)
 
 
 class LastRowsConfig(NamedTuple):

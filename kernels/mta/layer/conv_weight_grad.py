@@ -19,14 +19,14 @@ from kcli.kernels.mta.layer.precision import dot_parts_each, narrowed
 from kcli.kernels.mta.layer.strips import (
     CHUNK,
     Rows,
-    count_row_blocks,
-    count_strips,
-    cta_cols,
-    cta_rows,
+    choose_block_rows,
+    count_tiles,
+    cta_tile,
     in_registers,
     load_row,
     repeated,
     skip_if_unstored,
+    strip_cols,
     strip_launch,
     window_of,
 )
@@ -34,7 +34,7 @@ from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.launch import Launch, cache_by_layout
 
 
-@triton.jit(do_not_specialize=["block_rows", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["planes", "block_rows", *BAND_ARGUMENTS])
 def conv_weight_grad_kernel(
     source_ptr: tl.tensor,
     grad_ptr: tl.tensor,
@@ -44,6 +44,7 @@ def conv_weight_grad_kernel(
     first: tl.tensor,
     end: tl.tensor,
     length: tl.tensor,
+    planes: tl.tensor,
     block_rows: tl.tensor,
     HEADS: tl.constexpr,
     KERNEL_ROWS: tl.constexpr,
@@ -53,17 +54,18 @@ def conv_weight_grad_kernel(
     UNROLL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(0) // HEADS
-    source_ptr += plane_start(tl.program_id(0), origin, end)
-    grad_ptr += plane_start(tl.program_id(0), origin, end)
+    tile = cta_tile(planes, first, end, block_rows)
+    sequence = tile.plane // HEADS
+    source_ptr += plane_start(tile.plane, origin, end)
+    grad_ptr += plane_start(tile.plane, origin, end)
 
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    top, bottom = cta_rows(documents_ptr, sequence, first, end, length, block_rows)
+    top, bottom = skip_if_unstored(documents_ptr, sequence, tile, tile.top, length), tile.bottom
     if top >= bottom:
         return
     sums = repeated(tl.zeros([CHUNK, WINDOW], tl.float32), KERNEL_ROWS)
-    cols, window_cols = cta_cols(CHUNK), cta_cols(WINDOW)
+    cols, window_cols = strip_cols(tile.strip, CHUNK), strip_cols(tile.strip, WINDOW)
     while top < bottom:
         first_key, first_stored, document_end = document_at(documents_ptr, sequence, top, length)
         targets = Rows(top, tl.minimum(bottom, document_end), first_stored)
@@ -86,21 +88,21 @@ def conv_weight_grad_kernel(
         if documents_ptr is None:
             top = bottom
         else:
-            top = skip_if_unstored(documents_ptr, sequence, targets.end, bottom, length)
+            top = skip_if_unstored(documents_ptr, sequence, tile, targets.end, length)
 
     taps = tl.arange(0, WINDOW)
     diagonals = tl.arange(0, CHUNK)[:, None] + taps[None, :] + (WINDOW - CHUNK) // 2 - KERNEL_COLS // 2
-    tile = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-    partials_ptr += (tile.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * (KERNEL_ROWS * KERNEL_COLS)
+    partials_ptr += tl.program_id(0).to(tl.int64) * (KERNEL_ROWS * KERNEL_COLS)
     for kernel_row in tl.static_range(KERNEL_ROWS):
         partial = tl.sum(tl.gather(sums[kernel_row], diagonals % WINDOW, axis=1), axis=0)
         pointers = partials_ptr + kernel_row * KERNEL_COLS + taps
         tl.store(pointers, tl.load(pointers, mask=taps < KERNEL_COLS) + partial, mask=taps < KERNEL_COLS)
 
 
-def conv_partials(weight: Tensor, largest: Band, has_documents: bool) -> Tensor:
-    """Zeros for each CTA: [row blocks, strips · sequences, *weight.shape]."""
-    return weight.new_zeros(_partials_shape((weight,), (largest, has_documents)), dtype=torch.float32)
+def conv_partials(weight: Tensor, largest: Band, has_documents: bool, *, of_scores: bool) -> Tensor:
+    """Zeros for each CTA."""
+    size = _count_partials((weight,), (largest, has_documents, of_scores))
+    return weight.new_zeros(size, dtype=torch.float32)
 
 
 def add_conv_weight_grad(
@@ -110,27 +112,31 @@ def add_conv_weight_grad(
     partials: Tensor,
     documents: Tensor | None,
     band: Band,
+    largest: Band,
     *,
     of_scores: bool,
 ) -> None:
-    _prepare((weight,), (band, partials.shape[0], of_scores))(source, grad, partials, documents)
+    _prepare((weight,), (band, largest, documents is not None, of_scores))(source, grad, partials, documents)
 
 
-def _config(weight: Tensor) -> ConvConfig:
-    """One for all bands, since they share the partials."""
-    config = conv_grad_config(weight.shape[2], window_of(weight), weight.itemsize)
-    return configured(config, weight.device, weight=tuple(weight.shape), dtype=weight.dtype)
-
-
-@cache_by_layout
-def _partials_shape(tensors: tuple[Tensor], options: tuple[Band, bool]) -> tuple[int, ...]:
-    (weight,), (largest, has_documents) = tensors, options
-    row_blocks = count_row_blocks(largest, weight, _config(weight), has_documents)
-    return row_blocks, count_strips(largest) * largest.sequences, *weight.shape
+def _plan(weight: Tensor, largest: Band, has_documents: bool, of_scores: bool) -> tuple[ConvConfig, int]:
+    """One config and one height for all bands, since they share the partials."""
+    config = conv_grad_config(weight.shape[2], window_of(weight), weight.itemsize, of_scores)
+    config = configured(
+        config, weight.device, weight=tuple(weight.shape), dtype=weight.dtype, of_scores=of_scores
+    )
+    return config, choose_block_rows(largest, weight, config, has_documents)
 
 
 @cache_by_layout
-def _prepare(tensors: tuple[Tensor], options: tuple[Band, int, bool]) -> Launch:
-    (weight,), (band, row_blocks, of_scores) = tensors, options
-    config = _config(weight)
-    return strip_launch(conv_weight_grad_kernel, weight, band, config, row_blocks, OF_SCORES=of_scores)
+def _count_partials(tensors: tuple[Tensor], options: tuple[Band, bool, bool]) -> int:
+    (weight,), (largest, _, _) = tensors, options
+    _, block_rows = _plan(weight, *options)
+    return count_tiles(largest, block_rows) * largest.sequences * weight.numel()
+
+
+@cache_by_layout
+def _prepare(tensors: tuple[Tensor], options: tuple[Band, Band, bool, bool]) -> Launch:
+    (weight,), (band, largest, has_documents, of_scores) = tensors, options
+    config, block_rows = _plan(weight, largest, has_documents, of_scores)
+    return strip_launch(conv_weight_grad_kernel, weight, band, config, block_rows, OF_SCORES=of_scores)

@@ -19,23 +19,23 @@ from kcli.kernels.mta.layer.precision import dot_parts_each, split
 from kcli.kernels.mta.layer.strips import (
     CHUNK,
     Rows,
-    count_row_blocks,
-    cta_cols,
-    cta_rows,
+    choose_block_rows,
+    cta_tile,
     in_registers,
     in_rows,
     load_row,
     repeated,
     skip_if_unstored,
+    strip_cols,
     strip_launch,
-    toeplitz_matrices,
+    toeplitz_matrix,
     window_of,
 )
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.launch import Launch, cache_by_layout
 
 
-@triton.jit(do_not_specialize=["source_first", "block_rows", *BAND_ARGUMENTS])
+@triton.jit(do_not_specialize=["source_first", "planes", "block_rows", *BAND_ARGUMENTS])
 def convolve_band_kernel(
     source_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -46,6 +46,7 @@ def convolve_band_kernel(
     first: tl.tensor,
     end: tl.tensor,
     length: tl.tensor,
+    planes: tl.tensor,
     block_rows: tl.tensor,
     HEADS: tl.constexpr,
     KERNEL_ROWS: tl.constexpr,
@@ -56,21 +57,23 @@ def convolve_band_kernel(
     PDL: tl.constexpr,
 ) -> None:
     LATER: tl.constexpr = KERNEL_ROWS - 1 if TRANSPOSED else 0  # the rows after its own that a row reads
-    sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    source_ptr += plane_start(tl.program_id(0), origin, end)
-    target_ptr += plane_start(tl.program_id(0), origin, end)
+    tile = cta_tile(planes, first, end, block_rows)
+    sequence = tile.plane // HEADS
+    source_ptr += plane_start(tile.plane, origin, end)
+    target_ptr += plane_start(tile.plane, origin, end)
+    weight_ptr += tile.plane % HEADS * (KERNEL_ROWS * KERNEL_COLS)
 
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    top, bottom = cta_rows(documents_ptr, sequence, first, end, length, block_rows)
+    top, bottom = skip_if_unstored(documents_ptr, sequence, tile, tile.top, length), tile.bottom
     if top >= bottom:
         return
-    loaded = toeplitz_matrices(weight_ptr, head, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED)
     matrices: tl.tuple = ()
     for kernel_row in tl.static_range(KERNEL_ROWS):
-        matrices = matrices + (in_registers(loaded[kernel_row]),)
+        matrix = toeplitz_matrix(weight_ptr, kernel_row, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED)
+        matrices = matrices + (in_registers(matrix),)
 
-    cols, window_cols = cta_cols(CHUNK), cta_cols(WINDOW)
+    cols, window_cols = strip_cols(tile.strip, CHUNK), strip_cols(tile.strip, WINDOW)
     zeros = tl.zeros([CHUNK, CHUNK], tl.float32)
     while top < bottom:
         first_key, first_stored, document_end = document_at(documents_ptr, sequence, top, length)
@@ -89,7 +92,7 @@ def convolve_band_kernel(
         if documents_ptr is None:
             top = bottom
         else:
-            top = skip_if_unstored(documents_ptr, sequence, targets.end, bottom, length)
+            top = skip_if_unstored(documents_ptr, sequence, tile, targets.end, length)
 
 
 class _Options(NamedTuple):
@@ -125,7 +128,7 @@ def _prepare(tensors: tuple[Tensor], options: _Options) -> Launch:
         weight,
         target,
         config,
-        count_row_blocks(target, weight, config, has_documents),
+        choose_block_rows(target, weight, config, has_documents),
         source_first=band.first if transposed else band.origin,
         TRANSPOSED=transposed,
     )

@@ -18,11 +18,11 @@ from kcli.kernels.mta.layer.softmax import load_stats
 from kcli.kernels.mta.layer.strips import (
     CHUNK,
     Rows,
-    cta_cols,
     in_rows,
     load_row,
     repeated,
-    toeplitz_matrices,
+    strip_cols,
+    toeplitz_matrix,
     window_of,
 )
 from kcli.kernels.runtime.config import configured
@@ -53,22 +53,26 @@ def convolve_last_rows_kernel(
     PDL: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = weight_ptr.dtype.element_ty
-    sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    sequence, head, strip = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.program_id(1)
+    weight_ptr += head * (KERNEL_ROWS * KERNEL_COLS)
     source_ptr += plane_start(tl.program_id(0), origin, end)
     target_ptr += plane_start(tl.program_id(0), origin, end)
-    cols, window_cols = cta_cols(CHUNK, CHUNKS), cta_cols(WINDOW, CHUNKS)
+    cols, window_cols = strip_cols(strip, CHUNK, CHUNKS), strip_cols(strip, WINDOW, CHUNKS)
 
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     # Loads do not move up past a barrier, so all that can come first does.
-    matrices = toeplitz_matrices(weight_ptr, head, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED=False)
+    matrices: tl.tuple = ()
+    for kernel_row in tl.static_range(KERNEL_ROWS):
+        matrix = toeplitz_matrix(weight_ptr, kernel_row, KERNEL_ROWS, KERNEL_COLS, WINDOW, TRANSPOSED=False)
+        matrices = matrices + (matrix,)
     stats: tl.tuple = ()
     if stats_ptr is not None:
         stats_ptr += sequence.to(tl.int64) * stats_stride + head
         for step in tl.static_range(SOURCES):
             stats = stats + (load_stats(stats_ptr + step * 2 * HEADS, True, HEADS),)
     first_key, first_stored, _ = document_at(documents_ptr, sequence, end - 1, length)
-    if first_stored >= (tl.program_id(1) + 1) * CHUNKS * CHUNK:
+    if first_stored >= (strip + 1) * CHUNKS * CHUNK:
         return
     rows = Rows(first_key, end, first_stored)  # earlier ones are padding, which the softmax masks
     loaded: tl.tuple = ()
@@ -88,6 +92,11 @@ def convolve_last_rows_kernel(
         if step >= SOURCES - TARGETS:
             result = tl.where(is_visible(cols, first_key, row), tl.trans(sums[KERNEL_ROWS - 1]), 0.0)
             tl.store(target_ptr + row_start(row, origin) + cols, result, in_rows(rows, row, cols))
+
+
+def can_unroll(weight: Tensor | None) -> bool:
+    """A larger one would spill, and take minutes to compile."""
+    return weight is None or (weight.itemsize == 2 and weight.shape[2] <= 8 and window_of(weight) <= 32)
 
 
 def convolve_last_rows(

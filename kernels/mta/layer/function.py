@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.mta.layer.cache import MTACache
+from kcli.kernels.mta.layer.operands import Weights
 from kcli.kernels.mta.layer.operation import attend
-from kcli.kernels.mta.layer.passes import Weights
 from kcli.kernels.mta.layer.step import step
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, autocast, check_number, check_tensor
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from kcli.kernels.mta.layer.cache import MTACache
 from kcli.kernels.mta.layer.function import check_conv_size, check_sizes, mta_attention
-from kcli.kernels.mta.layer.passes import Weights
+from kcli.kernels.mta.layer.operands import Weights
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, Size, as_pair, check_number, check_tensor
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from kcli.kernels.mta.layer import passes
+from kcli.kernels.mta.layer.backward import backward_pass
 from kcli.kernels.mta.layer.documents import documents_table
-from kcli.kernels.mta.layer.passes import Operands, Weights
+from kcli.kernels.mta.layer.forward import forward_pass
+from kcli.kernels.mta.layer.operands import Operands, Weights
 from kcli.kernels.mta.layer.softmax import empty_stats
 from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.differentiable import Backward, Gradients, differentiable
@@ -27,7 +28,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     stats, weights = empty_stats(q), Weights(pre_conv, pre_mix, post_conv, post_mix).contiguous()
     with launch_guard("q", q):
-        return passes.forward(Operands(q, k, v, stats, weights, documents_table(doc_ids), scale)), stats
+        return forward_pass(Operands(q, k, v, stats, weights, documents_table(doc_ids), scale)), stats
 
 
 def _backward(
@@ -43,7 +44,7 @@ def _backward(
 ) -> list[Tensor]:
     with launch_guard("q", q):
         operands = Operands(q, k, v, stats, Weights(*weights).contiguous(), documents_table(doc_ids), scale)
-        return passes.backward(grad_out, operands, needed)
+        return backward_pass(grad_out, operands, needed)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], stats: Tensor) -> None:

@@ -70,6 +70,7 @@ def finish_stats(
     pointers: tl.tensor, row: Row, row_max: tl.tensor, row_sum: tl.tensor, HEADS: tl.constexpr
 ) -> Stats:
     """Stores them, too."""
+    row_max = tl.where(row.first_key > row.index, 0.0, row_max)  # padding, where −inf would give NaN
     stats = Stats(row_max[:, None], softmax_finish(row_max, row_sum)[0][:, None])
     tl.store(pointers, stats.row_max, mask=row.is_head)
     tl.store(pointers + HEADS, stats.normaliser, mask=row.is_head)
@@ -130,7 +131,6 @@ def softmax_kernel(
         stats = load_stats(stats_ptrs, row.is_head, HEADS)
     else:
         row_max, row_sum = max_and_sum(scores_ptr, pre_mix, row, BLOCK_COLS, STAGES, STORE_LOGITS=False)
-        row_max = tl.where(row.first_key > row.index, 0.0, row_max)  # padding, where −inf would give NaN
         stats = finish_stats(stats_ptrs, row, row_max, row_sum, HEADS)
 
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):

@@ -53,6 +53,7 @@ def partial_stats_kernel(
 def combine_stats_kernel(
     partials_ptr: tl.tensor,
     stats_ptr: tl.tensor,
+    documents_ptr: tl.tensor,  # or None
     splits: tl.tensor,
     stats_stride: tl.tensor,
     origin: tl.tensor,
@@ -63,15 +64,15 @@ def combine_stats_kernel(
     BLOCK_HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row = cta_row(None, origin, first, end, length, HEADS, BLOCK_HEADS)
     every_split = tl.arange(0, MAX_SPLITS)[None, :]
     pointers = _partial_pointers(partials_ptr, BLOCK_HEADS)[:, None] + every_split
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
+    row = cta_row(documents_ptr, origin, first, end, length, HEADS, BLOCK_HEADS)
     maxima = tl.load(pointers, every_split < splits, float("-inf"))
     sums = tl.load(pointers + MAX_SPLITS, every_split < splits, 0.0)
-    row_max = finite_max(tl.max(maxima, axis=1))
-    row_sum = tl.sum(sums * exp(maxima - row_max[:, None]), axis=1)
+    row_max = tl.max(maxima, axis=1)
+    row_sum = tl.sum(sums * exp(maxima - finite_max(row_max)[:, None]), axis=1)
     finish_stats(stats_pointers(stats_ptr, stats_stride, row, first, HEADS), row, row_max, row_sum, HEADS)
 
 
@@ -81,7 +82,7 @@ def split_stats(
     """Fills `stats`, the band's rows of `empty_stats`."""
     partial, combine, size = _prepare(band, stats.stride(0), itemsize, scores.device)
     partial(scores, partials := stats.new_empty(size), pre_mix, documents)
-    combine(partials, stats)
+    combine(partials, stats, documents)
 
 
 @cache_by_sizes

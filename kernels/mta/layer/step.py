@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
-from kcli.kernels.mta.layer import passes
+from kcli.kernels.mta.layer.forward import last_row
 from kcli.kernels.mta.layer.heads import Strides, load_rows, open_head, store_rows
-from kcli.kernels.mta.layer.passes import Operands, Weights
+from kcli.kernels.mta.layer.operands import Operands, Weights
 from kcli.kernels.mta.layer.softmax import empty_stats
 from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.integers import next_power_of_2
@@ -112,7 +112,7 @@ def step(
         count(lengths, documents)
         append(q, k, v, q_cache, k_cache, v_cache, lengths)
         operands = Operands(q_cache, k_cache, v_cache, empty_stats(q_cache), weights, documents, scale)
-        passes.last_row(operands, out, documents.shape[1])
+        last_row(operands, out, documents.shape[1])
 
 
 @cache_by_layout

@@ -33,34 +33,38 @@ class Rows(NamedTuple):
     first_stored: tl.tensor  # column
 
 
+class Tile(NamedTuple):
+    """A CTA's rows top … bottom − 1 of a strip."""
+
+    plane: tl.tensor
+    strip: tl.tensor
+    top: tl.tensor
+    bottom: tl.tensor
+
+
 @triton.jit
-def cta_rows(
-    documents_ptr: tl.tensor,
-    sequence: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    length: tl.tensor,
-    block_rows: tl.tensor,
-) -> tl.tuple:
-    """The CTA's rows [top, bottom), without those in which its columns are all above the diagonal."""
-    bottom = end - (tl.num_programs(2) - 1 - tl.program_id(2)) * block_rows
-    top = tl.maximum(bottom - block_rows, tl.maximum(first, tl.program_id(1) * COLS))
-    return skip_if_unstored(documents_ptr, sequence, top, bottom, length), bottom
+def cta_tile(planes: tl.tensor, first: tl.tensor, end: tl.tensor, block_rows: tl.tensor) -> Tile:
+    """The grid has no tile above the diagonal, so that a wave can be filled exactly."""
+    strip, bottom = (tl.num_programs(0) - 1 - tl.program_id(0)) // planes, end
+    while strip * COLS >= bottom:
+        strip, bottom = strip - tl.cdiv(bottom, COLS), bottom - block_rows
+    top = tl.maximum(bottom - block_rows, tl.maximum(first, strip * COLS))
+    return Tile(tl.program_id(0) % planes, strip, top, bottom)
 
 
 @triton.jit
 def skip_if_unstored(
-    documents_ptr: tl.tensor, sequence: tl.tensor, top: tl.tensor, bottom: tl.tensor, length: tl.tensor
+    documents_ptr: tl.tensor, sequence: tl.tensor, tile: Tile, row: tl.tensor, length: tl.tensor
 ) -> tl.tensor:
-    """`top`, or `bottom` if the CTA's columns lie before that row's document, and so all later ones."""
-    first_stored = document_at(documents_ptr, sequence, top, length).first_stored
-    return tl.where(first_stored >= (tl.program_id(1) + 1) * COLS, bottom, top)
+    """`row`, or the tile's bottom if its columns lie before that row's document, and so all later ones."""
+    first_stored = document_at(documents_ptr, sequence, row, length).first_stored
+    return tl.where(first_stored >= (tile.strip + 1) * COLS, tile.bottom, row)
 
 
 @triton.jit
-def cta_cols(WIDTH: tl.constexpr, CHUNKS: tl.constexpr = CHUNK) -> tl.tensor:
+def strip_cols(strip: tl.tensor, WIDTH: tl.constexpr, CHUNKS: tl.constexpr = CHUNK) -> tl.tensor:
     """[CHUNKS, WIDTH], centred on each chunk."""
-    chunks = tl.program_id(1) * CHUNKS + tl.arange(0, CHUNKS)[:, None]
+    chunks = strip * CHUNKS + tl.arange(0, CHUNKS)[:, None]
     cols = chunks * CHUNK + tl.arange(0, WIDTH)[None, :] - (WIDTH - CHUNK) // 2
     if WIDTH > CHUNK:
         # A 16-byte cp.async would bypass L1, which serves the windows' overlap.
@@ -89,24 +93,20 @@ def in_registers(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def toeplitz_matrices(
+def toeplitz_matrix(
     weight_ptr: tl.tensor,
-    head: tl.tensor,
+    kernel_row: tl.constexpr,
     KERNEL_ROWS: tl.constexpr,
     KERNEL_COLS: tl.constexpr,
     WINDOW: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-) -> tl.tuple:
-    """[chunk, window] for each row of the head's weight."""
-    AREA: tl.constexpr = KERNEL_ROWS * KERNEL_COLS
+) -> tl.tensor:
+    """[chunk, window], for one row of a head's weight."""
     taps = tl.arange(0, WINDOW)[None, :] - tl.arange(0, CHUNK)[:, None]
     taps += KERNEL_COLS // 2 - (WINDOW - CHUNK) // 2
-    matrices: tl.tuple = ()
-    for kernel_row in tl.static_range(KERNEL_ROWS):
-        index = kernel_row * KERNEL_COLS + taps
-        pointers = weight_ptr + head * AREA + (AREA - 1 - index if TRANSPOSED else index)
-        matrices = matrices + (tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0),)
-    return matrices
+    index = kernel_row * KERNEL_COLS + taps
+    pointers = weight_ptr + (KERNEL_ROWS * KERNEL_COLS - 1 - index if TRANSPOSED else index)
+    return tl.load(pointers, mask=(taps >= 0) & (taps < KERNEL_COLS), other=0.0)
 
 
 @triton.jit
@@ -121,32 +121,32 @@ def window_of(weight: Tensor) -> int:
     return next_power_of_2(CHUNK.value + weight.shape[3] - 1)
 
 
-def count_row_blocks(band: Band, weight: Tensor, config: ConvConfig, has_documents: bool) -> int:
-    """The quickest number, given that a wave that is half empty takes as long as a full one."""
-    left = band.first // COLS.value  # strips that have every row
-    heights = [band.end - max(band.first, col) for col in range(left * COLS.value, band.end, COLS.value)]
+def count_tiles(band: Band, block_rows: int) -> int:
+    """In one plane."""
+    return sum(ceil_div(bottom, COLS.value) for bottom in range(band.end, band.first, -block_rows))
+
+
+def choose_block_rows(band: Band, weight: Tensor, config: ConvConfig, has_documents: bool) -> int:
+    """The quickest height, given that a wave that is half empty takes as long as a full one."""
     wave = config.ctas_per_sm * sm_count(weight.device)
 
     def time(rows: int) -> int:
-        ctas = left * ceil_div(band.rows, rows) + sum(ceil_div(height, rows) for height in heights)
-        return ceil_div(ctas * band.planes, wave) * (min(rows, band.rows) + weight.shape[2] + _START_COST)
+        waves = ceil_div(count_tiles(band, rows) * band.planes, wave)
+        return waves * (min(rows, band.rows) + weight.shape[2] + _START_COST)
 
-    return ceil_div(band.rows, _HEIGHT_WITH_DOCUMENTS if has_documents else min(_HEIGHTS, key=time))
-
-
-def count_strips(band: Band) -> int:
-    return ceil_div(band.end, COLS.value)
+    return _HEIGHT_WITH_DOCUMENTS if has_documents else min(_HEIGHTS, key=time)
 
 
 def strip_launch(
-    kernel: triton.JITFunction, weight: Tensor, band: Band, config: ConvConfig, row_blocks: int, **more: int
+    kernel: triton.JITFunction, weight: Tensor, band: Band, config: ConvConfig, block_rows: int, **more: int
 ) -> Launch:
     return Launch(
         kernel,
-        (band.planes, count_strips(band), row_blocks),
+        (count_tiles(band, block_rows) * band.planes,),
         **band.arguments,
         **more,
-        block_rows=ceil_div(band.rows, row_blocks),
+        planes=band.planes,
+        block_rows=block_rows,
         KERNEL_ROWS=weight.shape[2],
         KERNEL_COLS=weight.shape[3],
         WINDOW=window_of(weight),

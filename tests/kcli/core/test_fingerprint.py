@@ -57,7 +57,7 @@ def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, mo
     ("edited", "changed"),
     [
         ("mta/scores/tiles.py", {"mta"}),
-        ("mta/layer/bands.py", {"mta-attention"}),
+        ("mta/layer/bands.py", {"mta-attention", "mta-step"}),
         ("video/sparse/kernel.py", {"sparse"}),
         ("paged/mla/hopper/score.py", {"mla"}),
         ("paged/decode/kernel.py", {"decode", "mla", "prefill", "shared-prefix"}),
@@ -71,6 +71,7 @@ def test_it_changes_with_all_that_a_plugin_imports_and_nothing_else(tmp_path, mo
                 "mla",
                 "mta",
                 "mta-attention",
+                "mta-step",
                 "prefill",
                 "reblock",
                 "shared-prefix",

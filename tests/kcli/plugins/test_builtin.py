@@ -13,7 +13,7 @@ from kcli.core import registry
 from kcli.core.providers import load_providers
 from kcli.correctness.trial import Trial
 from kcli.plugins import merge
-from kcli.plugins.mta import layer, scores
+from kcli.plugins.mta import layer, scores, step
 from kcli.plugins.paged import decode, prefill, prefix
 from tests.support import DEVICE, run_python
 
@@ -24,6 +24,7 @@ KERNELS = [
     "mla",
     "mta",
     "mta-attention",
+    "mta-step",
     "prefill",
     "reblock",
     "shared-prefix",
@@ -89,6 +90,8 @@ def test_the_audit_passes(kcli, kernel):
         "mta-attention --batch 1 --seq-len 32 --kv-heads 4 --provider kcli,eager,sdpa",
         "mta-attention --batch 1 --seq-len 32 --queries 6 --no-pre-conv --provider eager,sdpa",
         "mta-attention --batch 1 --seq-len 32 --pattern offset --mode forward --provider eager",
+        "mta-attention --batch 1 --seq-len 32 --doc-len 16 --kv-heads 4 --provider eager,sdpa",
+        "mta-step --seq-len 32 --kv-heads 4 --provider kcli,eager,sdpa",
     ],
 )
 def test_bench(kcli, line):
@@ -147,6 +150,19 @@ def test_colossalai_is_unsupported_without_block_pointers(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.9.0")
     with pytest.raises(Unsupported, match="block pointers"):
         decode.peers.COLOSSALAI.prepare(**decode.plugin.inputs(decode.case.Case(1, 32), DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("package", "case"),
+    [
+        (layer, layer.case.Case(2, 20, 4, 2, 8, conv_size=(3, 5), dtype="fp32", layout="projected")),
+        (step, step.case.Case(2, 20, 4, 2, 8, (3, 5), dtype="fp32")),
+    ],
+)
+def test_convolving_by_slices_is_right(package, case):
+    path, tensors = package.plugin.providers["torch.compile"]["slices"], package.plugin.inputs(case, DEVICE)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        torch.testing.assert_close(path.run(**path.prepare(**tensors)), package.plugin.reference(**tensors))
 
 
 def test_our_own_variants_are_no_peers():
@@ -261,6 +277,8 @@ def test_the_full_merge_check_holds_vllms_grid():
         ("mta-attention --conv-size 6x10", "must be odd"),
         ("mta-attention --kv-heads 3", "--kv-heads is 3"),
         ("mta-attention --queries 4096", "--queries is 4096"),
+        ("mta-step --seq-len 1", "--seq-len is 1"),
+        ("mta-step --kv-heads 3", "--kv-heads is 3"),
         ("reblock --grid 1x7x9", "--grid has 63 tokens"),
         ("reblock --grid 8x0x8", "--grid is 8x0x8"),
         ("reblock --head-dim 96", "--head-dim"),

@@ -15,7 +15,7 @@ from kcli.core.providers import load_providers
 from kcli.correctness import calls
 from kcli.correctness.trial import Trial
 from kcli.kernels.merge.config import PairConfig, StatesConfig
-from kcli.kernels.mta.layer.config import BandConfig, RowConfig
+from kcli.kernels.mta.layer.config import BandConfig, LastRowsConfig, RowConfig
 from kcli.kernels.paged.decode.config import DecodeConfig, decode_config
 from kcli.kernels.runtime.config import allowed_values, override
 from kcli.tune.candidates import check_space
@@ -54,9 +54,10 @@ KERNELS = {
     "merge-states": ([StatesConfig], dict(states=3, tokens=3, heads=2, head_dim=8)),
     "mta": (configs_in("mta.scores"), dict(batch=1, seq_len=12, channels=2)),
     "mta-attention": (
-        configs_in("mta.layer"),
+        [config for config in configs_in("mta.layer") if config is not LastRowsConfig],
         dict(batch=1, seq_len=5, heads=2, head_dim=16, conv_size=(2, 3)),
     ),
+    "mta-step": ([LastRowsConfig], dict(seq_len=300, heads=1, head_dim=16, conv_size=(2, 3))),
     "reblock": (configs_in("video.reblock"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
     "sparse": (configs_in("video.sparse"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
 }

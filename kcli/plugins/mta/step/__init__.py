@@ -12,8 +12,8 @@ from kcli.kernels import MTACache, mta_attention
 from kcli.kernels.mta.layer import config
 from kcli.plugins.common import WARPS, attention_sizes
 from kcli.plugins.mta.layer import case as layer
-from kcli.plugins.mta.layer import mutants
-from kcli.plugins.mta.step import case, peers
+from kcli.plugins.mta.layer import mutants, peers
+from kcli.plugins.mta.step import case
 
 
 class _RewoundCache(MTACache):
@@ -49,7 +49,12 @@ def _ordinary_decoding(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
 _ROWS = {"block_cols": (64, 128, 256, 512), "num_warps": WARPS, "num_stages": (1, 2, 3)}
 _PRODUCTS = {"block_cols": (32, 64, 128), "block_dim": (32, 64, 128), "num_stages": (2, 3, 4)}
 _SPACE: Space = {
-    config.LastRowsConfig: {"prefetch": (1, 2, 3, 6), "maxnreg": (128, 168, None)},
+    config.LastRowsConfig: {
+        "block_cols": (256, 512, 1024),
+        "prefetch": (2, 3, 6),
+        "num_warps": (1, 2, 4),
+        "maxnreg": (128, None),
+    },
     **dict.fromkeys((config.MixConfig, config.SoftmaxConfig), _ROWS),
     config.QKConfig: _PRODUCTS | {"span": (256, 512, 1024, 2048)},
     config.PVConfig: _PRODUCTS | {"ctas_per_sm": (2, 3, 4, 6)},
@@ -64,8 +69,8 @@ plugin = Plugin(
         "kcli": Provider(
             mta_attention, _fill_cache, triton=True, note="includes two small copies that rewind its cache"
         ),
-        "eager": peers.EAGER,
-        "torch.compile": peers.COMPILED,
+        "eager": peers.pytorch(last_row=True, compile=False),
+        "torch.compile": peers.pytorch(last_row=True, compile=True),
         "sdpa": Provider(_ordinary_decoding, floor=True, note="ordinary decoding: no convolution or mix"),
     },
     mutants={name: _last_row(mutant) for name, mutant in mutants.IN_A_STEP.items()},

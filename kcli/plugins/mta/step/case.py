@@ -51,8 +51,9 @@ _TINY = Case(1, 6, 4, 2, 8, (2, 3), dtype="fp16", pattern="planted")
 VERIFY_CASES = [
     _TINY,
     replace(_TINY, pattern="offset"),
-    replace(_TINY, batch=2, seq_len=4, dtype="fp32", pattern="flat", lengths="random"),
-    replace(_TINY, seq_len=300, heads=2, dtype="fp32", pattern="peaked"),  # split among CTAs
+    replace(_TINY, dtype="fp32"),
+    replace(_TINY, batch=2, seq_len=4, heads=2, pattern="flat", lengths="random"),
+    replace(_TINY, batch=2, seq_len=300, heads=2, pattern="peaked", lengths="random"),  # split among CTAs
     replace(_TINY, seq_len=200, heads=16, kv_heads=4, head_dim=32, conv_size=(3, 5), dtype="bf16"),
     Case(2, 200, pattern="offset"),
     Case(3, 5000, pattern="planted", lengths="random"),

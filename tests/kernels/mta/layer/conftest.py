@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 
-from kcli.kernels.mta.layer import passes
+from kcli.kernels.mta.layer import backward, forward, operands
 from kcli.kernels.mta.layer.config import BandConfig
 from kcli.kernels.runtime.config import override
 
@@ -11,13 +11,13 @@ from kcli.kernels.runtime.config import override
 @pytest.fixture
 def workspace(monkeypatch):
     """Sets the workspace's size, and fills it with NaN, so that reading what was never written shows."""
-    allocate = passes._workspace
 
     def poisoned(*arguments):
-        plan, buffers = allocate(*arguments)
+        plan, buffers = operands.workspace(*arguments)
         return plan, [buffer.fill_(torch.nan) for buffer in buffers]
 
-    monkeypatch.setattr(passes, "_workspace", poisoned)
+    for module in (forward, backward):
+        monkeypatch.setattr(module, "workspace", poisoned)
     with contextlib.ExitStack() as stack:
         yield lambda size, rows: stack.enter_context(
             override(BandConfig, workspace_bytes=size, min_rows=rows)
