@@ -144,11 +144,11 @@ def dkv_config(head_dim: int, itemsize: int) -> DKVConfig:
 
 
 def qk_config(head_dim: int, itemsize: int, rows: int) -> QKConfig:
-    stages = min(3, 1024 // (head_dim * itemsize))
-    config = QKConfig(*dkv_config(head_dim, itemsize), span=512)._replace(
-        block_dim=32 if head_dim % 64 else 64, num_stages=stages
-    )
-    return config._replace(block_rows=MIN_MMA_SIDE) if rows <= MIN_MMA_SIDE else config
+    config = QKConfig(*dkv_config(head_dim, itemsize), span=512)
+    config = config._replace(num_stages=min(3, 1024 // (head_dim * itemsize)))
+    if rows <= MIN_MMA_SIDE:
+        return config._replace(block_rows=MIN_MMA_SIDE, span=256)
+    return config._replace(block_dim=32 if head_dim % 64 else 64)
 
 
 def pv_config(head_dim: int, itemsize: int, rows: int) -> PVConfig:
