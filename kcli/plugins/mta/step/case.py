@@ -32,8 +32,8 @@ class Case:
 def as_layer(case: Case) -> layer.Case:
     names = "batch", "seq_len", "heads", "kv_heads", "head_dim", "conv_size", "dtype", "pattern"
     fields = {name: getattr(case, name) for name in names}
-    stages = {name: case.convs if name.endswith("conv") else case.mixes for name in layer.WEIGHTS}
-    whole = layer.Case(**fields | stages)
+    fields |= {name: case.convs if name.endswith("conv") else case.mixes for name in layer.WEIGHTS}
+    whole = layer.Case(**fields)
     return replace(whole, queries=min(whole.context + 1, case.seq_len))
 
 
