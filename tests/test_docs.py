@@ -48,7 +48,7 @@ HEADLINES = [
     ("mta", "full", "--seq-len 4096", "torch.compile"),
     ("mta", "full", "--seq-len 4096", "liger"),
     ("mta-attention", "full", "(none)", "torch.compile"),
-    ("mta-attention", "forward", "--batch 1 --queries 11 --seq-len 32768", "torch.compile"),
+    ("mta-step", "forward", "(none)", "torch.compile"),
     ("sparse", "forward", "(none)", "cudnn"),
 ]
 
