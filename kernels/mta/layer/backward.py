@@ -80,11 +80,10 @@ def _backward_band(
 ) -> None:
     q, k, v, stats, weights, documents, scale = operands
     q_grad, k_grad, v_grad, partials, largest, add = gradients
-    keys = band.length
     probs_band = band.with_earlier(halo(weights.post_conv))
     scores_band = probs_band.with_earlier(halo(weights.pre_conv))
-    q, grad_out = rows_of(q, scores_band, keys), rows_of(grad_out, band, keys)
-    stats = stats[:, probs_band.first - keys :]
+    q, grad_out = rows_of(q, scores_band), rows_of(grad_out, band)
+    stats = stats[:, probs_band.first - band.length :]
     add_conv_grad = functools.partial(add_conv_weight_grad, documents=documents, largest=largest)
 
     scores = convolved = free.pop(0)
@@ -117,7 +116,7 @@ def _backward_band(
             add_conv_grad(scores, grad, weights.pre_conv, partials.pre_conv, band=probs_band, of_scores=True)
         convolve_transposed(grad, weights.pre_conv, probs, documents, probs_band)
         grad = probs
-    pv_product(grad, k, rows_of(q_grad, scores_band, keys), documents, scores_band, scale, add)
+    pv_product(grad, k, rows_of(q_grad, scores_band), documents, scores_band, scale, add)
     dkv_product(grad, q, k_grad, documents, scores_band, scale, add)
 
 

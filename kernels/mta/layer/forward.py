@@ -52,16 +52,16 @@ def _is_step(operands: Operands, band: Band) -> bool:
 
 def _forward_band(operands: Operands, out: Tensor, band: Band, buffers: Sequence[Tensor]) -> None:
     q, k, v, stats, weights, documents, scale = operands
-    keys, (scores, spare) = band.length, buffers
+    scores, spare = buffers
     probs_band = band.with_earlier(halo(weights.post_conv))
     scores_band = probs_band.with_earlier(halo(weights.pre_conv))
     unrolled = _is_step(operands, band) and all(map(can_unroll, (weights.pre_conv, weights.post_conv)))
 
-    qk_product(rows_of(q, scores_band, keys), k, scores, documents, scores_band, scale)
+    qk_product(rows_of(q, scores_band), k, scores, documents, scores_band, scale)
     if weights.pre_conv is not None:
         (convolve_last_rows if unrolled else convolve)(scores, weights.pre_conv, spare, documents, probs_band)
         scores, spare = spare, scores
-    probs, stats = spare.view(q.dtype), stats[:, probs_band.first - keys :]
+    probs, stats = spare.view(q.dtype), stats[:, probs_band.first - band.length :]
     if unrolled and weights.post_conv is not None:
         split_stats(scores, stats, weights.pre_mix, documents, probs_band, q.itemsize)
         convolve_last_rows(scores, weights.post_conv, probs, documents, band, stats)
@@ -76,4 +76,4 @@ def _forward_band(operands: Operands, out: Tensor, band: Band, buffers: Sequence
             probs = convolved
     if weights.post_conv is not None and weights.post_mix is not None:
         mix(probs, weights.post_mix, None, None, documents, band)
-    pv_product(probs, v, rows_of(out, band, keys), documents, band, 1.0, add=False)
+    pv_product(probs, v, rows_of(out, band), documents, band, 1.0, add=False)

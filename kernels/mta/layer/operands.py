@@ -67,6 +67,7 @@ def some(tensor: Tensor, sequences: slice) -> Tensor:
     return tensor if sequences.stop - sequences.start >= tensor.shape[0] else tensor[sequences]
 
 
-def rows_of(vectors: Tensor, band: Band, keys: int) -> Tensor:
+def rows_of(vectors: Tensor, band: Band) -> Tensor:
     """From the band's first query on. The last query is at the last key."""
-    return vectors if keys - band.first == vectors.shape[2] else vectors[:, :, band.first - keys :]
+    rows = band.length - band.first
+    return vectors if rows == vectors.shape[2] else vectors[:, :, -rows:]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from kcli.api import Inputs, Provider, Unsupported
+from kcli.kernels.mta.layer.operands import Weights
 from kcli.references.mta.layer import documents_of, mix
 from kcli.references.mta.scores import future_keys
 
@@ -41,9 +42,7 @@ def _grouped_product(matrix: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _attention(convolve: Convolution, fp32_scores: bool, last_row: bool) -> Callable[..., Tensor]:
-    def convolved(matrix: Tensor, conv: Tensor | None) -> Tensor:
-        if conv is None:
-            return matrix
+    def convolved(matrix: Tensor, conv: Tensor) -> Tensor:
         above, beside = 0 if last_row else conv.shape[2] - 1, conv.shape[3] // 2
         return convolve(F.pad(matrix, (beside, beside, above, 0)), conv.to(matrix.dtype))
 
@@ -90,8 +89,9 @@ def _on_documents(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _path(convolve: Convolution, *, fp32_scores: bool = False, last_row: bool, compile: bool) -> Provider:
     def prepare(**inputs: Any) -> Inputs:
-        convs = [conv for name in ("pre_conv", "post_conv") if (conv := inputs[name]) is not None]
-        if last_row and inputs["q"].shape[2] <= sum(conv.shape[2] - 1 for conv in convs):
+        weights = Weights(*(inputs[name] for name in Weights._fields))
+        convs = [conv for conv in (weights.pre_conv, weights.post_conv) if conv is not None]
+        if last_row and inputs["q"].shape[2] <= weights.context:
             raise Unsupported("it needs a sequence that is longer than the convolutions' context")
         if convolve is _sum_of_slices and not (convs and convs[0][0].numel() <= _MOST_SLICES):
             raise Unsupported(f"it is for convolutions of up to {_MOST_SLICES} taps")

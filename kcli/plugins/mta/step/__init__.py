@@ -10,6 +10,7 @@ from kcli import references
 from kcli.api import Doubling, Inputs, Plugin, Provider, Space
 from kcli.kernels import MTACache, mta_attention
 from kcli.kernels.mta.layer import config
+from kcli.kernels.mta.layer.operands import Weights
 from kcli.plugins.common import WARPS, attention_sizes
 from kcli.plugins.mta.layer import case as layer
 from kcli.plugins.mta.layer import mutants, peers
@@ -33,8 +34,7 @@ class _RewoundCache(MTACache):
 
 
 def _fill_cache(q: Tensor, k: Tensor, v: Tensor, doc_ids: Tensor | None = None, **weights: Any) -> Inputs:
-    convs = weights["pre_conv"], weights["post_conv"]
-    cache = _RewoundCache(q, k, v, doc_ids, sum(conv.shape[2] - 1 for conv in convs if conv is not None))
+    cache = _RewoundCache(q, k, v, doc_ids, Weights(**weights).context)
     return {"q": q[:, :, -1:], "k": k[:, :, -1:], "v": v[:, :, -1:], "cache": cache} | weights
 
 
