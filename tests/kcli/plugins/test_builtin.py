@@ -157,6 +157,9 @@ def test_colossalai_is_unsupported_without_block_pointers(monkeypatch):
     [
         (layer, layer.case.Case(2, 20, 4, 2, 8, conv_size=(3, 5), dtype="fp32", layout="projected")),
         (step, step.case.Case(2, 20, 4, 2, 8, (3, 5), dtype="fp32")),
+        (scores, scores.case.Case(2, 20, dtype="fp32")),
+        (scores, scores.case.Case(2, 21, 4, 6, (3, 5), groups=2, dtype="fp32", stride=2, dilation=(1, 3))),
+        (scores, scores.case.Case(1, 9, 2, padding=4, bias=False, causal_conv=False, dtype="fp32")),
     ],
 )
 def test_convolving_by_slices_is_right(package, case):

@@ -1,7 +1,6 @@
 """The layer in PyTorch, as one would write it for speed."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,28 +10,15 @@ from torch.nn import functional as F
 
 from kcli.api import Inputs, Provider, Unsupported
 from kcli.kernels.mta.layer.operands import Weights
+from kcli.plugins.mta.slices import require_few_slices, sum_of_slices
 from kcli.references.mta.layer import documents_of, mix
 from kcli.references.mta.scores import future_keys
 
 Convolution = Callable[[Tensor, Tensor], Tensor]  # of a matrix that is already padded
 
-_MOST_SLICES = 128
-
 
 def _conv2d(padded: Tensor, weight: Tensor) -> Tensor:
     return F.conv2d(padded, weight, groups=len(weight))
-
-
-def _sum_of_slices(padded: Tensor, weight: Tensor) -> Tensor:
-    """Inductor fuses this into one kernel, which is faster than PyTorch's depthwise convolution."""
-    _, _, kernel_rows, kernel_cols = weight.shape
-    rows, cols = padded.shape[2] - kernel_rows + 1, padded.shape[3] - kernel_cols + 1
-    matrix, taps = padded.float(), weight.float()
-    terms = (
-        taps[:, :, row, col, None] * matrix[:, :, row : row + rows, col : col + cols]
-        for row, col in itertools.product(range(kernel_rows), range(kernel_cols))
-    )
-    return functools.reduce(torch.add, terms).to(padded.dtype)
 
 
 def _grouped_product(matrix: Tensor, vectors: Tensor) -> Tensor:
@@ -93,8 +79,10 @@ def _path(convolve: Convolution, *, fp32_scores: bool = False, last_row: bool, c
         convs = [conv for conv in (weights.pre_conv, weights.post_conv) if conv is not None]
         if last_row and inputs["q"].shape[2] <= weights.context:
             raise Unsupported("it needs a sequence that is longer than the convolutions' context")
-        if convolve is _sum_of_slices and not (convs and convs[0][0].numel() <= _MOST_SLICES):
-            raise Unsupported(f"it is for convolutions of up to {_MOST_SLICES} taps")
+        if convolve is sum_of_slices:
+            if not convs:
+                raise Unsupported("it is for convolutions")
+            require_few_slices(convs[0])
         return _count_documents(**inputs)
 
     note = "" if fp32_scores else "keeps its scores in the case's dtype, not in fp32"
@@ -109,7 +97,7 @@ def pytorch(*, last_row: bool, compile: bool) -> dict[str, Provider]:
     """
     path = functools.partial(_path, last_row=last_row, compile=compile)
     paths = {"rounded-scores": path(_conv2d), "fp32-scores": path(_conv2d, fp32_scores=True)}
-    return paths | {"slices": path(_sum_of_slices)} if compile else paths
+    return paths | {"slices": path(sum_of_slices)} if compile else paths
 
 
 def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
