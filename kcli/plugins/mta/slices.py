@@ -35,3 +35,15 @@ def sum_of_slices(
         for channel, row, col in itertools.product(*map(range, weight.shape[1:]))
     )
     return functools.reduce(torch.add, terms).flatten(1, 2).to(padded.dtype)
+
+
+def depthwise_sum_of_slices(padded: Tensor, weight: Tensor) -> Tensor:
+    """Without an axis for groups. With one, torch 2.11's Inductor is slower, and its layer's q.grad wrong."""
+    _, _, kernel_rows, kernel_cols = weight.shape
+    rows, cols = padded.shape[2] - kernel_rows + 1, padded.shape[3] - kernel_cols + 1
+    matrix, taps = padded.float(), weight.float()
+    terms = (
+        taps[:, :, row, col, None] * matrix[:, :, row : row + rows, col : col + cols]
+        for row, col in itertools.product(range(kernel_rows), range(kernel_cols))
+    )
+    return functools.reduce(torch.add, terms).to(padded.dtype)

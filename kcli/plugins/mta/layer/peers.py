@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from kcli.api import Inputs, Provider, Unsupported
 from kcli.kernels.mta.layer.operands import Weights
-from kcli.plugins.mta.slices import require_few_slices, sum_of_slices
+from kcli.plugins.mta.slices import depthwise_sum_of_slices, require_few_slices
 from kcli.references.mta.layer import documents_of, mix
 from kcli.references.mta.scores import future_keys
 
@@ -79,7 +79,7 @@ def _path(convolve: Convolution, *, fp32_scores: bool = False, last_row: bool, c
         convs = [conv for conv in (weights.pre_conv, weights.post_conv) if conv is not None]
         if last_row and inputs["q"].shape[2] <= weights.context:
             raise Unsupported("it needs a sequence that is longer than the convolutions' context")
-        if convolve is sum_of_slices:
+        if convolve is depthwise_sum_of_slices:
             if not convs:
                 raise Unsupported("it is for convolutions")
             require_few_slices(convs[0])
@@ -97,7 +97,7 @@ def pytorch(*, last_row: bool, compile: bool) -> dict[str, Provider]:
     """
     path = functools.partial(_path, last_row=last_row, compile=compile)
     paths = {"rounded-scores": path(_conv2d), "fp32-scores": path(_conv2d, fp32_scores=True)}
-    return paths | {"slices": path(sum_of_slices)} if compile else paths
+    return paths | {"slices": path(depthwise_sum_of_slices)} if compile else paths
 
 
 def _ordinary_attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
