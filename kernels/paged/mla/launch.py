@@ -18,8 +18,8 @@ from kcli.kernels.paged.cache import (
     token_count,
     token_strides,
 )
+from kcli.kernels.paged.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.gather import page_run
-from kcli.kernels.paged.hopper.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.mla.call import Pointers, Sizes, Strides
 from kcli.kernels.paged.mla.checks import Options, Tensors, check_call
 from kcli.kernels.paged.mla.combine import mla_combine_kernel

@@ -21,8 +21,8 @@ from kcli.kernels.paged.cache import (
     is_contiguous_cache,
     score_scale,
 )
+from kcli.kernels.paged.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.gather import page_run
-from kcli.kernels.paged.hopper.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.prefill.call import Factors, OuterStrides, Pointers, Sizes, Strides
 from kcli.kernels.paged.prefill.checks import Options, Tensors, check_call, limits
 from kcli.kernels.paged.prefill.config import PrefillConfig, hopper_config, prefill_config

@@ -9,9 +9,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from kcli.kernels.paged.hopper.hints import computed_now
-from kcli.kernels.paged.hopper.layouts import accumulator, as_boxes, axes, row_major
-from kcli.kernels.paged.hopper.ring import buffer_of, release, stage_of, wait_for
+from kcli.kernels.common.hopper.hints import computed_now
+from kcli.kernels.common.hopper.layouts import accumulator, as_boxes, axes, row_major
+from kcli.kernels.common.hopper.ring import buffer_of, release, stage_of, wait_for
 from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.mla.epilogue import as_output, store_partial, store_rows
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE, STAGES, Buffers

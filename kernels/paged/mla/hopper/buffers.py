@@ -5,8 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, swizzled
-from kcli.kernels.paged.hopper.ring import Ring, new_barriers
+from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, swizzled
+from kcli.kernels.common.hopper.ring import Ring, new_barriers
 
 SIDE = BOX_COLUMNS  # rows in a CTA, keys in a tile, and channels in a strip
 HALVES = gl.constexpr(2)  # of the latent channels, each with a warpgroup of its own

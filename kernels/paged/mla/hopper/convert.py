@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from kcli.kernels.common.hopper.layouts import as_boxes, row_major, swizzled
+from kcli.kernels.common.hopper.ring import barrier_of, stage_of, wait_for
 from kcli.kernels.paged.gather import upcast
-from kcli.kernels.paged.hopper.layouts import as_boxes, row_major, swizzled
-from kcli.kernels.paged.hopper.ring import barrier_of, stage_of, wait_for
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE, Buffers
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 

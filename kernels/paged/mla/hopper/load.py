@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from kcli.kernels.common.hopper.ring import barrier_of, stage_of, wait_for
 from kcli.kernels.paged.gather import in_cache, load_page_ids
-from kcli.kernels.paged.hopper.ring import barrier_of, stage_of, wait_for
 from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, IN_EACH_WARP, SIDE, STAGES, Buffers
 from kcli.kernels.paged.mla.hopper.convert import loaded_at

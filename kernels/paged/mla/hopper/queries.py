@@ -9,9 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kcli.kernels.common.fp8 import fp16_unit
+from kcli.kernels.common.hopper.hints import computed_now
+from kcli.kernels.common.hopper.layouts import accumulator, axes
 from kcli.kernels.common.softmax import LOG2_E
-from kcli.kernels.paged.hopper.hints import computed_now
-from kcli.kernels.paged.hopper.layouts import accumulator, axes
 from kcli.kernels.paged.mla.call import Call, load_q, with_kv_scale
 from kcli.kernels.paged.mla.hopper.buffers import SIDE, TAIL, Buffers
 from kcli.kernels.paged.mla.spans import Span

@@ -13,13 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from kcli.kernels.common.hopper.hints import computed_now, uniform
+from kcli.kernels.common.hopper.layouts import as_boxes, axes, row_major
+from kcli.kernels.common.hopper.ring import barrier_of, buffer_of, stage_of, wait_for, wait_free
+from kcli.kernels.common.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.common.numerics import all_finite, zero_unless_finite
 from kcli.kernels.common.softmax import softmax_finish
 from kcli.kernels.paged.decode.epilogue import queries_at
-from kcli.kernels.paged.hopper.hints import computed_now, uniform
-from kcli.kernels.paged.hopper.layouts import as_boxes, axes, row_major
-from kcli.kernels.paged.hopper.ring import barrier_of, buffer_of, stage_of, wait_for, wait_free
-from kcli.kernels.paged.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.mla.epilogue import store_lse
 from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, TAIL, Buffers

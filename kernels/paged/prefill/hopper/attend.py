@@ -14,11 +14,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from kcli.kernels.common.hopper.hints import computed_now, not_unrolled, packed, unpacked
+from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, accumulator, axes, pieces_of, row_major
+from kcli.kernels.common.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
+from kcli.kernels.common.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.common.softmax import SoftmaxState
-from kcli.kernels.paged.hopper.hints import computed_now, not_unrolled, packed, unpacked
-from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, accumulator, axes, pieces_of, row_major
-from kcli.kernels.paged.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
-from kcli.kernels.paged.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.item import Item, unmasked_tiles
 from kcli.kernels.paged.prefill.scores import Scoring, deferred_scale, is_visible, to_scores

@@ -9,8 +9,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kcli.kernels.common.fp8 import as_fp16
-from kcli.kernels.paged.hopper.layouts import accumulator, pieces_of
-from kcli.kernels.paged.hopper.ring import Ring, release, stage_of, wait_for
+from kcli.kernels.common.hopper.layouts import accumulator, pieces_of
+from kcli.kernels.common.hopper.mailbox import Mailbox
+from kcli.kernels.common.hopper.ring import Ring, release, stage_of, wait_for
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.combine import expect_splits
 from kcli.kernels.paged.prefill.hopper.attend import (
@@ -19,7 +20,7 @@ from kcli.kernels.paged.prefill.hopper.attend import (
     no_progress,
     with_empty_acc,
 )
-from kcli.kernels.paged.prefill.hopper.mailbox import Mailbox, receive_item
+from kcli.kernels.paged.prefill.hopper.mailbox import receive_item
 from kcli.kernels.paged.prefill.hopper.store import store
 from kcli.kernels.paged.prefill.item import queries_at
 from kcli.kernels.paged.prefill.scores import scoring_of

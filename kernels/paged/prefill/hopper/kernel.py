@@ -11,11 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents
-from kcli.kernels.paged.hopper.layouts import swizzled
-from kcli.kernels.paged.hopper.ring import Ring, new_barriers
+from kcli.kernels.common.hopper.layouts import swizzled
+from kcli.kernels.common.hopper.ring import Ring, new_barriers
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.hopper.consumer import consume
-from kcli.kernels.paged.prefill.hopper.mailbox import new_mailbox
+from kcli.kernels.paged.prefill.hopper.mailbox import new_item_mailbox
 from kcli.kernels.paged.prefill.hopper.producers import convert, load_cache, load_queries, schedule
 
 _CONSUMERS = gl.constexpr(2)
@@ -58,7 +58,7 @@ def _run(
     done = new_barriers(max(CONFIG.k_stages, CONFIG.v_stages), _CONSUMERS)
     k = _new_cache_ring(k_cache.dtype, CONFIG.k_stages, SIZES.qk_columns, done, SIZES)
     v = _new_cache_ring(v_cache.dtype, CONFIG.v_stages, SIZES.block_dv, done, SIZES)
-    items = new_mailbox(CONFIG.k_stages + (0 if SIZES.fp8 is None else CONFIG.fp8_stages))
+    items = new_item_mailbox(CONFIG.k_stages + (0 if SIZES.fp8 is None else CONFIG.fp8_stages))
     wants_item = new_barriers(1, 1).index(0)
     loaded_k, loaded_v = k, v
     if SIZES.fp8 is not None:  # as pairs of channels

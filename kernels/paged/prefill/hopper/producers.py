@@ -9,10 +9,10 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from kcli.kernels.common.dependent_launch import pdl_wait
-from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
-from kcli.kernels.paged.hopper.hints import not_unrolled
-from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
-from kcli.kernels.paged.hopper.ring import (
+from kcli.kernels.common.hopper.hints import not_unrolled
+from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
+from kcli.kernels.common.hopper.mailbox import Mailbox, send
+from kcli.kernels.common.hopper.ring import (
     Ring,
     barrier_of,
     buffer_of,
@@ -21,9 +21,10 @@ from kcli.kernels.paged.hopper.ring import (
     wait_for,
     wait_free,
 )
+from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.epilogue import clear_padding
-from kcli.kernels.paged.prefill.hopper.mailbox import Mailbox, receive_item, send_item
+from kcli.kernels.paged.prefill.hopper.mailbox import receive_item
 from kcli.kernels.paged.prefill.item import Item, q_pointers, queries_at, table_of
 from kcli.kernels.paged.prefill.scheduler import for_each_item, leave
 from kcli.kernels.runtime.compat import copy_async, reinterpret, thread_barrier, tma_load
@@ -37,7 +38,7 @@ _Q_ROWS = gl.constexpr(16)  # copied in one step
 @gluon.jit
 def _offer(call: Call, item: Item, index: gl.tensor, context: gl.tuple, SIZES: gl.constexpr) -> None:
     items, wants_item = context
-    send_item(items, index, item)
+    send(items, index, item)
     mbarrier.wait(wants_item, index & 1)
 
 
@@ -52,7 +53,7 @@ def schedule(
     pdl_wait(PDL)  # for all warps: the others touch no memory before they get an item
     lanes = gl.arange(0, SIZES.block_batch, _ONE_WARP)
     count, first_token, end_token = for_each_item(call, lanes, _offer, (items, wants_item), SIZES)
-    send_item(items, count, (count * 0,) * len(Item._fields))
+    send(items, count, (count * 0,) * len(Item._fields))
     leave(call)
     rows, dims = axes(4, SIZES.block_dv, row_major(SIZES.block_dv, 8, 1))
     clear_padding(first_token, end_token, rows, dims, call, SIZES)

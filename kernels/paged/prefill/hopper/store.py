@@ -3,13 +3,14 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kcli.kernels.common.hopper.hints import uniform
+from kcli.kernels.common.hopper.layouts import accumulator, axes, by_sector, row_major
+from kcli.kernels.common.hopper.mailbox import Mailbox
 from kcli.kernels.common.softmax import SoftmaxState
-from kcli.kernels.paged.hopper.hints import uniform
-from kcli.kernels.paged.hopper.layouts import accumulator, axes, by_sector, row_major
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.combine import arrives_last, combine
 from kcli.kernels.paged.prefill.epilogue import finish, store_partial, store_rows
-from kcli.kernels.paged.prefill.hopper.mailbox import Mailbox, read_item
+from kcli.kernels.paged.prefill.hopper.mailbox import read_item
 from kcli.kernels.paged.prefill.item import Item, queries_at
 from kcli.kernels.paged.prefill.repair import needs_repair, repair
 

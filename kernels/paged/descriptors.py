@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kcli.kernels.paged.hopper.layouts import BOX_COLUMNS, swizzled
+from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, swizzled
 
 _ALIGNMENT = 16
 

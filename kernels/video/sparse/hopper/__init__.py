@@ -1,0 +1,1 @@
+"""Sparse attention in Gluon, for Hopper."""
