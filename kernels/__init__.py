@@ -16,18 +16,19 @@ from kcli.kernels.paged.mla.function import mla_decode
 from kcli.kernels.paged.prefill.function import paged_attention
 from kcli.kernels.paged.prefix.function import shared_prefix_decode
 from kcli.kernels.runtime.config import configured
+from kcli.kernels.video.budget.function import VideoStats, video_attention
 from kcli.kernels.video.layout import BlockLayout
 from kcli.kernels.video.reblock.factors import landmark_direction_factors, landmark_single_direction_factor
 from kcli.kernels.video.reblock.function import reblock
 from kcli.kernels.video.reblock.hilbert import hilbert_midpoint_sample_indices
-from kcli.kernels.video.sparse.function import sparse_attention
-from kcli.kernels.video.sparse.route import route_blocks
+from kcli.kernels.video.sparse.function import route_blocks, sparse_attention
 
 __all__ = [
     "BlockLayout",
     "MTAAttention",
     "MTACache",
     "MultiTokenAttention",
+    "VideoStats",
     "append_kv",
     "configured",
     "context_parallel_decode",
@@ -47,5 +48,6 @@ __all__ = [
     "route_blocks",
     "shared_prefix_decode",
     "sparse_attention",
+    "video_attention",
     "write_kv",
 ]

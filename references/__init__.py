@@ -7,6 +7,7 @@ from kcli.references.paged.decode import append_kv, paged_decode, write_kv
 from kcli.references.paged.mla import mla_decode
 from kcli.references.paged.prefill import paged_attention
 from kcli.references.paged.prefix import shared_prefix_decode
+from kcli.references.video.budget import video_attention
 from kcli.references.video.reblock import (
     BlockLayout,
     hilbert_midpoint_sample_indices,
@@ -35,5 +36,6 @@ __all__ = [
     "route_blocks",
     "shared_prefix_decode",
     "sparse_attention",
+    "video_attention",
     "write_kv",
 ]

@@ -1,42 +1,89 @@
-"""The block layout, and how tokens are checked and addressed on both sides of it."""
+"""The block layout, and how tokens are addressed on both sides of it.
+
+In block order a head's video comes first, then the tokens that preceded it, and then those that followed it.
+"""
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.runtime.arguments import FLOAT_DTYPES, check_tensor
+from kcli.kernels.runtime.integers import ceil_div
 
 BLOCK_TOKENS = 64
 BLOCK = tl.constexpr(BLOCK_TOKENS)
-HEAD_DIMS = (64, 128)
+MAX_HEAD_DIM = 128
+_TABLE_STEP = tl.constexpr(128)
 
 
-class BlockLayout(NamedTuple):
-    """Each is int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position."""
-
+class _Permutations(NamedTuple):
     q_perm: Tensor
     q_inverse: Tensor
     k_perm: Tensor
     k_inverse: Tensor
 
 
+class BlockLayout(_Permutations):
+    """Four int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. The video starts at id 0."""
+
+    video_start: int | None = None
+    """As `reblock` got it, so that later calls cannot take other tokens for the video."""
+
+
+class Video(NamedTuple):
+    """Where it lies among the tokens."""
+
+    start: int
+    length: int
+    key_lens: Tensor | None = None
+
+    @property
+    def blocks(self) -> int:
+        return self.length // BLOCK_TOKENS
+
+    def of(self, x: Tensor) -> Tensor:
+        return x[:, self.start : self.start + self.length]
+
+    def arguments(self) -> dict[str, object]:
+        return {"key_lens_ptr": self.key_lens, "video_start": self.start, "video_len": self.length}
+
+
 class Strides(NamedTuple):
+    """The first three are doubled. Triton notices only multiples of 16, and 8 suffices for wide loads."""
+
     batch: int
     token: int
     head: int
     dim: int
+    group: int
+    """Query heads that share one of this tensor's."""
 
 
-def check_alike(axes: tuple[str, ...] = ("batch", "tokens", "heads"), **tensors: Tensor) -> None:
-    """The tensors have one shape, dtype and device: `axes`, and then a head size that the kernels take."""
-    (first_name, first), *others = tensors.items()
-    check_tensor(first_name, first, (*axes, "head_dim"), FLOAT_DTYPES)
-    if first.shape[-1] not in HEAD_DIMS:
-        raise ValueError(f"{first_name} has head size {first.shape[-1]}, but must have 64 or 128")
-    for name, tensor in others:
-        check_tensor(name, tensor, first.shape, (first.dtype,), first.device)
+def strides_of(x: Tensor, heads: int) -> Strides:
+    batch, token, head, dim = x.stride()
+    return Strides(2 * batch, 2 * token, 2 * head, dim, heads // max(1, x.shape[2]))
+
+
+def block_d(x: Tensor) -> int:
+    """The head size, padded."""
+    return 64 if x.shape[-1] <= 64 else MAX_HEAD_DIM
+
+
+def head_sizes(x: Tensor) -> dict[str, int]:
+    return {"HEAD_DIM": x.shape[-1], "BLOCK_D": block_d(x)}
+
+
+def new_table(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each pair of blocks, [batch, heads, B, padded B], where `like` is [batch, heads, B, ...]."""
+    width = ceil_div(like.shape[2], _TABLE_STEP.value) * _TABLE_STEP.value
+    return like.new_empty((*like.shape[:3], width), dtype=dtype)
+
+
+@triton.jit
+def table_width(blocks: tl.tensor) -> tl.tensor:
+    return tl.cdiv(blocks, _TABLE_STEP) * _TABLE_STEP
 
 
 @triton.jit
@@ -50,14 +97,55 @@ def cta_head(batch_heads: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def rows_at(
+    x_ptr: tl.tensor, strides: Strides, heads: tl.tensor, head: tl.tensor, ids: tl.tensor, dims: tl.tensor
+) -> tl.tensor:
+    """Pointers [ids, dims] into a tensor [batch, tokens, heads, D]."""
+    x_ptr += head // heads * (strides.batch // 2) + head % heads // strides.group * (strides.head // 2)
+    return x_ptr + ids.to(tl.int64)[:, None] * (strides.token // 2) + dims.to(tl.int64) * strides.dim
+
+
+@triton.jit
+def load_rows(
     x_ptr: tl.tensor,
     strides: Strides,
     heads: tl.tensor,
     head: tl.tensor,
     ids: tl.tensor,
+    exists: tl.tensor,  # or None, if all do
+    dims: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Pointers [ids, D] into a tensor [batch, tokens, heads, D]."""
-    x_ptr += head // heads * strides.batch + head % heads * strides.head
-    dims = tl.arange(0, HEAD_DIM).to(tl.int64)
-    return x_ptr + ids.to(tl.int64)[:, None] * strides.token + dims[None, :] * strides.dim
+    """[ids, dims], padded with zeros."""
+    mask = (dims < HEAD_DIM)[None, :]
+    if exists is not None:
+        mask = mask & exists[:, None]
+    return tl.load(rows_at(x_ptr, strides, heads, head, ids, dims[None, :]), mask, 0.0)
+
+
+class Sequence(NamedTuple):
+    tokens: tl.tensor
+    key_len: tl.tensor
+    video_start: tl.tensor
+    video_len: tl.tensor
+
+
+@triton.jit
+def sequence_of(
+    key_lens_ptr: tl.tensor, index: tl.tensor, video_start: tl.tensor, video_len: tl.tensor, tokens: tl.tensor
+) -> Sequence:
+    """If its keys end before its video does, all its tokens are context, which keeps hidden keys last."""
+    key_len = tokens
+    if key_lens_ptr is not None:
+        key_len = tl.minimum(tl.maximum(tl.load(key_lens_ptr + index), 0), tokens).to(tl.int32)
+        video_len = tl.where(key_len < video_start + video_len, 0, video_len)
+    return Sequence(tokens, key_len, video_start, video_len)
+
+
+@triton.jit
+def ids_at(perm_ptr: tl.tensor, head: tl.tensor, positions: tl.tensor, sequence: Sequence) -> tl.tuple:
+    """The tokens at these positions in block order, and which of them exist."""
+    is_video = positions < sequence.video_len
+    video = sequence.video_start + tl.load(perm_ptr + head * sequence.video_len + positions, is_video, 0)
+    preceding = positions - sequence.video_len
+    ids = tl.where(is_video, video, tl.where(preceding < sequence.video_start, preceding, positions))
+    return ids, (ids >= 0) & (ids < sequence.tokens)

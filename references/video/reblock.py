@@ -16,17 +16,26 @@ MOST_CHILDREN = 16
 SIDES_BUILT = {"independent": ("query", "key"), "q_from_k": ("key",), "k_from_q": ("query",)}
 
 
-class BlockLayout(NamedTuple):
-    """Each is int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position."""
-
+class _Permutations(NamedTuple):
     q_perm: Tensor
     q_inverse: Tensor
     k_perm: Tensor
     k_inverse: Tensor
 
 
+class BlockLayout(_Permutations):
+    """Four int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. The video starts at id 0."""
+
+    video_start: int | None = None
+
+
 def layout_of(q_perm: Tensor, k_perm: Tensor) -> BlockLayout:
     return BlockLayout(q_perm.int(), q_perm.argsort().int(), k_perm.int(), k_perm.argsort().int())
+
+
+def for_each_head(x: Tensor, heads: int) -> Tensor:
+    """[batch, tokens, KV heads, D], repeated for the query heads that share each."""
+    return x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], 2)
 
 
 def unit(x: Tensor) -> Tensor:
@@ -97,7 +106,7 @@ def features(
     q: Tensor, k: Tensor, grid: Sequence[int], side: str, m2_side: str, moment: str, ridge: float = 1e-3
 ) -> Tensor:
     """X [batch, heads, N, D] of the video's queries or keys, from [batch, tokens, heads, D]."""
-    video_len, query, key = math.prod(grid), q.transpose(1, 2), k.transpose(1, 2)
+    video_len, query, key = math.prod(grid), q.transpose(1, 2), for_each_head(k, q.shape[2]).transpose(1, 2)
     rows = at_least_fp32({"key": key, "query": query}[side][:, :, :video_len])
     if m2_side not in ("both", side):
         return rows
@@ -174,8 +183,13 @@ def reblock(
     m2_side: str = "both",
     moment: str = "raw",
     ridge: float = 1e-3,
+    video_start: int = 0,
+    key_lens: Tensor | None = None,
 ) -> BlockLayout:
+    q, k = q[:, video_start:], k[:, video_start:]
     orders = [
         tree_order(features(q, k, grid, side, m2_side, moment, ridge)) for side in SIDES_BUILT[layout_reuse]
     ]
-    return layout_of(orders[0], orders[-1])
+    layout = layout_of(orders[0], orders[-1])
+    layout.video_start = video_start
+    return layout

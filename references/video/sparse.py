@@ -5,32 +5,46 @@ q, k and v are [batch, tokens, heads, D]. Where `queries` names some ids, only t
 
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from kcli.references.video.reblock import BLOCK, BlockLayout, at_least_fp32
+from kcli.references.video.reblock import BLOCK, BlockLayout, at_least_fp32, for_each_head
 
 
 def in_blocks(x: Tensor, perm: Tensor) -> Tensor:
-    """[..., tokens, D] as [..., B, 64, D], without the tail and the context."""
+    """[..., tokens from the video's first on, D] as [..., B, 64, D], without the tail and the context."""
     ids = perm[..., : perm.shape[-1] // BLOCK * BLOCK, None].long()
     return torch.unflatten(x.take_along_dim(ids, -2), -2, (-1, BLOCK))
 
 
-def route_scores(q: Tensor, k: Tensor, layout: BlockLayout) -> Tensor:
-    """[batch, heads, query blocks, key blocks]."""
-    q_means = at_least_fp32(in_blocks(q.transpose(1, 2), layout.q_perm)).mean(-2)
-    k_means = at_least_fp32(in_blocks(k.transpose(1, 2), layout.k_perm)).mean(-2)
-    return q_means @ k_means.mT
+def _start(layout: BlockLayout, video_start: int | None) -> int:
+    return (getattr(layout, "video_start", None) or 0) if video_start is None else video_start
+
+
+def block_means(x: Tensor, perm: Tensor, video_start: int) -> Tensor:
+    """[batch, heads, B, D]."""
+    video = for_each_head(x, perm.shape[1])[:, video_start:].transpose(1, 2)
+    return at_least_fp32(in_blocks(video, perm)).mean(-2)
 
 
 def route_length(blocks: int, density: float) -> int:
     return max(1, math.floor(density * blocks + 0.5))
 
 
-def route_blocks(q: Tensor, k: Tensor, layout: BlockLayout, *, density: float = 0.1) -> Tensor:
-    best_first = route_scores(q, k, layout).argsort(descending=True, stable=True)
+def route_blocks(
+    q: Tensor,
+    k: Tensor,
+    layout: BlockLayout,
+    *,
+    density: float = 0.1,
+    video_start: int | None = None,
+    key_lens: Tensor | None = None,
+) -> Tensor:
+    start = _start(layout, video_start)
+    scores = block_means(q, layout.q_perm, start) @ block_means(k, layout.k_perm, start).mT
+    best_first = scores.argsort(descending=True, stable=True)
     return best_first[..., : route_length(best_first.shape[-1], density)].sort().values.int()
 
 
@@ -44,14 +58,14 @@ def summaries(
 
 
 def _exactly_seen(
-    q_inverse: Tensor, k_inverse: Tensor, route: Tensor, queries: Tensor, tokens: int
+    q_inverse: Tensor, k_inverse: Tensor, route: Tensor, queries: Tensor, start: int, tokens: int
 ) -> tuple[Tensor, Tensor]:
     """For one head, whether a query attends exactly to each block [queries, B], and to each key."""
     blocks = len(route)
 
     def block_of(inverse: Tensor) -> Tensor:
         """B stands for the tail and the context."""
-        return torch.cat([inverse // BLOCK, inverse.new_full([tokens - len(inverse)], blocks)])
+        return torch.nn.functional.pad(inverse // BLOCK, (start, tokens - start - len(inverse)), value=blocks)
 
     seen = torch.ones(blocks + 1, blocks + 1, dtype=torch.bool, device=route.device)
     seen[:blocks, :blocks] = False
@@ -69,24 +83,34 @@ def sparse_attention(
     density: float = 0.1,
     scale: float | None = None,
     route: Tensor | None = None,
+    video_start: int | None = None,
+    key_lens: Tensor | None = None,
+    return_lse: bool = False,
     queries: Tensor | None = None,
-) -> Tensor:
-    batch, tokens, heads, head_dim = q.shape
-    scale = head_dim**-0.5 if scale is None else scale
-    route = route_blocks(q, k, layout, density=density) if route is None else route
+) -> Any:
+    (batch, tokens, heads, head_dim), start = q.shape, _start(layout, video_start)
+    k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
+    route = route_blocks(q, k, layout, density=density, video_start=start) if route is None else route
     queries = torch.arange(tokens, device=q.device) if queries is None else queries
-    out = q.new_empty(batch, len(queries), heads, head_dim)
+    out, lse = (
+        q.new_empty(batch, len(queries), heads, head_dim),
+        at_least_fp32(q.new_empty(batch, heads, len(queries))),
+    )
     for b, h in itertools.product(range(batch), range(heads)):
         q_perm, q_inverse, k_perm, k_inverse = (ids[b, h] for ids in layout)
-        query, key, value = q[b, :, h], k[b, :, h], v[b, :, h]
-        block_keys, block_values, gains = summaries(
-            in_blocks(query, q_perm), in_blocks(key, k_perm), in_blocks(value, k_perm), scale
-        )
-        routed, exact = _exactly_seen(q_inverse, k_inverse, route[b, h], queries, tokens)
-        key_logits = (scale * query[queries] @ key.T).masked_fill(~exact, -math.inf)
-        block_logits = (scale * query[queries] @ block_keys.T + gains).masked_fill(routed, -math.inf)
-        out[b, :, h] = torch.cat([key_logits, block_logits], 1).softmax(1) @ torch.cat([value, block_values])
-    return out
+        key_len = tokens if key_lens is None else max(0, int(key_lens[b]))
+        query, key, value = q[b, :, h], k[b, :key_len, h], v[b, :key_len, h]
+        logits = scale * query[queries] @ key.T
+        if key_len >= start + len(q_perm):  # or else it is attended exactly
+            sides = (query, q_perm), (key, k_perm), (value, k_perm)
+            q_blocks, k_blocks, v_blocks = (in_blocks(x[start:], perm) for x, perm in sides)
+            block_keys, block_values, gains = summaries(q_blocks, k_blocks, v_blocks, scale)
+            routed, exact = _exactly_seen(q_inverse, k_inverse, route[b, h], queries, start, tokens)
+            block_logits = (scale * query[queries] @ block_keys.T + gains).masked_fill(routed, -math.inf)
+            logits = torch.cat([logits.masked_fill(~exact[:, :key_len], -math.inf), block_logits], 1)
+            value = torch.cat([value, block_values])
+        out[b, :, h], lse[b, h] = logits.softmax(1) @ value, at_least_fp32(logits).logsumexp(1)
+    return (out, lse) if return_lse else out
 
 
 def recall(
@@ -97,16 +121,19 @@ def recall(
     density: float = 0.1,
     scale: float | None = None,
     route: Tensor | None = None,
+    video_start: int | None = None,
     queries: Tensor | None = None,
 ) -> Tensor:
     """[batch, heads]: the share of their true softmax mass that the video's queries attend to exactly."""
-    batch, tokens, heads, head_dim = q.shape
-    scale = head_dim**-0.5 if scale is None else scale
-    route = route_blocks(q, k, layout, density=density) if route is None else route
-    queries = torch.arange(layout.q_perm.shape[-1], device=q.device) if queries is None else queries
+    (batch, tokens, heads, head_dim), start = q.shape, _start(layout, video_start)
+    k, scale = for_each_head(k, heads), head_dim**-0.5 if scale is None else scale
+    route = route_blocks(q, k, layout, density=density, video_start=start) if route is None else route
+    queries = start + torch.arange(layout.q_perm.shape[-1], device=q.device) if queries is None else queries
     shares = at_least_fp32(q.new_empty(batch, heads))
     for b, h in itertools.product(range(batch), range(heads)):
-        _, exact = _exactly_seen(layout.q_inverse[b, h], layout.k_inverse[b, h], route[b, h], queries, tokens)
+        _, exact = _exactly_seen(
+            layout.q_inverse[b, h], layout.k_inverse[b, h], route[b, h], queries, start, tokens
+        )
         mass = (scale * at_least_fp32(q[b, queries, h]) @ at_least_fp32(k[b, :, h]).T).softmax(1)
         shares[b, h] = (mass * exact).sum(1).mean()
     return shares

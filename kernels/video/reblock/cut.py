@@ -171,9 +171,8 @@ def make_cuts(order: Tensor, sources: Tensor, scores: Tensor, table: Tensor, lev
     return moved
 
 
-def invert(order: Tensor) -> Tensor:
-    _over_tiles(invert_kernel, order, inverse := torch.empty_like(order))
-    return inverse
+def invert(order: Tensor, inverse: Tensor) -> None:
+    _over_tiles(invert_kernel, order, inverse)
 
 
 def _over_tiles(kernel: triton.JITFunction, order: Tensor, *tensors: Tensor) -> None:

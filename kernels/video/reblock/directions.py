@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kcli.kernels.common.numerics import dot
 from kcli.kernels.runtime.launch import compiler_options
-from kcli.kernels.video.layout import BLOCK, Strides, cta_head, rows_at
+from kcli.kernels.video.layout import BLOCK, Strides, block_d, cta_head, head_sizes, load_rows, strides_of
 from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.reblock.config import DirectionsConfig
 from kcli.kernels.video.reblock.metric import MIN_NORM, Metric, dot_hi_lo, hi_lo_at
@@ -66,24 +66,25 @@ def directions_kernel(
     first_row: tl.tensor,
     cuts: tl.tensor,
     HEAD_DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHUNK_D: tl.constexpr,
 ) -> None:
     head, node = cta_head(batch_heads)
     first, blocks, last_cut = load_span(table_ptr, first_row + node)
     index, weight = tl.arange(0, LANDMARKS), blocks * (BLOCK // LANDMARKS)
     ids = tl.load(order_ptr + head * video_len + first * BLOCK + index * weight + weight // 2)
+    dims = tl.arange(0, BLOCK_D)
     if tl.load(scale_ptr + head) == 0:
-        transformed = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM)).to(tl.float32)
+        transformed = load_rows(x_ptr, strides, heads, head, ids, None, dims, HEAD_DIM).to(tl.float32)
     else:
-        transformed = tl.zeros([LANDMARKS, HEAD_DIM], tl.float32)
-        for dim in range(0, HEAD_DIM, BLOCK_DIM):
-            chunk = tl.load(
-                rows_at(x_ptr + tl.cast(dim, tl.int64) * strides.dim, strides, heads, head, ids, BLOCK_DIM)
-            )
-            high_ptr, low_ptr = hi_lo_at(hi_lo_ptr, head, dim + tl.arange(0, BLOCK_DIM), HEAD_DIM)
+        transformed = tl.zeros([LANDMARKS, BLOCK_D], tl.float32)
+        for dim in range(0, BLOCK_D, CHUNK_D):
+            some_dims = dim + tl.arange(0, CHUNK_D)
+            chunk = load_rows(x_ptr, strides, heads, head, ids, None, some_dims, HEAD_DIM)
+            high_ptr, low_ptr = hi_lo_at(hi_lo_ptr, head, some_dims, BLOCK_D)
             transformed = dot_hi_lo(chunk, tl.load(high_ptr), tl.load(low_ptr), transformed)
 
-    landmarks = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM)).to(tl.float32)
+    landmarks = load_rows(x_ptr, strides, heads, head, ids, None, dims, HEAD_DIM).to(tl.float32)
     products = dot(transformed, tl.trans(landmarks), tl.zeros([LANDMARKS, LANDMARKS], tl.float32))
     products = (products + tl.trans(products)) * 0.5  # rounding must not break a tie between equal pairs
     squares = tl.sum(tl.where(index[:, None] == index[None, :], products, 0.0), 1)
@@ -100,19 +101,18 @@ def directions_kernel(
         inherited = tl.where(slot == 2 * cut, left[None, :], inherited)
         inherited = tl.where(slot == 2 * cut + 1, (weights - left)[None, :], inherited)
 
-    directions = dot(all_coefficients, transformed, tl.zeros([CUT_SLOTS, HEAD_DIM], tl.float32))
+    directions = dot(all_coefficients, transformed, tl.zeros([CUT_SLOTS, BLOCK_D], tl.float32))
     # A direction's length does not matter. Scaled to a max of 1, it is within fp16's range.
     directions /= tl.maximum(tl.max(tl.abs(directions), 1), 1e-30)[:, None]
-    dims = tl.arange(0, HEAD_DIM)
-    directions_ptr += (tl.program_id(0).to(tl.int64) * cuts + slot - 1) * HEAD_DIM + dims[None, :]
+    directions_ptr += (tl.program_id(0).to(tl.int64) * cuts + slot - 1) * BLOCK_D + dims[None, :]
     tl.store(directions_ptr, directions, slot <= cuts)
 
 
 def find_directions(x: Tensor, metric: Metric, order: Tensor, table: Tensor, round_: Round) -> Tensor:
-    """fp32 [nodes, batch · heads, cuts, D]."""
+    """fp32 [nodes, batch · heads, cuts, padded D]."""
     batch, heads, video_len = order.shape
-    cuts, head_dim = (1 << len(round_.levels)) - 1, x.shape[3]
-    directions = x.new_empty((round_.nodes.rows, batch * heads, cuts, head_dim), dtype=torch.float32)
+    cuts = (1 << len(round_.levels)) - 1
+    directions = x.new_empty((round_.nodes.rows, batch * heads, cuts, block_d(x)), dtype=torch.float32)
     config = configured_for(DirectionsConfig(), x)
     directions_kernel[(round_.nodes.rows * batch * heads,)](
         x,
@@ -120,14 +120,14 @@ def find_directions(x: Tensor, metric: Metric, order: Tensor, table: Tensor, rou
         order,
         table,
         directions,
-        strides=Strides(*x.stride()),
+        strides=strides_of(x, heads),
         heads=heads,
         batch_heads=batch * heads,
         video_len=video_len,
         first_row=round_.nodes.first_row,
         cuts=cuts,
-        HEAD_DIM=head_dim,
-        BLOCK_DIM=config.block_dim,
+        **head_sizes(x),
+        CHUNK_D=config.block_dim,
         **compiler_options(config),
     )
     return directions

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from kcli.kernels.runtime.arguments import INDEX_DTYPES, check_choice, check_tensor
+from kcli.kernels.runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, check_choice, check_tensor
 from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.gradients import no_backward, refuse_gradient
 from kcli.kernels.runtime.operation import outside_graphs
-from kcli.kernels.video.layout import check_alike
+from kcli.kernels.video.checks import check_head_size
 from kcli.kernels.video.reblock.metric import M2_SIDES, check_moment, sampled_metric
 
 
@@ -24,7 +24,7 @@ def landmark_direction_factors(
     """L_Q, which transforms the keys, and L_K, which transforms the queries: fp32 [heads, D, D].
 
     query and key are [heads, tokens, D], and `indices` names the sampled tokens. A factor that `m2_side`
-    leaves out is I. docs/kernels.md describes the arguments.
+    leaves out is I. docs/video.md describes the arguments.
     """
     _check(query, key, indices, moment, ridge)
     check_choice("m2_side", m2_side, M2_SIDES)
@@ -47,7 +47,9 @@ def landmark_single_direction_factor(
 
 
 def _check(query: Tensor, key: Tensor, indices: Tensor, moment: str, ridge: float) -> None:
-    check_alike(("heads", "tokens"), query=query, key=key)
+    check_tensor("query", query, ("heads", "tokens", "head_dim"), FLOAT_DTYPES)
+    check_head_size("query", query)
+    check_tensor("key", key, query.shape, (query.dtype,), query.device)
     check_tensor("indices", indices, ("samples",), INDEX_DTYPES)
     check_moment(moment, ridge)
     if not len(indices):
@@ -63,10 +65,10 @@ def _identity(rows: Tensor) -> Tensor:
 
 
 def _factor(rows: Tensor, indices: Tensor, moment: str, ridge: float) -> Tensor:
-    sample = indices.to(rows.device).contiguous()
-    metric = sampled_metric(rows.transpose(0, 1)[None], sample, moment, ridge, torch.float32)
-    factor, failed = torch.linalg.cholesky_ex(metric.hi_lo[:, 0])
-    scale = metric.scale[:, None, None]
+    (heads, _, head_dim), sample = rows.shape, indices.to(rows.device).contiguous()
+    metric = sampled_metric(rows.transpose(0, 1)[None], heads, sample, moment, ridge, torch.float32)
+    factor, failed = torch.linalg.cholesky_ex(metric.hi_lo[0, :, 0, :head_dim, :head_dim])
+    scale = metric.scale[0, :, None, None]
     factor = factor.masked_fill(failed[:, None, None] != 0, torch.nan) * scale.sqrt()
     factor = torch.where(scale == 0, _identity(rows), factor).contiguous()
     refuse_gradient(no_backward("a landmark direction factor"), [rows], [factor])

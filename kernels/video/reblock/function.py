@@ -6,15 +6,17 @@ Only ids move. All heads and nodes share each launch, and the shapes alone deter
 import math
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from kcli.kernels.runtime.arguments import check_choice
 from kcli.kernels.runtime.device import launch_guard, upload
-from kcli.kernels.runtime.operation import outside_graphs
-from kcli.kernels.video.layout import BLOCK_TOKENS, BlockLayout, check_alike
+from kcli.kernels.runtime.operation import operation
+from kcli.kernels.video.checks import check_fit, check_grid, check_tokens
+from kcli.kernels.video.layout import BLOCK_TOKENS, BlockLayout, Video
 from kcli.kernels.video.reblock.cut import ascending, first_order, invert, make_cuts
 from kcli.kernels.video.reblock.directions import find_directions
-from kcli.kernels.video.reblock.hilbert import cached_sample, check_grid
+from kcli.kernels.video.reblock.hilbert import cached_sample
 from kcli.kernels.video.reblock.metric import (
     M2_SIDES,
     Metric,
@@ -29,7 +31,6 @@ from kcli.kernels.video.reblock.tree import plan_tree
 SIDES_BUILT = {"independent": ("query", "key"), "q_from_k": ("key",), "k_from_q": ("query",)}
 
 
-@outside_graphs
 def reblock(
     q: Tensor,
     k: Tensor,
@@ -39,34 +40,53 @@ def reblock(
     m2_side: str = "both",
     moment: str = "raw",
     ridge: float = 1e-3,
+    video_start: int = 0,
+    key_lens: Tensor | None = None,
 ) -> BlockLayout:
     """Order each head's video tokens so that every block of 64 is alike in what attention sees.
 
-    q and k are [batch, tokens, heads, D], whose first T·H·W tokens are the video of `grid` (T, H, W).
-    docs/kernels.md describes the arguments.
+    q and k are [batch, tokens, heads, D], whose T·H·W tokens from `video_start` on are the video of `grid`
+    (T, H, W). docs/video.md describes the arguments.
     """
-    check_alike(q=q, k=k)
+    q, k = check_tokens(q, key_lens, k=k)
     sides = check_grid(grid)
-    video_len = math.prod(sides)
-    if video_len > q.shape[1]:
-        raise ValueError(
-            f"grid {sides} has {video_len} tokens, but q has only {q.shape[1]}: "
-            f"its shape {list(q.shape)} is read as [batch, tokens, heads, head_dim]"
-        )
-    if video_len < BLOCK_TOKENS:
+    check_fit(sides, video_start, q)
+    if (video_len := math.prod(sides)) < BLOCK_TOKENS:
         raise ValueError(f"grid {sides} has {video_len} tokens, but must have at least {BLOCK_TOKENS}")
     check_choice("layout_reuse", layout_reuse, tuple(SIDES_BUILT))
     check_choice("m2_side", m2_side, M2_SIDES)
     check_moment(moment, ridge)
 
+    orders = []
+    for side in SIDES_BUILT[layout_reuse]:
+        perm, inverse = (q.new_empty((len(q), q.shape[2], video_len), dtype=torch.int32) for _ in range(2))
+        options = list(sides), int(video_start), side, m2_side, moment, float(ridge)
+        _order_into(q.detach(), k.detach(), perm, inverse, *options)
+        orders.append((perm, inverse))
+    layout = BlockLayout(*orders[0], *orders[-1])
+    layout.video_start = int(video_start)
+    return layout
+
+
+@operation("reblock", "perm", "inverse")
+def _order_into(
+    q: Tensor,
+    k: Tensor,
+    perm: Tensor,
+    inverse: Tensor,
+    grid: list[int],
+    video_start: int,
+    side: str,
+    m2_side: str,
+    moment: str,
+    ridge: float,
+) -> None:
+    video = Video(video_start, perm.shape[2])
+    q, k = video.of(q), video.of(k)
     with launch_guard("q", q):
-        orders = [
-            order_tokens(
-                k if side == "key" else q, video_len, side_metric(q, k, sides, side, m2_side, moment, ridge)
-            )
-            for side in SIDES_BUILT[layout_reuse]
-        ]
-    return BlockLayout(*orders[0], *orders[-1])
+        metric = side_metric(q, k, tuple(grid), side, m2_side, moment, ridge)
+        perm.copy_(order_tokens(k if side == "key" else q, video.length, metric))
+        invert(perm, inverse)
 
 
 def side_metric(
@@ -75,11 +95,11 @@ def side_metric(
     if m2_side not in ("both", side):
         return identity_metric(q)
     sample = upload(cached_sample(grid, math.prod(grid) // BLOCK_TOKENS), q.device)
-    return sampled_metric(q if side == "key" else k, sample, moment, ridge, q.dtype)
+    return sampled_metric(q if side == "key" else k, q.shape[2], sample, moment, ridge, q.dtype)
 
 
-def order_tokens(x: Tensor, video_len: int, metric: Metric) -> tuple[Tensor, Tensor]:
-    """One side's permutation and its inverse."""
+def order_tokens(x: Tensor, video_len: int, metric: Metric) -> Tensor:
+    """One side's permutation."""
     tree = plan_tree(video_len // BLOCK_TOKENS)
     table = upload(tree.table, x.device)
     norms = feature_norms(x, video_len, metric)
@@ -89,4 +109,4 @@ def order_tokens(x: Tensor, video_len: int, metric: Metric) -> tuple[Tensor, Ten
         scores = score_tokens(x, norms, order, table, round_.nodes, directions)
         order = make_cuts(order, sources, scores, table, round_.levels)
         del directions, scores  # before the next round's are allocated
-    return order, invert(order)
+    return order

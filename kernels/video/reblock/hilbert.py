@@ -6,25 +6,13 @@ It depends on the grid alone, so the host works it out once.
 import functools
 import math
 from collections.abc import Iterable
-from numbers import Integral
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kcli.kernels.runtime.arguments import check_count
-
-_LONGEST_SIDE = 1 << 21  # three coordinates must fit one 64-bit rank
-
-
-def check_grid(grid: Iterable[int]) -> tuple[int, ...]:
-    sides = grid.tolist() if isinstance(grid, Tensor | np.ndarray) else grid
-    sides = tuple(sides) if isinstance(sides, Iterable) else ()
-    if len(sides) != 3 or not all(
-        isinstance(side, Integral) and 0 < int(side) <= _LONGEST_SIDE for side in sides
-    ):
-        raise ValueError(f"grid is {grid!r}, but must be (T, H, W): three ints from 1 to {_LONGEST_SIDE}")
-    return tuple(map(int, sides))
+from kcli.kernels.video.checks import check_grid
 
 
 def hilbert_midpoint_sample_indices(

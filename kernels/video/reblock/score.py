@@ -10,7 +10,15 @@ from torch import Tensor
 
 from kcli.kernels.common.top_k import radix_key
 from kcli.kernels.runtime.launch import compiler_options
-from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, Strides, cta_head, rows_at
+from kcli.kernels.video.layout import (
+    BLOCK,
+    BLOCK_TOKENS,
+    Strides,
+    cta_head,
+    head_sizes,
+    load_rows,
+    strides_of,
+)
 from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.reblock.config import ScoreConfig
 from kcli.kernels.video.reblock.metric import MIN_NORM, dot_hi_lo, split_hi_lo
@@ -33,6 +41,7 @@ def score_kernel(
     max_blocks: tl.tensor,
     cuts: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     head, index = cta_head(batch_heads)
     node, block = index // max_blocks, index % max_blocks
@@ -41,11 +50,11 @@ def score_kernel(
         return
     positions = (first + block) * BLOCK + tl.arange(0, BLOCK)
     ids = tl.load(order_ptr + head * video_len + positions)
-    rows = tl.load(rows_at(x_ptr, strides, heads, head, ids, HEAD_DIM))
+    dims = tl.arange(0, BLOCK_D)
+    rows = load_rows(x_ptr, strides, heads, head, ids, None, dims, HEAD_DIM)
     norms = tl.maximum(tl.load(norms_ptr + head * video_len + ids), MIN_NORM)
     slot = tl.arange(0, CUT_SLOTS)[None, :]
-    dims = tl.arange(0, HEAD_DIM)
-    directions_ptr += ((node * batch_heads + head) * cuts + slot) * HEAD_DIM + dims[:, None]
+    directions_ptr += ((node * batch_heads + head) * cuts + slot) * BLOCK_D + dims[:, None]
     high, low = split_hi_lo(tl.load(directions_ptr, slot < cuts, 0.0), rows.dtype)
     scores_ptr += (head * cuts + slot) * (video_len // BLOCK * BLOCK) + positions[:, None]
     tl.store(scores_ptr, radix_key(dot_hi_lo(rows, high, low) / norms[:, None]), slot < cuts)
@@ -56,7 +65,7 @@ def score_tokens(
 ) -> Tensor:
     """[batch, heads, cuts, 64·B] by position in the order, as radix keys. Only the nodes are written."""
     batch, heads, video_len = order.shape
-    cuts, head_dim = directions.shape[2:]
+    cuts = directions.shape[2]
     scores = x.new_empty((batch, heads, cuts, video_len // BLOCK_TOKENS * BLOCK_TOKENS), dtype=torch.int32)
     score_kernel[(nodes.rows * nodes.max_blocks * batch * heads,)](
         x,
@@ -65,14 +74,14 @@ def score_tokens(
         table,
         directions,
         scores,
-        strides=Strides(*x.stride()),
+        strides=strides_of(x, heads),
         heads=heads,
         batch_heads=batch * heads,
         video_len=video_len,
         first_row=nodes.first_row,
         max_blocks=nodes.max_blocks,
         cuts=cuts,
-        HEAD_DIM=head_dim,
+        **head_sizes(x),
         **compiler_options(configured_for(ScoreConfig(), x)),
     )
     return scores

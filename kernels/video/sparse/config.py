@@ -36,6 +36,8 @@ class SparseConfig(NamedTuple):
     block_n: Annotated[int, powers_of_2(16, BLOCK_TOKENS)]  # keys in a TMA load
     num_warps: Warps
     num_stages: Stages
+    gluon: Annotated[int, (0, 1)] = 1  # whether Hopper takes its own kernel, which has only the next field
+    k_stages: Annotated[int, (2, 3)] = 2
 
 
 def sparse_config(itemsize: int) -> SparseConfig:

@@ -1,25 +1,58 @@
-"""`sparse_attention`: the public call, which routes, packs and attends."""
+"""`route_blocks` and `sparse_attention`: the public calls at a density that the caller chooses."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kcli.kernels.common.softmax import LOG2_E
-from kcli.kernels.runtime.arguments import INDEX_DTYPES, check_number, check_tensor
+from kcli.kernels.runtime.arguments import INDEX_DTYPES, check_flag, check_tensor
 from kcli.kernels.runtime.device import launch_guard
-from kcli.kernels.runtime.gradients import no_backward, refuse_gradient
-from kcli.kernels.runtime.integers import ceil_div
-from kcli.kernels.runtime.launch import compiler_options
-from kcli.kernels.runtime.operation import outside_graphs
-from kcli.kernels.video.layout import BLOCK_TOKENS, BlockLayout, Strides, check_alike
-from kcli.kernels.video.problem import configured_for
+from kcli.kernels.runtime.operation import operation
+from kcli.kernels.video.checks import check_density, check_layout, check_scale, check_tokens
+from kcli.kernels.video.layout import BLOCK_TOKENS, BlockLayout, Video
 from kcli.kernels.video.sparse.block_mask import block_mask
-from kcli.kernels.video.sparse.config import sparse_config
-from kcli.kernels.video.sparse.kernel import sparse_kernel
-from kcli.kernels.video.sparse.pack import pack
-from kcli.kernels.video.sparse.route import best_blocks, block_means, check_density, check_layout
+from kcli.kernels.video.sparse.launch import Results, attend, new_results
+from kcli.kernels.video.sparse.pack import new_packed, pack
+from kcli.kernels.video.sparse.route import best_blocks, block_means, route_length
 
 
-@outside_graphs
+def route_blocks(
+    q: Tensor,
+    k: Tensor,
+    layout: BlockLayout,
+    *,
+    density: float = 0.1,
+    video_start: int | None = None,
+    key_lens: Tensor | None = None,
+) -> Tensor:
+    """int32 [batch, heads, B, n]: for each query block its n = max(1, ⌊density·B + ½⌋) key blocks, ascending.
+
+    q and k are [batch, tokens, heads, D], and `layout` is `reblock`'s.
+    """
+    q, k = check_tokens(q, key_lens, k=k)
+    start = check_layout(layout, q, video_start)
+    route = _new_route(layout.q_perm, check_density(density))
+    _route_into(q.detach(), k.detach(), layout.q_perm, layout.k_perm, route, start)
+    return route
+
+
+def _new_route(perm: Tensor, density: float) -> Tensor:
+    batch, heads, video_len = perm.shape
+    blocks = video_len // BLOCK_TOKENS
+    return perm.new_empty((batch, heads, blocks, route_length(blocks, density)), dtype=torch.int32)
+
+
+@operation("route_blocks", "route")
+def _route_into(
+    q: Tensor, k: Tensor, q_perm: Tensor, k_perm: Tensor, route: Tensor, video_start: int
+) -> None:
+    video = Video(video_start, q_perm.shape[2])
+    with launch_guard("q", q):
+        q_means = block_means(video.of(q), q_perm.contiguous())
+        best_blocks(q_means, block_means(video.of(k), k_perm.contiguous()), route)
+
+
 def sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -29,56 +62,52 @@ def sparse_attention(
     density: float = 0.1,
     scale: float | None = None,
     route: Tensor | None = None,
-) -> Tensor:
+    video_start: int | None = None,
+    key_lens: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
     """Attention that is exact on each block's route, and sees every other block as one key. Not causal.
 
     q, k, v and the result are [batch, tokens, heads, D] in their original order, and `layout` is `reblock`'s.
-    docs/kernels.md describes the arguments.
+    docs/video.md describes the arguments.
     """
-    check_alike(q=q, k=k, v=v)
-    q_perm, k_perm = check_layout(layout, q)
-    check_density(density)
-    batch, tokens, heads, head_dim = q.shape
-    video_len = q_perm.shape[2]
-    scale_log2 = (head_dim**-0.5 if scale is None else check_number("scale", scale)) * LOG2_E.value
+    q, k, v = check_tokens(q, key_lens, k=k, v=v)
+    start = check_layout(layout, q, video_start)
+    density, scale = check_density(density), check_scale(scale, q)
     if route is not None:
+        batch, heads, video_len = layout.q_perm.shape
         check_tensor(
             "route", route, (batch, heads, video_len // BLOCK_TOKENS, "length"), INDEX_DTYPES, q.device
         )
+    out, lse = new_results(q, check_flag("return_lse", return_lse))
+    _attend_into(q, k, v, layout.q_perm, layout.k_perm, route, key_lens, out, lse, start, density, scale)
+    return out if lse is None else (out, lse)
 
+
+@operation("sparse_attention", "out", "lse")
+def _attend_into(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_perm: Tensor,
+    k_perm: Tensor,
+    route: Tensor | None,
+    key_lens: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    video_start: int,
+    density: float,
+    scale: float,
+) -> None:
+    video = Video(video_start, q_perm.shape[2], None if key_lens is None else key_lens.contiguous())
+    q_perm, k_perm, scale_log2 = q_perm.contiguous(), k_perm.contiguous(), scale * LOG2_E.value
     with launch_guard("q", q):
-        out = q.new_empty(q.shape)
-        if batch * heads == 0:
-            return out
-        q_means = block_means(q, q_perm)
+        if q.numel() == 0:
+            return
+        q_means = block_means(video.of(q), q_perm)
         if route is None:
-            route = best_blocks(q_means, block_means(k, k_perm), density)
-        packed = pack(k, v, k_perm, q_means.mean(2), scale_log2)
-        mask = block_mask(route, packed.entropies)
-        config = configured_for(sparse_config(q.itemsize), q)
-        sparse_kernel[(batch * heads * ceil_div(tokens, BLOCK_TOKENS),)](
-            q,
-            out,
-            q_perm,
-            keys=_tma_descriptor(packed.keys, config.block_n),
-            values=_tma_descriptor(packed.values, config.block_n),
-            kv_indices_ptr=mask.kv_indices,
-            kv_counts_ptr=mask.kv_counts,
-            bias_ptr=mask.bias,
-            q_strides=Strides(*q.stride()),
-            out_strides=Strides(*out.stride()),
-            heads=heads,
-            video_len=video_len,
-            tokens=tokens,
-            length=route.shape[3],
-            scale_log2=abs(scale_log2),
-            HEAD_DIM=head_dim,
-            BLOCK_N=config.block_n,
-            **compiler_options(config),
-        )
-    refuse_gradient(no_backward("sparse_attention"), (q, k, v), [out])
-    return out
-
-
-def _tma_descriptor(packed: Tensor, tile: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(packed.flatten(0, 2), [tile, packed.shape[3]])
+            route = _new_route(q_perm, density)
+            best_blocks(q_means, block_means(video.of(k), k_perm), route)
+        packed = new_packed(q, video)
+        pack(k, v, k_perm, q_means.mean(2), video, scale_log2, packed)
+        attend(q, q_perm, packed, block_mask(packed.entropies, route), video, scale_log2, Results(out, lse))

@@ -9,14 +9,17 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.common.softmax import SoftmaxState, softmax_finish, softmax_step
+from kcli.kernels.common.softmax import LN_2, SoftmaxState, softmax_finish, softmax_step
 from kcli.kernels.runtime.compat import as_mask
-from kcli.kernels.video.layout import BLOCK, Strides, rows_at
-from kcli.kernels.video.sparse.route import block_ids
+from kcli.kernels.video.layout import BLOCK, Strides, ids_at, load_rows, sequence_of, table_width
+from kcli.kernels.video.sparse.block_mask import BlockMask, listed_block
+from kcli.kernels.video.sparse.pack import packed_rows
+
+UNSPECIALISED = ["heads", "batch_heads", "video_start", "video_len", "tokens", "length"]
 
 
 @triton.jit
-def _in_registers(q: tl.tensor) -> tl.tensor:
+def in_registers(q: tl.tensor) -> tl.tensor:
     """q · I. An MMA's result stays in registers, while a loaded tile is reread from shared memory."""
     if q.dtype != tl.float32:
         dims = tl.arange(0, q.shape[1])
@@ -25,85 +28,103 @@ def _in_registers(q: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _attend_tile(
+def empty_state(CHANNELS: tl.constexpr) -> SoftmaxState:
+    row_max = tl.full([BLOCK], float("-inf"), tl.float32)
+    return SoftmaxState(tl.zeros([BLOCK, CHANNELS], tl.float32), row_max, tl.zeros([BLOCK], tl.float32))
+
+
+@triton.jit
+def attend_tile(
     q: tl.tensor,
-    keys: tl.tensor_descriptor,
-    values: tl.tensor_descriptor,
-    row: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
     scale_log2: tl.tensor,
     bias: tl.tensor,  # or None
     state: SoftmaxState,
 ) -> SoftmaxState:
     acc, row_max, row_sum = state
-    k = keys.load([row, 0])
     scores = dot(q, tl.trans(k), tl.zeros([BLOCK, k.shape[0]], tl.float32))
     if bias is None:
         weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, True, scale_log2)
     else:
-        weights, rescale, row_max, row_sum = softmax_step(
-            scores * scale_log2 + bias[None, :], row_max, row_sum, True
-        )
-    return SoftmaxState(
-        dot(weights.to(q.dtype), values.load([row, 0]), acc * rescale[:, None]), row_max, row_sum
-    )
+        weights, rescale, row_max, row_sum = softmax_step(scores * scale_log2 + bias, row_max, row_sum, True)
+    return SoftmaxState(dot(weights.to(q.dtype), v, acc * rescale[:, None]), row_max, row_sum)
 
 
-@triton.jit(do_not_specialize=["heads", "video_len", "tokens", "length"])
+@triton.jit
+def output_offsets(
+    heads: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    ids: tl.tensor,
+    dims: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """[ids, dims] in a contiguous [batch, tokens, heads, D]."""
+    return ((head // heads * tokens + ids) * heads + head % heads)[:, None] * HEAD_DIM + dims
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def sparse_kernel(
     q_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,  # or None
     perm_ptr: tl.tensor,
+    key_lens_ptr: tl.tensor,  # or None
+    mask: BlockMask,
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
-    kv_indices_ptr: tl.tensor,
-    kv_counts_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
     q_strides: Strides,
-    out_strides: Strides,
     heads: tl.tensor,
+    batch_heads: tl.tensor,
+    video_start: tl.tensor,
     video_len: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
     scale_log2: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    blocks, token_blocks = video_len // BLOCK, tl.cdiv(tokens, BLOCK)
-    summary_blocks = tl.cdiv(blocks, BLOCK)
+    first_summary, rows = packed_rows(tokens, video_len)
+    token_blocks = first_summary // BLOCK
     # Last block first: tail and context queries see every key, and must not be the last to start.
     head, block = tl.program_id(0) // token_blocks, token_blocks - 1 - tl.program_id(0) % token_blocks
-    first_row = head * (token_blocks + summary_blocks) * BLOCK
-    head = head.to(tl.int64)
-    is_routed, route_row = block < blocks, head * blocks + block
-    ids, exists = block_ids(perm_ptr, head, block, video_len, tokens)
-    q = _in_registers(tl.load(rows_at(q_ptr, q_strides, heads, head, ids, HEAD_DIM), exists, 0.0))
+    first_row, head = head * rows, head.to(tl.int64)
+    sequence = sequence_of(key_lens_ptr, head // heads, video_start, video_len, tokens)
+    ids, exists = ids_at(perm_ptr, head, block * BLOCK + tl.arange(0, BLOCK), sequence)
+    dims = tl.arange(0, BLOCK_D)
+    q = in_registers(load_rows(q_ptr, q_strides, heads, head, ids, exists, dims, HEAD_DIM))
 
-    state = SoftmaxState(
-        tl.zeros([BLOCK, HEAD_DIM], tl.float32),
-        tl.full([BLOCK], float("-inf"), tl.float32),
-        tl.zeros([BLOCK], tl.float32),
-    )
-    kv_indices_ptr += route_row * length
-    kv_count = tl.load(kv_counts_ptr + route_row, is_routed, blocks)
+    # A block without a route takes every whole block of keys, in order.
+    has_route, route_row = block < sequence.video_len // BLOCK, head * (video_len // BLOCK) + block
+    blocks = tl.where(has_route, video_len, sequence.key_len) // BLOCK
+    shared = tl.load(mask.kv_counts + route_row * 2, has_route, 0)
+    count = tl.load(mask.kv_counts + route_row * 2 + 1, has_route, blocks)
+    list_ptr, state = mask.kv_indices + route_row * length, empty_state(BLOCK_D)
     # Load the index an iteration ahead. Otherwise it takes pipeline stages that should prefetch K and V.
-    next_block = tl.load(kv_indices_ptr, is_routed & (kv_count > 0), 0)
-    for step in range(1, kv_count + 1):
-        row = first_row + next_block * BLOCK
-        next_block = tl.load(kv_indices_ptr + step, is_routed & (step < kv_count), step)
+    next_block = listed_block(list_ptr, 0, shared, length, has_route & (count > 0))
+    for step in range(1, count + 1):
+        row = first_row + tl.where(has_route, next_block, step - 1) * BLOCK
+        next_block = listed_block(list_ptr, step, shared, length, has_route & (step < count))
         for offset in tl.static_range(0, BLOCK, BLOCK_N):
-            state = _attend_tile(q, keys, values, row + offset, scale_log2, None, state)
+            k, v = keys.load([row + offset, 0]), values.load([row + offset, 0])
+            state = attend_tile(q, k, v, scale_log2, None, state)
 
-    bias_ptr += (route_row * summary_blocks - token_blocks) * BLOCK
-    for start in range(
-        blocks * BLOCK, (token_blocks + tl.where(is_routed, summary_blocks, 0)) * BLOCK, BLOCK_N
-    ):
-        positions = start + tl.arange(0, BLOCK_N)
-        bias = tl.load(bias_ptr + positions, as_mask(start >= token_blocks * BLOCK), float("-inf"))
-        bias = tl.where(positions < tokens, 0.0, bias)
-        row = first_row + start
-        state = _attend_tile(q, keys, values, row, scale_log2, bias, state)
+    bias_ptr = mask.bias + route_row * table_width(video_len // BLOCK) - first_summary
+    context_end = tl.cdiv(sequence.key_len, BLOCK_N) * BLOCK_N
+    summaries = tl.where(count < blocks, rows - first_summary, 0)
+    for start in range(blocks * BLOCK, context_end + summaries, BLOCK_N):
+        is_summary = start >= context_end
+        first = tl.where(is_summary, start - context_end + first_summary, start)
+        positions = first + tl.arange(0, BLOCK_N)
+        bias = tl.load(bias_ptr + positions, as_mask(is_summary), float("-inf"))
+        bias = tl.where(positions < sequence.key_len, 0.0, bias)
+        k, v = keys.load([first_row + first, 0]), values.load([first_row + first, 0])
+        state = attend_tile(q, k, v, scale_log2, bias[None, :], state)
 
-    normaliser, _ = softmax_finish(state.row_max, state.row_sum, BASE_2=True)
-    tl.store(
-        rows_at(out_ptr, out_strides, heads, head, ids, HEAD_DIM), state.acc * normaliser[:, None], exists
-    )
+    normaliser, lse = softmax_finish(state.row_max, state.row_sum, BASE_2=True)
+    out_ptr += output_offsets(heads, head, tokens, ids, dims[None, :], HEAD_DIM)
+    tl.store(out_ptr, state.acc * normaliser[:, None], exists[:, None] & (dims < HEAD_DIM)[None, :])
+    if lse_ptr is not None:
+        tl.store(lse_ptr + head * tokens + ids, lse * LN_2, exists)

@@ -4,6 +4,7 @@ A block is read about a hundred times, so one pass that makes it contiguous pays
 summary: the block's keys and values, weighted as the head's mean query would attend to them.
 """
 
+import os
 from typing import NamedTuple
 
 import torch
@@ -13,88 +14,166 @@ from torch import Tensor
 
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
-from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, Strides, cta_head, rows_at
+from kcli.kernels.video.layout import (
+    BLOCK,
+    BLOCK_TOKENS,
+    Strides,
+    Video,
+    block_d,
+    cta_head,
+    head_sizes,
+    ids_at,
+    load_rows,
+    sequence_of,
+    strides_of,
+)
 from kcli.kernels.video.problem import configured_for
+from kcli.kernels.video.reblock.metric import split_hi_lo
 from kcli.kernels.video.sparse.config import PackConfig
-from kcli.kernels.video.sparse.route import block_ids
+
+MMA = tl.constexpr(int(os.environ.get("MMA", 1)))
+SPREAD_QUERIES = tl.constexpr(64)
 
 
 class Packed(NamedTuple):
-    keys: Tensor
-    """[batch, heads, rows, D]: the tokens and then the B summaries, each zero-padded to whole blocks."""
-    values: Tensor
+    k: Tensor
+    """[batch, heads, rows, padded D]: the tokens and then the B summaries, each zero-padded to whole blocks."""
+    v: Tensor
     entropies: Tensor
     """fp32 [batch, heads, B], in bits."""
 
 
-@triton.jit(do_not_specialize=["heads", "batch_heads", "video_len", "tokens", "rows"])
+class Spread(NamedTuple):
+    """What routing within a budget asks about each block of keys."""
+
+    queries: Tensor
+    """[batch, heads, SPREAD_QUERIES, padded D]: a sample, less its mean."""
+    means: Tensor
+    """fp32 [batch, heads, B, padded D]."""
+    variances: Tensor
+    """fp32 [batch, heads, B]: of a sampled query's logits in base 2, on average."""
+
+
+@triton.jit
+def packed_rows(tokens: tl.tensor, video_len: tl.tensor) -> tl.tuple:
+    """The first summary's row in a head, and the head's number of rows."""
+    first_summary = tl.cdiv(tokens, BLOCK) * BLOCK
+    return first_summary, first_summary + tl.cdiv(video_len // BLOCK, BLOCK) * BLOCK
+
+
+@triton.jit
+def _times(vector: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    """In fp32. As an MMA on the vector's high and low parts, it takes few registers, for occupancy."""
+    if matrix.dtype == tl.float32 or not MMA:
+        return tl.sum(vector[:, None] * matrix, 0)
+    else:
+        high, low = split_hi_lo(vector[None, :], matrix.dtype)
+        rows = tl.arange(0, 16)[:, None]
+        return tl.sum(tl.dot(tl.where(rows == 0, high, tl.where(rows == 1, low, 0.0)), matrix), 0)
+
+
+@triton.jit
+def _store_spread(
+    k: tl.tensor, spread: Spread, head: tl.tensor, index: tl.tensor, scale_log2: tl.tensor
+) -> None:
+    dims = tl.arange(0, k.shape[1])
+    sample = head * SPREAD_QUERIES + tl.arange(0, SPREAD_QUERIES)
+    logits = tl.dot(tl.load(spread.queries + sample[:, None] * k.shape[1] + dims[None, :]), tl.trans(k))
+    deviations = (logits - tl.sum(logits, 1)[:, None] / BLOCK) * scale_log2
+    tl.store(spread.variances + index, tl.sum(tl.sum(deviations * deviations, 1)) / (BLOCK * SPREAD_QUERIES))
+    tl.store(spread.means + index * k.shape[1] + dims, _times(tl.full([BLOCK], 1 / BLOCK, tl.float32), k))
+
+
+@triton.jit(do_not_specialize=["heads", "batch_heads", "video_start", "video_len", "tokens"])
 def pack_kernel(
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
     perm_ptr: tl.tensor,
     mean_query_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    entropies_ptr: tl.tensor,
+    packed: Packed,
+    spread: Spread,  # or None
+    only_ptr: tl.tensor,  # or None
+    key_lens_ptr: tl.tensor,  # or None
     k_strides: Strides,
     v_strides: Strides,
     heads: tl.tensor,
     batch_heads: tl.tensor,
+    video_start: tl.tensor,
     video_len: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
     scale_log2: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     head, block = cta_head(batch_heads)
-    ids, exists = block_ids(perm_ptr, head, block, video_len, tokens)
-    k = tl.load(rows_at(k_ptr, k_strides, heads, head, ids, HEAD_DIM), exists, 0.0)
-    v = tl.load(rows_at(v_ptr, v_strides, heads, head, ids, HEAD_DIM), exists, 0.0)
-    k, scale_log2 = (
-        tl.where(scale_log2 < 0, -k, k),
-        tl.abs(scale_log2),
-    )  # the online softmax takes no negative scale
-    dims = tl.arange(0, HEAD_DIM)
-    packed = (head * rows + block * BLOCK + tl.arange(0, BLOCK))[:, None] * HEAD_DIM + dims[None, :]
-    tl.store(keys_ptr + packed, k)
-    tl.store(values_ptr + packed, v)
+    if only_ptr is not None:  # noqa: SIM102 - only the outer test is made at compile time
+        if not tl.load(only_ptr + head):
+            return
+    sequence = sequence_of(key_lens_ptr, head // heads, video_start, video_len, tokens)
+    positions, dims = block * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_D)
+    ids, exists = ids_at(perm_ptr, head, positions, sequence)
+    exists &= positions < sequence.key_len
+    k = load_rows(k_ptr, k_strides, heads, head, ids, exists, dims, HEAD_DIM)
+    v = load_rows(v_ptr, v_strides, heads, head, ids, exists, dims, HEAD_DIM)
+    k = tl.where(scale_log2 < 0, -k, k)  # the online softmax takes no negative scale
+    scale_log2 = tl.abs(scale_log2)
+    first_summary, rows = packed_rows(tokens, video_len)
+    offsets = (head * rows + positions)[:, None] * BLOCK_D + dims[None, :]
+    tl.store(packed.k + offsets, k)
+    tl.store(packed.v + offsets, v)
 
     blocks = video_len // BLOCK
     if block < blocks:
-        logits = tl.sum(k * tl.load(mean_query_ptr + head * HEAD_DIM + dims)[None, :], 1) * scale_log2
+        logits = _times(tl.load(mean_query_ptr + head * BLOCK_D + dims), tl.trans(k)) * scale_log2
         logits -= tl.max(logits)
         weights = tl.exp2(logits)
         total = tl.sum(weights)
         weights /= total
-        summary = (head * rows + tl.cdiv(tokens, BLOCK) * BLOCK + block) * HEAD_DIM + dims
-        tl.store(keys_ptr + summary, tl.sum(weights[:, None] * k, 0))
-        tl.store(values_ptr + summary, tl.sum(weights[:, None] * v, 0))
-        tl.store(entropies_ptr + head * blocks + block, tl.log2(total) - tl.sum(weights * logits))
+        summary = (head * rows + first_summary + block) * BLOCK_D + dims
+        tl.store(packed.k + summary, _times(weights, k))
+        tl.store(packed.v + summary, _times(weights, v))
+        tl.store(packed.entropies + head * blocks + block, tl.log2(total) - tl.sum(weights * logits))
+        if spread is not None:
+            _store_spread(k, spread, head, head * blocks + block, scale_log2)
 
 
-def pack(k: Tensor, v: Tensor, perm: Tensor, mean_query: Tensor, scale_log2: float) -> Packed:
-    batch, tokens, heads, head_dim = k.shape
-    video_len = perm.shape[2]
-    blocks, token_blocks = video_len // BLOCK_TOKENS, ceil_div(tokens, BLOCK_TOKENS)
-    rows = (token_blocks + ceil_div(blocks, BLOCK_TOKENS)) * BLOCK_TOKENS
-    both = k.new_empty((2, batch, heads, rows, head_dim))
+def new_packed(q: Tensor, video: Video) -> Packed:
+    """Grouped KV heads are packed once for each query head, since each has its own order."""
+    batch, tokens, heads, _ = q.shape
+    rows = (ceil_div(tokens, BLOCK_TOKENS) + ceil_div(video.blocks, BLOCK_TOKENS)) * BLOCK_TOKENS
+    both = q.new_empty((2, batch, heads, rows, block_d(q)))
     both[:, :, :, -BLOCK_TOKENS:].zero_()
-    packed = Packed(both[0], both[1], k.new_empty((batch, heads, blocks), dtype=torch.float32))
-    pack_kernel[(batch * heads * token_blocks,)](
+    return Packed(both[0], both[1], q.new_empty((batch, heads, video.blocks), dtype=torch.float32))
+
+
+def pack(
+    k: Tensor,
+    v: Tensor,
+    perm: Tensor,
+    mean_query: Tensor,
+    video: Video,
+    scale_log2: float,
+    packed: Packed,
+    spread: Spread | None = None,
+    only: Tensor | None = None,
+) -> None:
+    """Fills `packed` and `spread`, for the heads that `only` [batch, heads] marks, or else for all."""
+    (batch, heads, _), tokens = perm.shape, k.shape[1]
+    pack_kernel[(batch * heads * ceil_div(tokens, BLOCK_TOKENS),)](
         k,
         v,
         perm,
         mean_query,
-        *packed,
-        k_strides=Strides(*k.stride()),
-        v_strides=Strides(*v.stride()),
+        packed,
+        spread,
+        only,
+        k_strides=strides_of(k, heads),
+        v_strides=strides_of(v, heads),
         heads=heads,
         batch_heads=batch * heads,
-        video_len=video_len,
         tokens=tokens,
-        rows=rows,
         scale_log2=scale_log2,
-        HEAD_DIM=head_dim,
+        **video.arguments(),
+        **head_sizes(k),
         **compiler_options(configured_for(PackConfig(), k)),
     )
-    return packed

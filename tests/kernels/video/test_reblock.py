@@ -40,9 +40,11 @@ def test_the_hilbert_sample_needs_no_gpu_and_is_the_callers_own():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("moment", ["raw", "unit"])
-def test_factors(dtype, moment):
-    query, key = (scrambled(x[0].transpose(0, 1), randomness.Random(0)) for x in tokens(300, 3, 128, dtype))
+@pytest.mark.parametrize(("moment", "head_dim"), [("raw", 128), ("unit", 128), ("raw", 88)])
+def test_factors(dtype, moment, head_dim):
+    query, key = (
+        scrambled(x[0].transpose(0, 1), randomness.Random(0)) for x in tokens(300, 3, head_dim, dtype)
+    )
     query[1] = 0
     indices = kernels.hilbert_midpoint_sample_indices((3, 10, 10), 170)  # on the CPU
     factors = kernels.landmark_direction_factors(query, key, indices, moment, 0.01)
@@ -51,7 +53,7 @@ def test_factors(dtype, moment):
         references.landmark_direction_factors(query.double(), key.double(), indices, moment, 0.01),
         references.landmark_direction_factors(query, key, indices, moment, 0.01),
     )
-    identity = torch.eye(128, device=DEVICE).expand(3, -1, -1)
+    identity = torch.eye(head_dim, device=DEVICE).expand(3, -1, -1)
     assert torch.equal(factors[0][1], identity[0])
     for index, side in enumerate(("key", "query")):
         single = kernels.landmark_single_direction_factor(query, key, indices, side, moment, 0.01)
@@ -128,7 +130,7 @@ def test_any_shape_mode_and_strides(seed):
     grid = random.randint(1, 60 if DEVICE.type == "cuda" else 3), random.randint(8, 11), random.randint(8, 12)
     dtype = (torch.float16, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)[seed % 2]
     batch, heads = random.choice([(1, 1), (1, 2), (2, 1)])
-    pair = tokens(math.prod(grid) + random.choice((0, 9)), heads, random.choice((64, 128)), dtype, batch)
+    pair = tokens(math.prod(grid) + random.choice((0, 9)), heads, random.choice((64, 88, 128)), dtype, batch)
     # On a GPU every new pattern of strides is a compilation.
     q, k = (scrambled(x, random) if seed < 4 or DEVICE.type == "cpu" else x for x in pair)
     options = {
@@ -209,8 +211,11 @@ def test_an_empty_batch_and_other_spellings_of_a_grid():
         ({"moment": None}, "moment is None"),
         ({"ridge": -1}, "ridge is -1, but must be at least 0"),
         ({"ridge": math.nan}, "ridge is nan"),
-        ({"k": torch.zeros(1, 128, 2, 64)}, r"k has shape \[1, 128, 2, 64\]"),
-        ({"q": torch.zeros(1, 128, 1, 96)}, "q has head size 96"),
+        ({"k": tokens(128, heads=2)[0]}, "k has 2 heads, but their number must divide q's 1"),
+        ({"k": tokens(129)[0]}, r"k has shape \[1, 129, 1, 64\]"),
+        ({"video_start": 1}, "has 128 tokens, but q has only 127 after video_start=1"),
+        ({"video_start": -1}, "video_start is -1"),
+        ({"q": torch.zeros(1, 128, 1, 136)}, "q has head size 136, but must have 1 to 128"),
     ],
 )
 def test_a_bad_argument_is_named(change, message):
@@ -271,3 +276,11 @@ def test_rows_beyond_two_billion_elements():
     assert torch.equal(
         kernels.sparse_attention(far, far, far, layout), kernels.sparse_attention(k, k, k, layout)
     )
+
+
+def test_text_before_the_video_and_grouped_heads_change_no_order():
+    q, k = tokens(5 + 128 + 3, heads=4, head_dim=24)
+    k = k[:, :, :2]
+    layout = reblock(q, k, (2, 8, 8), video_start=5)
+    assert_same(layout, reblock(q[:, 5:], k[:, 5:].repeat_interleave(2, 2), (2, 8, 8)))
+    assert layout.video_start == 5

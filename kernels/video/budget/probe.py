@@ -1,0 +1,260 @@
+"""The error of a sample of queries at several thresholds, for about the price of their exact attention.
+
+A threshold takes or leaves whole blocks. So a block's P·V is computed once, and added to the accumulator of
+each threshold that takes it. The last threshold takes all, and gives the exact result. To fit so many
+accumulators, each tile of 64 queries keeps only a quarter of V's channels, and the tiles take turns.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kcli.kernels.common.numerics import dot
+from kcli.kernels.common.softmax import SoftmaxState, merge_partials, softmax_finish, softmax_step
+from kcli.kernels.runtime.device import sm_count
+from kcli.kernels.runtime.launch import compiler_options
+from kcli.kernels.video.budget.config import ErrorsConfig, probe_config
+from kcli.kernels.video.layout import (
+    BLOCK,
+    BLOCK_TOKENS,
+    Strides,
+    Video,
+    block_d,
+    head_sizes,
+    load_rows,
+    sequence_of,
+    strides_of,
+    table_width,
+)
+from kcli.kernels.video.problem import configured_for
+from kcli.kernels.video.sparse.block_mask import is_routed
+from kcli.kernels.video.sparse.config import sparse_config
+from kcli.kernels.video.sparse.kernel import attend_tile, empty_state
+from kcli.kernels.video.sparse.launch import describe
+from kcli.kernels.video.sparse.pack import Packed, packed_rows
+
+_SLICES = 4  # of V's padded channels
+_LEAST_SPLIT_BLOCKS = 8
+_UNSPECIALISED = ["heads", "video_start", "video_len", "tokens", "tiles", "splits"]
+
+
+class _Pointers(NamedTuple):
+    q: Tensor  # the video's
+    perm: Tensor
+    priorities: Tensor
+    thresholds: Tensor
+    outputs: Tensor  # fp32 [batch · heads, tiles, splits, thresholds + 1, 64, channels]
+    lses: Tensor
+
+
+@triton.jit
+def _sample(
+    pointers: _Pointers,
+    strides: Strides,
+    heads: tl.tensor,
+    unit: tl.tensor,
+    tiles: tl.tensor,
+    video_len: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tuple:
+    """A tile's queries, and their rows of priorities. Each is drawn from its own stretch of the order."""
+    head, blocks = (unit // tiles).to(tl.int64), video_len // BLOCK
+    index = (tl.arange(0, BLOCK) * tiles + unit % tiles).to(tl.int64)
+    jitter = index * 40503 & 0xFFFF  # multiples of the golden ratio
+    positions = ((index << 16) + jitter) * blocks // tiles >> 16
+    ids = tl.load(pointers.perm + head * video_len + positions)
+    q = load_rows(
+        pointers.q, strides, heads, head, ids, (ids >= 0) & (ids < video_len), tl.arange(0, BLOCK_D), HEAD_DIM
+    )
+    return q, pointers.priorities + (head * blocks + positions // BLOCK) * table_width(blocks)
+
+
+@triton.jit
+def _partial_at(pointers: _Pointers, index: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
+    rows = index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return pointers.outputs + rows[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :], pointers.lses + rows
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def probe_kernel(
+    pointers: _Pointers,
+    keys: tl.tensor_descriptor,
+    values: tl.tensor_descriptor,
+    q_strides: Strides,
+    heads: tl.tensor,
+    video_len: tl.tensor,
+    tokens: tl.tensor,
+    tiles: tl.tensor,
+    splits: tl.tensor,
+    scale_log2: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """A CTA owns one tile of queries and one split of the blocks. Adjacent CTAs share their keys."""
+    tile, split, head = (
+        tl.program_id(0) % tiles,
+        tl.program_id(0) // tiles % splits,
+        tl.program_id(0) // tiles // splits,
+    )
+    q, priorities_ptr = _sample(
+        pointers, q_strides, heads, head * tiles + tile, tiles, video_len, HEAD_DIM, BLOCK_D
+    )
+    first_row, channel = (
+        head * packed_rows(tokens, video_len)[1],
+        tile % tl.cdiv(HEAD_DIM, CHANNELS) * CHANNELS,
+    )
+    first, end = video_len // BLOCK * split // splits, video_len // BLOCK * (split + 1) // splits
+    thresholds: tl.tuple = ()
+    for level in tl.static_range(LEVELS):
+        thresholds += (tl.load(pointers.thresholds + head * LEVELS + level),)
+
+    nothing, row_max, zeros = empty_state(CHANNELS)
+    accs, sums = (nothing,) * (LEVELS + 1), (zeros,) * (LEVELS + 1)
+    for start in range(first * BLOCK, end * BLOCK, BLOCK_N):
+        priority = tl.load(priorities_ptr + start // BLOCK).to(tl.float32)
+        scores = dot(q, tl.trans(keys.load([first_row + start, 0])), tl.zeros([BLOCK, BLOCK_N], tl.float32))
+        weights, rescale, row_max, mass = softmax_step(scores, row_max, zeros, True, scale_log2)
+        product = dot(weights.to(q.dtype), values.load([first_row + start, channel]), nothing)
+        new_accs: tl.tuple = ()
+        new_sums: tl.tuple = ()
+        for level in tl.static_range(LEVELS):
+            taken = is_routed(priority, thresholds[level]).to(tl.float32)
+            new_accs += (accs[level] * rescale[:, None] + product * taken[:, None],)
+            new_sums += (sums[level] * rescale + mass * taken,)
+        accs = new_accs + (accs[LEVELS] * rescale[:, None] + product,)
+        sums = new_sums + (sums[LEVELS] * rescale + mass,)
+
+    for level in tl.static_range(LEVELS + 1):
+        index = ((head * tiles + tile) * splits + split) * (LEVELS + 1) + level
+        output_ptr, lse_ptr = _partial_at(pointers, index, CHANNELS)
+        normaliser, lse = softmax_finish(
+            tl.where(sums[level] == 0, float("-inf"), row_max), sums[level], True
+        )
+        tl.store(output_ptr, accs[level] * normaliser[:, None])
+        tl.store(lse_ptr, lse)
+
+
+@triton.jit
+def _merged(
+    state: SoftmaxState,
+    pointers: _Pointers,
+    unit: tl.tensor,
+    splits: tl.tensor,
+    level: tl.tensor,
+    LEVELS: tl.constexpr,
+) -> tl.tensor:
+    for split in range(splits):
+        output_ptr, lse_ptr = _partial_at(
+            pointers, (unit * splits + split) * (LEVELS + 1) + level, state.acc.shape[1]
+        )
+        state = merge_partials(state, (tl.load(output_ptr),), (tl.load(lse_ptr),))
+    return state.acc / state.row_sum[:, None]
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
+def errors_kernel(
+    pointers: _Pointers,
+    entropies_ptr: tl.tensor,
+    squares_ptr: tl.tensor,
+    key_lens_ptr: tl.tensor,  # or None
+    keys: tl.tensor_descriptor,
+    values: tl.tensor_descriptor,
+    q_strides: Strides,
+    heads: tl.tensor,
+    video_start: tl.tensor,
+    video_len: tl.tensor,
+    tokens: tl.tensor,
+    tiles: tl.tensor,
+    splits: tl.tensor,
+    scale_log2: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """A CTA owns one tile of queries and one threshold. It adds the context, the summaries and the splits."""
+    level, unit = tl.program_id(0) % LEVELS, tl.program_id(0) // LEVELS
+    head, tile, blocks = unit // tiles, unit % tiles, video_len // BLOCK
+    q, priorities_ptr = _sample(pointers, q_strides, heads, unit, tiles, video_len, HEAD_DIM, BLOCK_D)
+    first_summary, rows = packed_rows(tokens, video_len)
+    slices: tl.constexpr = (HEAD_DIM + CHANNELS - 1) // CHANNELS
+    channel, offsets = tile % slices * CHANNELS, tl.arange(0, BLOCK_N)[None, :]
+    key_len = sequence_of(key_lens_ptr, head // heads, video_start, video_len, tokens).key_len
+
+    state = empty_state(CHANNELS)
+    for start in range(blocks * BLOCK, key_len, BLOCK_N):
+        k, v = keys.load([head * rows + start, 0]), values.load([head * rows + start, channel])
+        state = attend_tile(
+            q, k, v, scale_log2, tl.where(start + offsets < key_len, 0.0, float("-inf")), state
+        )
+    exact = _merged(state, pointers, unit, splits, LEVELS, LEVELS)
+    threshold = tl.load(pointers.thresholds + head * LEVELS + level)
+    for start in range(0, blocks, BLOCK_N):
+        columns, row = start + offsets, head * rows + first_summary + start
+        entropies = tl.load(
+            entropies_ptr + head.to(tl.int64) * blocks + columns, columns < blocks, float("-inf")
+        )
+        bias = tl.where(
+            is_routed(tl.load(priorities_ptr[:, None] + columns), threshold), float("-inf"), entropies
+        )
+        state = attend_tile(q, keys.load([row, 0]), values.load([row, channel]), scale_log2, bias, state)
+    error = _merged(state, pointers, unit, splits, level, LEVELS) - exact
+
+    turns = tl.cdiv(tiles - tile % slices, slices)  # of these channels, which must weigh no more than others
+    squares_ptr += (head * (LEVELS + 1) * tiles + tile) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(squares_ptr + level * tiles * BLOCK, tl.sum(error * error, 1) / turns)
+    tl.store(squares_ptr + LEVELS * tiles * BLOCK, tl.sum(exact * exact, 1) / turns, level == 0)
+
+
+def probe(
+    q: Tensor,
+    perm: Tensor,
+    packed: Packed,
+    priorities: Tensor,
+    thresholds: Tensor,
+    video: Video,
+    scale_log2: float,
+    queries: int,
+) -> tuple[Tensor, Tensor]:
+    """Each sampled query's squared errors [batch, heads, thresholds, queries], and its exact squared norm."""
+    (batch, heads, levels), tiles = thresholds.shape, queries // BLOCK_TOKENS
+    config, units = configured_for(probe_config(q.itemsize), q), batch * heads * tiles
+    splits = max(
+        1, min(config.ctas_per_sm * sm_count(q.device) // units, video.blocks // _LEAST_SPLIT_BLOCKS)
+    )
+    block_n, channels = sparse_config(q.itemsize).block_n, block_d(q) // _SLICES
+    lses = thresholds.new_empty((units, splits, levels + 1, BLOCK_TOKENS))
+    pointers = _Pointers(
+        video.of(q), perm, priorities, thresholds, lses.new_empty((*lses.shape, channels)), lses
+    )
+    squares = thresholds.new_empty((batch, heads, levels + 1, queries))
+    arguments = head_sizes(q) | {
+        "keys": describe(packed.k, block_n),
+        "values": describe(packed.v, block_n, channels),
+        "q_strides": strides_of(q, heads),
+        "heads": heads,
+        "tokens": q.shape[1],
+        "tiles": tiles,
+        "splits": splits,
+        "scale_log2": abs(scale_log2),
+        "BLOCK_N": block_n,
+        "CHANNELS": channels,
+        "LEVELS": levels,
+    }
+    probe_kernel[(units * splits,)](pointers, video_len=video.length, **arguments, **compiler_options(config))
+    errors_kernel[(units * levels,)](
+        pointers,
+        packed.entropies,
+        squares,
+        **video.arguments(),
+        **arguments,
+        **compiler_options(configured_for(ErrorsConfig(), q)),
+    )
+    return squares[:, :, :levels], squares[:, :, levels:]

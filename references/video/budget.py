@@ -1,0 +1,122 @@
+"""Sparse attention within an error budget: for each head, the order and the routes that need the least density.
+
+The kernel estimates each error from a sample of the queries, and so chooses a little differently. Here every
+error is exact.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kcli.references.video.reblock import (
+    BLOCK,
+    BlockLayout,
+    at_least_fp32,
+    for_each_head,
+    hilbert_midpoint_sample_indices,
+    layout_of,
+    reblock,
+)
+from kcli.references.video.sparse import in_blocks, sparse_attention
+
+
+class VideoStats(NamedTuple):
+    """Each is [batch, heads]. Order 0 is `reblock`'s, and 1 is fixed tiles."""
+
+    order: Tensor
+    density: Tensor
+    error: Tensor
+
+
+def block_priorities(q_blocks: Tensor, k_blocks: Tensor, queries: Tensor, scale: float) -> Tensor:
+    """[B, B] from [B, 64, D]: the log of each key block's share of what the summaries would miss."""
+    variances = (
+        (scale * (queries - queries.mean(0)) @ k_blocks.mT).var(2, correction=0).mean(1).clamp(min=1e-6)
+    )
+    effects = scale * q_blocks.mean(1) @ k_blocks.mean(1).T + (variances + variances.log()) / 2
+    return effects.log_softmax(1).fill_diagonal_(0)
+
+
+def route_of(is_routed: Tensor) -> Tensor:
+    """From a mask [..., B, B]. −1 names no block."""
+    return torch.where(is_routed, torch.arange(is_routed.shape[-1], device=is_routed.device), -1).int()
+
+
+def _sparsest(
+    q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout, max_error: float, **options: Any
+) -> tuple[float, float, Tensor]:
+    """For one head: the least density, its error, and its route."""
+    q, k, v, start = *map(at_least_fp32, (q, k, v)), options["video_start"]
+    q_blocks, k_blocks = (
+        in_blocks(q[0, start:, 0], layout.q_perm[0, 0]),
+        in_blocks(k[0, start:, 0], layout.k_perm[0, 0]),
+    )
+    priorities = block_priorities(q_blocks, k_blocks, q_blocks.flatten(0, 1), options["scale"])
+    queries = start + layout.q_perm[0, 0, : len(q_blocks) * BLOCK].long()
+    thresholds = [*priorities.unique().flip(0).tolist()[:-1], -math.inf]
+
+    def attend(threshold: float) -> Any:
+        route = route_of(~(priorities < threshold))[None, None]
+        return sparse_attention(q, k, v, layout, route=route, queries=queries, **options)
+
+    dense = attend(-math.inf)
+
+    def error(threshold: float) -> float:
+        return float((attend(threshold) - dense).norm() / dense.norm())
+
+    least = bisect.bisect_left(thresholds, True, hi=len(thresholds) - 1, key=lambda t: error(t) < max_error)
+    is_routed = ~(priorities < thresholds[least])
+    return (
+        float(is_routed.float().mean()),
+        0 if is_routed.all() else error(thresholds[least]),
+        route_of(is_routed),
+    )
+
+
+def video_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Sequence[int],
+    *,
+    max_error: float = 0.05,
+    video_start: int = 0,
+    key_lens: Tensor | None = None,
+    scale: float | None = None,
+    return_stats: bool = False,
+    return_lse: bool = False,
+    layout: BlockLayout | None = None,
+) -> Any:
+    """The video must have at least 64 tokens."""
+    batch, tokens, heads, head_dim = q.shape
+    k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
+    layout = layout or reblock(q, k, grid, layout_reuse="q_from_k", video_start=video_start)
+    curve = hilbert_midpoint_sample_indices(grid, math.prod(grid), q.device)[None, None]
+    out, lse = torch.empty_like(q), at_least_fp32(q.new_empty(batch, heads, tokens))
+    stats = torch.zeros(3, batch, heads, device=q.device)
+    for b, h in itertools.product(range(batch), range(heads)):
+        head = q[b, None, :, h, None], k[b, None, :, h, None], v[b, None, :, h, None]
+        options = {
+            "video_start": video_start,
+            "scale": scale,
+            "key_lens": None if key_lens is None else key_lens[b, None],
+        }
+        layouts = BlockLayout(*(ids[b, None, h, None] for ids in layout)), layout_of(curve, curve)
+        found = [_sparsest(*head, candidate, max_error, **options) for candidate in layouts]
+        order = int(found[1][0] < found[0][0])
+        density, error, route = found[order]
+        out[b, None, :, h, None], lse[b, None, h, None] = sparse_attention(
+            *head,
+            layouts[order],
+            route=route[None, None],
+            return_lse=True,
+            **options,  # type: ignore[arg-type]
+        )
+        stats[:, b, h] = torch.tensor([order, density, error])
+    extras = [lse] * return_lse + [VideoStats(stats[0].int(), stats[1], stats[2])] * return_stats
+    return (out, *extras) if extras else out
