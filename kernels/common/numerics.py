@@ -19,6 +19,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def split_hi_lo(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    high = x.to(dtype)
+    return high, (x - high.to(tl.float32)).to(dtype)
+
+
+@triton.jit
 def is_within(x: tl.tensor, end: tl.tensor) -> tl.tensor:
     """0 ≤ x < end, in one comparison. `end` must not be negative."""
     return x.to(tl.uint32) < tl.cast(end, tl.uint32)

@@ -2,25 +2,26 @@
 
 from typing import Annotated, NamedTuple
 
-from kcli.kernels.runtime.config import Stages, Warps, powers_of_2
+from kcli.kernels.runtime.config import MaxRegisters, Stages, Warps, powers_of_2
 
 
 class PriorityConfig(NamedTuple):
-    tile: Annotated[int, powers_of_2(16, 64)] = 32  # key blocks in a step
+    tile: Annotated[int, powers_of_2(16, 128)] = 64  # key blocks in a step
     num_warps: Warps = 4
     num_stages: Stages = 2
 
 
 class ProbeConfig(NamedTuple):
     num_stages: Stages
+    maxnreg: MaxRegisters
     num_warps: Warps = 4
-    ctas_per_sm: Annotated[int, range(1, 33)] = 8  # decides into how many splits the keys go
+    ctas_per_sm: Annotated[int, range(1, 33)] = 9  # decides into how many splits the keys go
 
 
 def probe_config(itemsize: int) -> ProbeConfig:
-    return ProbeConfig(num_stages=1 if itemsize == 4 else 3)
+    return ProbeConfig(1, maxnreg=None) if itemsize == 4 else ProbeConfig(3, maxnreg=168)  # three CTAs an SM
 
 
 class ErrorsConfig(NamedTuple):
     num_warps: Warps = 4
-    num_stages: Stages = 2
+    num_stages: Stages = 1

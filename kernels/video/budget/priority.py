@@ -23,7 +23,7 @@ from kcli.kernels.video.sparse.pack import Spread
 def _effects(
     q_means: tl.tensor, spread: Spread, first: tl.tensor, columns: tl.tensor, blocks: tl.tensor
 ) -> tl.tensor:
-    """Their logarithms, in base 2. TF32 is enough for a ranking."""
+    """Their logarithms, in base 2. fp16 is enough for a ranking."""
     dims, exists = tl.arange(0, q_means.shape[1]), columns < blocks
     k_means = tl.load(
         spread.means + (first + columns)[:, None] * q_means.shape[1] + dims[None, :], exists[:, None], 0.0
@@ -50,7 +50,7 @@ def priority_kernel(
     q_means = tl.load(
         q_means_ptr + (first + rows) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], rows < blocks, 0.0
     )
-    q_means *= scale_log2
+    q_means = (q_means * scale_log2).to(tl.float16)
     row_max, row_sum = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, blocks, TILE):
         effects = _effects(q_means, spread, first, start + tl.arange(0, TILE), blocks)

@@ -2,7 +2,7 @@
 
 A threshold takes or leaves whole blocks. So a block's P·V is computed once, and added to the accumulator of
 each threshold that takes it. The last threshold takes all, and gives the exact result. To fit so many
-accumulators, each tile of 64 queries keeps only a quarter of V's channels, and the tiles take turns.
+accumulators, each tile of 64 queries keeps only 16 of V's channels, and the tiles take turns.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,6 @@ from kcli.kernels.video.layout import (
     BLOCK_TOKENS,
     Strides,
     Video,
-    block_d,
     head_sizes,
     load_rows,
     sequence_of,
@@ -35,7 +34,7 @@ from kcli.kernels.video.sparse.kernel import attend_tile, empty_state
 from kcli.kernels.video.sparse.launch import describe
 from kcli.kernels.video.sparse.pack import Packed, packed_rows
 
-_SLICES = 4  # of V's padded channels
+_CHANNELS = 16
 _LEAST_SPLIT_BLOCKS = 8
 _UNSPECIALISED = ["heads", "video_start", "video_len", "tokens", "tiles", "splits"]
 
@@ -116,11 +115,14 @@ def probe_kernel(
 
     nothing, row_max, zeros = empty_state(CHANNELS)
     accs, sums = (nothing,) * (LEVELS + 1), (zeros,) * (LEVELS + 1)
+    next_priority = tl.load(priorities_ptr + first)
     for start in range(first * BLOCK, end * BLOCK, BLOCK_N):
-        priority = tl.load(priorities_ptr + start // BLOCK).to(tl.float32)
+        priority = next_priority.to(tl.float32)
+        next_priority = tl.load(priorities_ptr + tl.minimum((start + BLOCK_N) // BLOCK, end - 1))
         scores = dot(q, tl.trans(keys.load([first_row + start, 0])), tl.zeros([BLOCK, BLOCK_N], tl.float32))
         weights, rescale, row_max, mass = softmax_step(scores, row_max, zeros, True, scale_log2)
         product = dot(weights.to(q.dtype), values.load([first_row + start, channel]), nothing)
+        priority += 0 * mass  # so it takes the MMA's layout once, and not at each threshold
         new_accs: tl.tuple = ()
         new_sums: tl.tuple = ()
         for level in tl.static_range(LEVELS):
@@ -229,7 +231,7 @@ def probe(
     splits = max(
         1, min(config.ctas_per_sm * sm_count(q.device) // units, video.blocks // _LEAST_SPLIT_BLOCKS)
     )
-    block_n, channels = sparse_config(q.itemsize).block_n, block_d(q) // _SLICES
+    block_n, channels = sparse_config(q.itemsize).block_n, _CHANNELS
     lses = thresholds.new_empty((units, splits, levels + 1, BLOCK_TOKENS))
     pointers = _Pointers(
         video.of(q), perm, priorities, thresholds, lses.new_empty((*lses.shape, channels)), lses

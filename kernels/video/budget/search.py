@@ -58,7 +58,7 @@ def _spread_of(q: Tensor, video: Video) -> Spread:
     sample = video.of(q)[:, _scattered(SPREAD_QUERIES.value, video.length, q.device)].transpose(1, 2)
     queries = F.pad(sample - sample.mean(2, keepdim=True), (0, block_d(q) - head_dim)).contiguous()
     variances = q.new_empty((batch, heads, video.blocks), dtype=torch.float32)
-    return Spread(queries, variances.new_empty((*variances.shape, block_d(q))), variances)
+    return Spread(queries, q.new_empty((*variances.shape, block_d(q)), dtype=torch.float16), variances)
 
 
 def _scattered(count: int, end: int, device: torch.device) -> Tensor:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.numerics import power_of_2_below
+from kcli.kernels.common.numerics import power_of_2_below, split_hi_lo
 from kcli.kernels.runtime.arguments import check_choice, check_number
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
@@ -35,12 +35,6 @@ def check_moment(moment: str, ridge: float) -> None:
     check_choice("moment", moment, ("raw", "unit"))
     if check_number("ridge", ridge) < 0:
         raise ValueError(f"ridge is {ridge}, but must be at least 0")
-
-
-@triton.jit
-def split_hi_lo(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    high = x.to(dtype)
-    return high, (x - high.to(tl.float32)).to(dtype)
 
 
 @triton.jit

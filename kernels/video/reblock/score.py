@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kcli.kernels.common.numerics import split_hi_lo
 from kcli.kernels.common.top_k import radix_key
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import (
@@ -21,7 +22,7 @@ from kcli.kernels.video.layout import (
 )
 from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.reblock.config import ScoreConfig
-from kcli.kernels.video.reblock.metric import MIN_NORM, dot_hi_lo, split_hi_lo
+from kcli.kernels.video.reblock.metric import MIN_NORM, dot_hi_lo
 from kcli.kernels.video.reblock.tree import CUT_SLOTS, Spans, load_span
 
 

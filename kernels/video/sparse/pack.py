@@ -4,7 +4,6 @@ A block is read about a hundred times, so one pass that makes it contiguous pays
 summary: the block's keys and values, weighted as the head's mean query would attend to them.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kcli.kernels.common.numerics import split_hi_lo
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import (
@@ -28,10 +28,8 @@ from kcli.kernels.video.layout import (
     strides_of,
 )
 from kcli.kernels.video.problem import configured_for
-from kcli.kernels.video.reblock.metric import split_hi_lo
 from kcli.kernels.video.sparse.config import PackConfig
 
-MMA = tl.constexpr(int(os.environ.get("MMA", 1)))
 SPREAD_QUERIES = tl.constexpr(64)
 
 
@@ -49,7 +47,7 @@ class Spread(NamedTuple):
     queries: Tensor
     """[batch, heads, SPREAD_QUERIES, padded D]: a sample, less its mean."""
     means: Tensor
-    """fp32 [batch, heads, B, padded D]."""
+    """fp16 [batch, heads, B, padded D]."""
     variances: Tensor
     """fp32 [batch, heads, B]: of a sampled query's logits in base 2, on average."""
 
@@ -64,7 +62,7 @@ def packed_rows(tokens: tl.tensor, video_len: tl.tensor) -> tl.tuple:
 @triton.jit
 def _times(vector: tl.tensor, matrix: tl.tensor) -> tl.tensor:
     """In fp32. As an MMA on the vector's high and low parts, it takes few registers, for occupancy."""
-    if matrix.dtype == tl.float32 or not MMA:
+    if matrix.dtype == tl.float32:
         return tl.sum(vector[:, None] * matrix, 0)
     else:
         high, low = split_hi_lo(vector[None, :], matrix.dtype)

@@ -127,7 +127,7 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     sample = q[0, :64, 0] - q[0, :64, 0].mean(0)
     q_means, packed = block_means(where.of(q), layout.q_perm), new_packed(q, where)
     padded = torch.nn.functional.pad(sample, (0, q_means.shape[3] - head_dim))
-    spread = Spread(padded, torch.empty_like(q_means), torch.empty_like(packed.entropies))
+    spread = Spread(padded, q_means.half(), torch.empty_like(packed.entropies))
     pack(k, v, layout.k_perm, q_means.mean(2), where, scale_log2, packed, spread)
     priorities = block_priorities(q_means, spread, scale_log2)
     sides = (
@@ -140,7 +140,7 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     thresholds = expected.flatten().quantile(torch.tensor([0.2, 0.6]).to(expected)).float()[None, None]
     errors, norms = probe(q, layout.q_perm, packed, priorities, thresholds, where, scale_log2, blocks * 64)
     queries = 2 + layout.q_perm[0, 0, : blocks * 64].view(64, blocks).T.flatten().long()
-    channels, tiles = q_means.shape[3] // 4, torch.arange(blocks * 64, device=DEVICE) // 64
+    channels, tiles = 16, torch.arange(blocks * 64, device=DEVICE) // 64
     slices = tiles % math.ceil(head_dim / channels)
     weights = (
         (torch.arange(head_dim, device=DEVICE) // channels == slices[:, None])

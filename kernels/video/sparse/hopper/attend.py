@@ -4,7 +4,6 @@ On tiles that are not private, a step issues its own Q·Kᵀ and the previous ti
 maxima while P·V runs. During its exponentials, the other warpgroup has the tensor cores.
 """
 
-import os
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -18,8 +17,6 @@ from kcli.kernels.common.hopper.softmax import rescaled, subtract_max, thread_su
 from kcli.kernels.runtime.compat import reinterpret
 from kcli.kernels.video.layout import BLOCK
 from kcli.kernels.video.sparse.hopper.item import TILE
-
-EARLY = gl.constexpr(int(os.environ.get("EARLY", 32)))
 
 
 class State(NamedTuple):
@@ -135,7 +132,7 @@ def next_tile(
     else:
         logs, rescale, row_max = subtract_max(scores, state.row_max, scale)
     # A quarter of the exponentials fits the time that P·V has left.
-    is_early = (_columns() & -8)[None, :] < EARLY
+    is_early = (_columns() & -8)[None, :] < TILE // 4
     logs, rescale = computed_now(gl.where(is_early, gl.exp2(logs), logs)), computed_now(rescale)
     if step < 0:  # never, but a branch keeps ptxas from moving the next wait up
         wait_for(v.full, step)
