@@ -59,9 +59,10 @@ def check_grid(grid: Iterable[int]) -> tuple[int, ...]:
 
 def check_fit(grid: tuple[int, ...], video_start: int, q: Tensor) -> None:
     if check_count("video_start", video_start) + math.prod(grid) > q.shape[1]:
+        room = max(0, q.shape[1] - video_start)
         after = f" after video_start={video_start}" if video_start else ""
         raise ValueError(
-            f"grid {grid} has {math.prod(grid)} tokens, but q has only {max(0, q.shape[1] - video_start)}{after}: "
+            f"grid {grid} has {math.prod(grid)} tokens, but q has only {room}{after}: "
             f"its shape {list(q.shape)} is read as [batch, tokens, heads, head_dim]"
         )
 

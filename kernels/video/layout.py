@@ -5,7 +5,6 @@ In block order a head's video comes first, then the tokens that preceded it, and
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,7 +25,7 @@ class _Permutations(NamedTuple):
 
 
 class BlockLayout(_Permutations):
-    """Four int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. The video starts at id 0."""
+    """int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. Id 0 starts the video."""
 
     video_start: int | None = None
     """As `reblock` got it, so that later calls cannot take other tokens for the video."""
@@ -75,14 +74,14 @@ def head_sizes(x: Tensor) -> dict[str, int]:
     return {"HEAD_DIM": x.shape[-1], "BLOCK_D": block_d(x)}
 
 
-def new_table(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """For each pair of blocks, [batch, heads, B, padded B], where `like` is [batch, heads, B, ...]."""
-    width = ceil_div(like.shape[2], _TABLE_STEP.value) * _TABLE_STEP.value
-    return like.new_empty((*like.shape[:3], width), dtype=dtype)
+def padded_blocks(blocks: int) -> int:
+    """The width of a table that has a column for each block, so that it can be read in whole tiles."""
+    return ceil_div(blocks, _TABLE_STEP.value) * _TABLE_STEP.value
 
 
 @triton.jit
 def table_width(blocks: tl.tensor) -> tl.tensor:
+    """`padded_blocks`, in a kernel."""
     return tl.cdiv(blocks, _TABLE_STEP) * _TABLE_STEP
 
 

@@ -1,4 +1,4 @@
-"""Sparse attention within an error budget: for each head, the order and the routes that need the least density.
+"""Sparse attention within an error budget: each head takes the order and the routes of least density.
 
 The kernel estimates each error from a sample of the queries, and so chooses a little differently. Here every
 error is exact.
@@ -34,12 +34,10 @@ class VideoStats(NamedTuple):
 
 
 def block_priorities(q_blocks: Tensor, k_blocks: Tensor, queries: Tensor, scale: float) -> Tensor:
-    """[B, B] from [B, 64, D]: the log of each key block's share of what the summaries would miss."""
-    variances = (
-        (scale * (queries - queries.mean(0)) @ k_blocks.mT).var(2, correction=0).mean(1).clamp(min=1e-6)
-    )
-    effects = scale * q_blocks.mean(1) @ k_blocks.mean(1).T + (variances + variances.log()) / 2
-    return effects.log_softmax(1).fill_diagonal_(0)
+    """[B, B] from [B, 64, D]: the log of what a key block's summary would cost a query block at most."""
+    variances = (scale * (queries - queries.mean(0)) @ k_blocks.mT).var(2, correction=0).mean(1)
+    shares = (scale * q_blocks[:, ::4] @ k_blocks.mean(1).T + variances / 2).log_softmax(2)
+    return (shares.amax(1) + variances.clamp(min=1e-6).log()).fill_diagonal_(math.inf)
 
 
 def route_of(is_routed: Tensor) -> Tensor:

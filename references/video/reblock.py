@@ -24,7 +24,7 @@ class _Permutations(NamedTuple):
 
 
 class BlockLayout(_Permutations):
-    """Four int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. The video starts at id 0."""
+    """int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. Id 0 starts the video."""
 
     video_start: int | None = None
 

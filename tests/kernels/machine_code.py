@@ -20,7 +20,9 @@ def summarise(kernel, *, with_costs):
     }
     summary["unused_barriers"] = unused_barriers(kernel.asm["ttgir"])
     sass = inspect_cubin("nvdisasm", "-c", kernel) if with_costs or _register_operands(ptx) else ""
-    summary["wgmma_hazards"] = constant_wgmma_operands(ptx) + unset_wgmma_operands(sass)
+    summary["wgmma_hazards"] = (
+        constant_wgmma_operands(ptx) + unset_wgmma_operands(sass) + unset_descriptors(sass)
+    )
     if with_costs:
         opcodes = [opcode.split(".")[0] for opcode, _ in _SASS.findall(sass)]
         summary |= {
@@ -70,6 +72,44 @@ def unset_wgmma_operands(sass):
         if (target := re.match(r"(?:U?P\w+, )?R(\d+)", operands)) and not opcode.startswith("ST"):
             written.update(range(int(target[1]), int(target[1]) + _registers_written(opcode)))
     return unset
+
+
+def unset_descriptors(sass):
+    """The uniform registers that a wgmma's descriptors come from, and that some path leaves unwritten.
+
+    ptxas 12.8 can compute a descriptor only before a loop that may be skipped, and use it after that loop.
+    """
+    blocks = re.split(r"^(\.L_x_\d+):", sass, flags=re.MULTILINE)
+    labels, unset = ["entry", *blocks[1::2], "end"], set()
+    sound_at, waiting = {"entry": frozenset({"URZ"})}, ["entry"]
+
+    def reach(label, sound):
+        if (common := sound_at.get(label, sound) & sound) != sound_at.get(label):
+            sound_at[label] = frozenset(common)
+            waiting.append(label)
+
+    while waiting:
+        if (label := waiting.pop()) == "end":
+            continue
+        index, sound = labels.index(label), set(sound_at[label])
+        for line in _SASS.finditer(blocks[2 * index]):
+            opcode, operands = line.groups()
+            if opcode.startswith("HGMMA"):
+                first = int(re.search(r"gdesc\[UR(\d+)", operands)[1])
+                start = 2 if re.match(r"\w+, R", operands) else 0
+                unset |= {f"UR{first + n}" for n in range(start, 4)} - sound
+            elif target := re.match(r"(?:U?P\w+, )?UR(\d+)(.*)", operands):
+                written = {f"UR{int(target[1]) + n}" for n in range(_registers_written(opcode))}
+                is_sound = sound.issuperset(re.findall(r"UR\d+", target[2]))
+                sound = sound | written if is_sound else sound - written
+            elif opcode.startswith(("BRA", "BRX", "EXIT")):
+                for target in re.findall(r"\.L_x_\d+", operands):
+                    reach(target, sound)
+                if not re.search(r"@|P\d", line[0]) and opcode != "BRA.DIV":
+                    break
+        else:
+            reach(labels[index + 1], sound)
+    return sorted(unset)
 
 
 def _registers_written(opcode):

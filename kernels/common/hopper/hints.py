@@ -20,10 +20,10 @@ def uniform(condition: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def not_unrolled(COUNT: gl.constexpr) -> gl.tensor:
-    """COUNT, as the compiler cannot know it. All roles' code competes for one small instruction cache.
+def opaque(COUNT: gl.constexpr) -> gl.tensor:
+    """COUNT, as the compilers cannot know it. The grid must have one axis.
 
-    The grid must have one axis.
+    It keeps a loop from being unrolled: all roles' code competes for one small instruction cache.
     """
     return gl.num_programs(1) + (COUNT - 1)
 

@@ -8,7 +8,7 @@ from kcli.kernels.runtime.config import MaxRegisters, Stages, Warps, powers_of_2
 class PriorityConfig(NamedTuple):
     tile: Annotated[int, powers_of_2(16, 128)] = 64  # key blocks in a step
     num_warps: Warps = 4
-    num_stages: Stages = 2
+    num_stages: Stages = 3
 
 
 class ProbeConfig(NamedTuple):

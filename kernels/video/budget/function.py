@@ -58,8 +58,8 @@ def video_attention(
 ) -> Any:
     """Attention in which each head is as sparse as a relative L2 error of `max_error` allows. Not causal.
 
-    q, k, v and the result are [batch, tokens, heads, D], whose T·H·W tokens from `video_start` on are the video
-    of `grid` (T, H, W). The LSE and then a `VideoStats` follow on request. docs/video.md has the details.
+    q, k, v and the result are [batch, tokens, heads, D], whose T·H·W tokens from `video_start` on are the
+    video of `grid` (T, H, W). The LSE and then a `VideoStats` follow on request. See docs/video.md.
     """
     q, k, v = check_tokens(q, key_lens, k=k, v=v)
     sides = check_grid(grid)
@@ -86,7 +86,7 @@ def video_attention(
 def candidate_orders(
     q: Tensor, k: Tensor, grid: tuple[int, ...], video: Video, given: Order | None
 ) -> tuple[Order, Order]:
-    """`reblock`'s, and fixed tiles: 64 tokens in a row of the Hilbert curve fill a compact cell of the grid."""
+    """`reblock`'s, and fixed tiles: 64 tokens along the Hilbert curve fill a compact cell of the grid."""
     if given is None:
         # One order for both sides takes half the time of two, and needs no more density.
         metric = side_metric(video.of(q), video.of(k), grid, "key", "both", "raw")

@@ -1,8 +1,9 @@
 """How much each key block matters to each query block. A route takes those above its head's threshold.
 
-A summary misses the differences between its block's keys. With logits of mean μ and variance σ², their
-effect is about exp(μ + σ²/2) · σ. A priority is the logarithm of that, as a share of the query block's total.
-So a block whose attention is spread out gets a longer route than one whose attention is sharp.
+With logits of mean μ and variance σ², a block has a mass of about exp(μ + σ²/2). Its summary misses the
+differences between its keys, which costs about σ² times its share of a query's mass. A priority is the
+logarithm of the largest such cost among a sample of the query block. A mean query would hide the few
+queries that attend elsewhere, and those hold most of the error.
 """
 
 import torch
@@ -11,77 +12,93 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.softmax import LN_2, softmax_finish, softmax_step
-from kcli.kernels.runtime.config import configured
-from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
+from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.budget.config import PriorityConfig
-from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS, new_table, table_width
+from kcli.kernels.video.layout import (
+    BLOCK,
+    BLOCK_TOKENS,
+    Strides,
+    head_sizes,
+    load_rows,
+    padded_blocks,
+    strides_of,
+    table_width,
+)
+from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.sparse.pack import Spread
+
+_SAMPLES = tl.constexpr(16)  # of a block's queries
+_GROUP = tl.constexpr(8)  # query blocks in a CTA. A thread holds every eighth column of an MMA's result.
 
 
 @triton.jit
-def _effects(
-    q_means: tl.tensor, spread: Spread, first: tl.tensor, columns: tl.tensor, blocks: tl.tensor
-) -> tl.tensor:
-    """Their logarithms, in base 2. fp16 is enough for a ranking."""
-    dims, exists = tl.arange(0, q_means.shape[1]), columns < blocks
-    k_means = tl.load(
-        spread.means + (first + columns)[:, None] * q_means.shape[1] + dims[None, :], exists[:, None], 0.0
-    )
-    variances = tl.maximum(tl.load(spread.variances + first + columns, exists, 0.0), 1e-6)
-    gains = tl.where(exists, (variances * LN_2 + tl.log2(variances)) / 2, float("-inf"))
-    return tl.dot(q_means, tl.trans(k_means)) + gains[None, :]
+def _key_blocks(spread: Spread, first: tl.tensor, TILE: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
+    """Their mean keys, and their logits' variances."""
+    offsets = tl.arange(0, TILE)
+    means_ptr = spread.means + first * BLOCK_D + (offsets[:, None] * BLOCK_D + tl.arange(0, BLOCK_D)[None, :])
+    return tl.load(means_ptr), tl.load(spread.variances + first + offsets)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["heads", "video_len"])
 def priority_kernel(
-    q_means_ptr: tl.tensor,
+    q_ptr: tl.tensor,
+    perm_ptr: tl.tensor,
     spread: Spread,
     priorities_ptr: tl.tensor,
-    blocks: tl.tensor,
+    strides: Strides,
+    heads: tl.tensor,
+    video_len: tl.tensor,
     scale_log2: tl.tensor,
+    HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A CTA owns 64 query blocks. One pass finds their totals, and a second stores the shares."""
-    tiles = tl.cdiv(blocks, BLOCK)
-    first = (tl.program_id(0) // tiles).to(tl.int64) * blocks
-    rows = (tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK))[:, None]
-    q_means = tl.load(
-        q_means_ptr + (first + rows) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], rows < blocks, 0.0
+    """One pass finds each query's total mass, and a second the largest shares. fp16 does for a ranking."""
+    blocks = video_len // BLOCK
+    groups, width = tl.cdiv(blocks, _GROUP), table_width(blocks)
+    head, first_row = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups * _GROUP
+    index = tl.arange(0, _SAMPLES * _GROUP)
+    positions = (first_row + index % _GROUP) * BLOCK + index // _GROUP * (BLOCK // _SAMPLES)
+    ids = tl.load(perm_ptr + head * video_len + positions, positions < video_len, 0)
+    q = load_rows(
+        q_ptr, strides, heads, head, ids, (ids >= 0) & (ids < video_len), tl.arange(0, BLOCK_D), HEAD_DIM
     )
-    q_means = (q_means * scale_log2).to(tl.float16)
-    row_max, row_sum = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
+    q = (q * scale_log2).to(tl.float16)
+
+    row_max, row_sum = tl.full(index.shape, float("-inf"), tl.float32), tl.zeros(index.shape, tl.float32)
     for start in range(0, blocks, TILE):
-        effects = _effects(q_means, spread, first, start + tl.arange(0, TILE), blocks)
-        row_max, row_sum = softmax_step(effects, row_max, row_sum, True)[2:]
-    totals = softmax_finish(row_max, row_sum, True)[1]
+        means, variances = _key_blocks(spread, head * width + start, TILE, BLOCK_D)
+        masses = tl.dot(q, tl.trans(means)) + variances[None, :] * (LN_2 / 2)
+        row_max, row_sum = softmax_step(masses, row_max, row_sum, True)[2:]
+    totals, rows = softmax_finish(row_max, row_sum, True)[1], (first_row + tl.arange(0, _GROUP))[None, :]
+    priorities_ptr += (head * blocks + rows) * width
     for start in range(0, blocks, TILE):
         columns = start + tl.arange(0, TILE)
-        shares = _effects(q_means, spread, first, columns, blocks) - totals[:, None]
+        means, variances = _key_blocks(spread, head * width + start, TILE, BLOCK_D)
+        shares = tl.max((tl.dot(means, tl.trans(q)) - totals[None, :]).reshape(TILE, _SAMPLES, _GROUP), 1)
+        costs = shares + (variances * (LN_2 / 2) + tl.log2(tl.maximum(variances, 1e-6)))[:, None]
         # A query often attends to its own key, which no mean shows.
-        priorities = tl.where(rows == columns[None, :], 0.0, shares)
-        tl.store(
-            priorities_ptr + (first + rows) * table_width(blocks) + columns[None, :],
-            priorities,
-            rows < blocks,
-        )
+        costs = tl.where(rows == columns[:, None], float("inf"), costs)
+        tl.store(priorities_ptr + columns[:, None], costs, rows < blocks)
 
 
-def block_priorities(q_means: Tensor, spread: Spread, scale_log2: float) -> Tensor:
-    """fp16 [batch, heads, B, padded B], at most 0."""
-    batch, heads, blocks, block_d = q_means.shape
-    tiles = ceil_div(blocks, BLOCK_TOKENS)
-    priorities = new_table(q_means, torch.float16)
-    config = configured(PriorityConfig(), q_means.device, blocks=next_power_of_2(blocks), head_dim=block_d)
-    priority_kernel[(batch * heads * tiles,)](
-        q_means,
+def block_priorities(q: Tensor, perm: Tensor, spread: Spread, scale_log2: float) -> Tensor:
+    """fp16 [batch, heads, B, padded B], of a video's queries."""
+    (batch, heads, _), blocks = perm.shape, perm.shape[2] // BLOCK_TOKENS
+    priorities = q.new_empty((batch, heads, blocks, padded_blocks(blocks)), dtype=torch.float16)
+    config = configured_for(PriorityConfig(), q)
+    priority_kernel[(batch * heads * ceil_div(blocks, _GROUP.value),)](
+        q,
+        perm,
         spread,
         priorities,
-        blocks=blocks,
+        strides=strides_of(q, heads),
+        heads=heads,
+        video_len=perm.shape[2],
         scale_log2=abs(scale_log2),  # the keys have taken its sign
-        BLOCK_D=block_d,
         TILE=config.tile,
+        **head_sizes(q),
         **compiler_options(config),
     )
     return priorities

@@ -1,7 +1,7 @@
 """The search for each head's order and least density, without a wait for the GPU.
 
-A small sample tries each order at densities far apart, which gives a guess. A larger one then tries the better
-order at densities around that guess. What is chosen was measured, and not interpolated.
+A small sample tries each order at densities far apart, which gives a guess. A larger one then tries the
+better order at densities around that guess. What is chosen was measured, and not interpolated.
 """
 
 import math
@@ -15,14 +15,13 @@ from kcli.kernels.runtime.device import upload
 from kcli.kernels.video.budget.priority import block_priorities
 from kcli.kernels.video.budget.probe import probe
 from kcli.kernels.video.layout import Video, block_d
-from kcli.kernels.video.sparse.pack import SPREAD_QUERIES, Packed, Spread, new_packed, pack
-from kcli.kernels.video.sparse.route import block_means
+from kcli.kernels.video.sparse.pack import SPREAD_QUERIES, Packed, Spread, new_packed, new_spread, pack
 
-_COARSE_QUERIES, _FINE_QUERIES = 256, 512
+_MEAN_QUERIES, _COARSE_QUERIES, _FINE_QUERIES = 1024, 256, 512
 _COARSE_DENSITIES = torch.tensor(
     [1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 0.84], dtype=torch.float32, device="cpu"
 )
-_FINE_FACTORS = torch.tensor([0.8, 0.88, 0.94, 1, 1.07, 1.2, 1.6, 3.5], dtype=torch.float32, device="cpu")
+_FINE_FACTORS = torch.tensor([0.8, 0.9, 0.98, 1.05, 1.12, 1.22, 1.6, 3.5], dtype=torch.float32, device="cpu")
 _DENSEST = 0.98  # the summaries cost 1/64
 _STANDARD_ERRORS = 2  # a few queries can hold most of the error, and the margin then grows
 _RANKED_PRIORITIES = 4096
@@ -47,18 +46,17 @@ class Plan(NamedTuple):
 
 class _Candidate(NamedTuple):
     q_perm: Tensor
-    mean_query: Tensor
     priorities: Tensor
     ranked: Tensor
     """A sample of each head's priorities, descending. It turns a density into a threshold."""
 
 
-def _spread_of(q: Tensor, video: Video) -> Spread:
-    batch, _, heads, head_dim = q.shape
-    sample = video.of(q)[:, _scattered(SPREAD_QUERIES.value, video.length, q.device)].transpose(1, 2)
-    queries = F.pad(sample - sample.mean(2, keepdim=True), (0, block_d(q) - head_dim)).contiguous()
-    variances = q.new_empty((batch, heads, video.blocks), dtype=torch.float32)
-    return Spread(queries, q.new_empty((*variances.shape, block_d(q)), dtype=torch.float16), variances)
+def _sample_queries(q: Tensor, video: Video) -> tuple[Tensor, Spread]:
+    """Each head's mean query, and a `Spread` that holds only its queries yet."""
+    sample = video.of(q)[:, _scattered(_MEAN_QUERIES, video.length, q.device)].transpose(1, 2)
+    sample = F.pad(sample, (0, block_d(q) - q.shape[3]))
+    mean = sample.mean(2, dtype=torch.float32).contiguous()
+    return mean, new_spread((sample[:, :, : SPREAD_QUERIES.value] - mean[:, :, None]).to(q.dtype), video)
 
 
 def _scattered(count: int, end: int, device: torch.device) -> Tensor:
@@ -73,7 +71,7 @@ def _ranked(priorities: Tensor) -> Tensor:
 
 
 def _thresholds(ranked: Tensor, densities: Tensor) -> Tensor:
-    ranks = (densities.clamp(max=_DENSEST) * ranked.shape[2]).long()
+    ranks = (densities * ranked.shape[2]).long().clamp(0, ranked.shape[2] - 1)
     return ranked.gather(2, ranks).masked_fill(densities >= _DENSEST, -math.inf)
 
 
@@ -105,7 +103,7 @@ def find_plan(
     scale_log2: float,
     max_error: float,
 ) -> Plan:
-    packed, spread = new_packed(q, video), _spread_of(q, video)
+    packed, (mean_query, spread) = new_packed(q, video), _sample_queries(q, video)
     coarse, factors = (upload(table, q.device) for table in (_COARSE_DENSITIES, _FINE_FACTORS))
 
     def measure(candidate: _Candidate, densities: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,11 +115,9 @@ def find_plan(
 
     candidates, bounds = [], []
     for q_perm, k_perm in (tiles, reblocked):  # one buffer serves both in turn
-        q_means = block_means(video.of(q), q_perm)
-        mean_query = q_means.mean(2)
         pack(k, v, k_perm, mean_query, video, scale_log2, packed, spread)
-        priorities = block_priorities(q_means, spread, scale_log2)
-        candidates.append(_Candidate(q_perm, mean_query, priorities, _ranked(priorities)))
+        priorities = block_priorities(video.of(q), q_perm, spread, scale_log2)
+        candidates.append(_Candidate(q_perm, priorities, _ranked(priorities)))
         bounds.append(measure(candidates[-1], coarse.expand(*q_perm.shape[:2], -1), _COARSE_QUERIES)[2])
     guesses = _guess(coarse, torch.stack(bounds), max_error)
     guess, is_tiled = guesses.amin(0), guesses[0] < guesses[1]
@@ -131,7 +127,7 @@ def find_plan(
 
     chosen = _Candidate(*map(choose, *candidates))
     del candidates, priorities
-    pack(k, v, tiles.k_perm, chosen.mean_query, video, scale_log2, packed, only=is_tiled)
+    pack(k, v, tiles.k_perm, mean_query, video, scale_log2, packed, only=is_tiled)
     thresholds, ratios, bound = measure(chosen, guess[..., None] * factors, _FINE_QUERIES)
     is_enough = bound <= max_error**2
     if video.key_lens is not None:  # see `sequence_of`

@@ -15,7 +15,7 @@ from kcli.kernels.common.top_k import compact_offsets
 from kcli.kernels.runtime.config import configured
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import compiler_options
-from kcli.kernels.video.layout import new_table, table_width
+from kcli.kernels.video.layout import padded_blocks, table_width
 from kcli.kernels.video.sparse.config import BlockMaskConfig
 
 
@@ -104,7 +104,7 @@ def block_mask(entropies: Tensor, route: Tensor, thresholds: Tensor | None = Non
     mask = BlockMask(
         entropies.new_empty((batch, heads, blocks, length), dtype=torch.int32),
         entropies.new_empty((batch, heads, blocks, 2), dtype=torch.int32),
-        new_table(entropies, torch.float32),
+        entropies.new_empty((batch, heads, blocks, padded_blocks(blocks))),
     )
     config = configured(BlockMaskConfig(), route.device, blocks=next_power_of_2(blocks))
     block_mask_kernel[(batch * heads * ceil_div(blocks, 2),)](

@@ -1,4 +1,4 @@
-"""Launching attention on packed keys and values: the Gluon kernel where it applies, and else the plain one."""
+"""Attention on packed keys and values: by the Gluon kernel where it applies, and else by the plain one."""
 
 from typing import NamedTuple
 

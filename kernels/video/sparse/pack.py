@@ -24,8 +24,10 @@ from kcli.kernels.video.layout import (
     head_sizes,
     ids_at,
     load_rows,
+    padded_blocks,
     sequence_of,
     strides_of,
+    table_width,
 )
 from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.sparse.config import PackConfig
@@ -35,7 +37,7 @@ SPREAD_QUERIES = tl.constexpr(64)
 
 class Packed(NamedTuple):
     k: Tensor
-    """[batch, heads, rows, padded D]: the tokens and then the B summaries, each zero-padded to whole blocks."""
+    """[batch, heads, rows, padded D]: the tokens and then the summaries, each zero-padded to whole blocks."""
     v: Tensor
     entropies: Tensor
     """fp32 [batch, heads, B], in bits."""
@@ -47,9 +49,9 @@ class Spread(NamedTuple):
     queries: Tensor
     """[batch, heads, SPREAD_QUERIES, padded D]: a sample, less its mean."""
     means: Tensor
-    """fp16 [batch, heads, B, padded D]."""
+    """fp16 [batch, heads, padded B, padded D], padded with zeros."""
     variances: Tensor
-    """fp32 [batch, heads, B]: of a sampled query's logits in base 2, on average."""
+    """fp32 [batch, heads, padded B]: of a sampled query's logits in base 2, on average. Padded with −inf."""
 
 
 @triton.jit
@@ -132,7 +134,7 @@ def pack_kernel(
         tl.store(packed.v + summary, _times(weights, v))
         tl.store(packed.entropies + head * blocks + block, tl.log2(total) - tl.sum(weights * logits))
         if spread is not None:
-            _store_spread(k, spread, head, head * blocks + block, scale_log2)
+            _store_spread(k, spread, head, head * table_width(blocks) + block, scale_log2)
 
 
 def new_packed(q: Tensor, video: Video) -> Packed:
@@ -142,6 +144,12 @@ def new_packed(q: Tensor, video: Video) -> Packed:
     both = q.new_empty((2, batch, heads, rows, block_d(q)))
     both[:, :, :, -BLOCK_TOKENS:].zero_()
     return Packed(both[0], both[1], q.new_empty((batch, heads, video.blocks), dtype=torch.float32))
+
+
+def new_spread(queries: Tensor, video: Video) -> Spread:
+    shape = *queries.shape[:2], padded_blocks(video.blocks)
+    means = queries.new_zeros((*shape, queries.shape[3]), dtype=torch.float16)
+    return Spread(queries.contiguous(), means, means.new_full(shape, -torch.inf, dtype=torch.float32))
 
 
 def pack(

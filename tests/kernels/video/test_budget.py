@@ -10,7 +10,7 @@ from kcli.kernels.common.softmax import LOG2_E
 from kcli.kernels.video.budget.priority import block_priorities
 from kcli.kernels.video.budget.probe import probe
 from kcli.kernels.video.layout import Video
-from kcli.kernels.video.sparse.pack import Spread, new_packed, pack
+from kcli.kernels.video.sparse.pack import new_packed, new_spread, pack
 from kcli.kernels.video.sparse.route import block_means
 from kcli.references.video import budget
 from kcli.references.video.sparse import in_blocks
@@ -127,17 +127,20 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     sample = q[0, :64, 0] - q[0, :64, 0].mean(0)
     q_means, packed = block_means(where.of(q), layout.q_perm), new_packed(q, where)
     padded = torch.nn.functional.pad(sample, (0, q_means.shape[3] - head_dim))
-    spread = Spread(padded, q_means.half(), torch.empty_like(packed.entropies))
+    spread = new_spread(padded[None, None], where)
     pack(k, v, layout.k_perm, q_means.mean(2), where, scale_log2, packed, spread)
-    priorities = block_priorities(q_means, spread, scale_log2)
+    priorities = block_priorities(where.of(q), layout.q_perm, spread, scale_log2)
     sides = (
         in_blocks(x[0, 2:, 0].double(), perm[0, 0]) for x, perm in ((q, layout.q_perm), (k, layout.k_perm))
     )
     expected = budget.block_priorities(*sides, sample.double(), scale) * LOG2_E.value
+    expected += 2 * math.log2(LOG2_E.value)  # its variances are in base 2 too
     torch.testing.assert_close(priorities[0, 0, :, :blocks].double(), expected, atol=0.03, rtol=0)
 
     # With as many samples as queries, each is taken once.
-    thresholds = expected.flatten().quantile(torch.tensor([0.2, 0.6]).to(expected)).float()[None, None]
+    thresholds = (
+        expected[expected.isfinite()].quantile(torch.tensor([0.2, 0.6]).to(expected)).float()[None, None]
+    )
     errors, norms = probe(q, layout.q_perm, packed, priorities, thresholds, where, scale_log2, blocks * 64)
     queries = 2 + layout.q_perm[0, 0, : blocks * 64].view(64, blocks).T.flatten().long()
     channels, tiles = 16, torch.arange(blocks * 64, device=DEVICE) // 64

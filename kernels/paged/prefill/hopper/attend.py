@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from kcli.kernels.common.hopper.hints import computed_now, not_unrolled, packed, unpacked
+from kcli.kernels.common.hopper.hints import computed_now, opaque, packed, unpacked
 from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, accumulator, axes, pieces_of, row_major
 from kcli.kernels.common.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
 from kcli.kernels.common.hopper.softmax import rescaled, subtract_max, thread_sums
@@ -39,7 +39,7 @@ def _clear_unused(v: Ring, step: gl.tensor, tile: gl.tensor, item: Item, SIZES: 
     first, end = item.first_key - tile * SIZES.block_n, item.end_key - tile * SIZES.block_n
     if ((first > 0) | (end < SIZES.block_n)) & (item.tiles > 0):
         wait_for(v.full, step)
-        for index in range(not_unrolled(BOXES)):
+        for index in range(opaque(BOXES)):
             rows = index % STEPS * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
             box = boxes.index(stage_of(v, step) * BOXES + index)
             box.store(gl.where((rows >= first) & (rows < end), box.load(layout), 0))

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from kcli.kernels.common.dependent_launch import pdl_wait
-from kcli.kernels.common.hopper.hints import not_unrolled
+from kcli.kernels.common.hopper.hints import opaque
 from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
 from kcli.kernels.common.hopper.mailbox import Mailbox, send
 from kcli.kernels.common.hopper.ring import (
@@ -127,7 +127,7 @@ def load_cache(
             wait_free(ring, step, LAG)
             full, first_box = barrier_of(ring.full, step), stage_of(ring, step) * COLUMNS * RUNS
             mbarrier.expect(full, SIZES.block_n * COLUMNS * WIDTH * 2)
-            for run in range(not_unrolled(RUNS)):
+            for run in range(opaque(RUNS)):
                 page = gl.sum(gl.where(lanes == run, pages, 0))
                 slot = (tile * SIZES.block_n + run * SIZES.page_run).to(gl.uint32) % SIZES.page_size
                 slot = slot.to(gl.int32) if SIZES.page_size > SIZES.page_run else 0

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kcli.kernels.common.hopper.hints import opaque
 from kcli.kernels.common.hopper.layouts import axes, by_sector
 from kcli.kernels.common.hopper.mailbox import Mailbox, read, receive
 from kcli.kernels.common.hopper.ring import Ring, release, stage_of, wait_for
@@ -58,8 +59,10 @@ def consume(
         state = empty_state(q.buffers.shape[2])
         wait_for(q.full, index)
         own_q = q.buffers.index(stage_of(q, index) * 2 + PART)
+        # As if it were another: ptxas 12.8 would compute the later MMAs' descriptors only if this loop runs.
+        same_q = q.buffers.index(stage_of(q, index) * 2 + opaque(PART))
         for tile in range(own):
-            state = attend_private(state, own_q, k, v, step + tile, scale, PART)
+            state = attend_private(state, same_q, k, v, step + tile, scale, PART)
         for tile in range(own, private):  # it cannot skip ahead, since a barrier tells only two phases apart
             wait_for(k.full, step + tile)
             release(k, step + tile)

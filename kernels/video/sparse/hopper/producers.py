@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from kcli.kernels.common.hopper.hints import not_unrolled
+from kcli.kernels.common.hopper.hints import opaque
 from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
 from kcli.kernels.common.hopper.mailbox import Mailbox, receive, send
 from kcli.kernels.common.hopper.ring import Ring, barrier_of, release, stage_of, wait_free
@@ -33,7 +33,7 @@ def _gather_queries(call: Call, item: Item, ring: Ring, index: gl.tensor, HEAD_D
     STEPS: gl.constexpr = BLOCK // _Q_ROWS  # for one block
     rows, dims = axes(_Q_ROWS, BOX_COLUMNS, row_major(32, 8, 1))
     boxes, head = as_boxes(ring.buffers, _Q_ROWS), item.head.to(gl.int64)
-    for step in range(not_unrolled(2 * STEPS)):
+    for step in range(opaque(2 * STEPS)):
         block = gl.where(step < STEPS, item.first_block, item.second_block)
         positions = block * BLOCK + step % STEPS * _Q_ROWS + rows
         ids, exists = ids_at(call.perm_ptr, head, positions, sequence_in(call, item))
