@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from kcli.kernels.runtime.arguments import (
     check_number,
     check_tensor,
 )
-from kcli.kernels.video.layout import BLOCK_TOKENS, MAX_HEAD_DIM, BlockLayout
+from kcli.kernels.video.layout import BLOCK_TOKENS, MAX_HEAD_DIM
 
 _LONGEST_SIDE = 1 << 21  # three coordinates must fit one 64-bit rank on the Hilbert curve
 
@@ -52,7 +53,9 @@ def check_scale(scale: float | None, q: Tensor) -> float:
 def check_grid(grid: Iterable[int]) -> tuple[int, ...]:
     sides = grid.tolist() if isinstance(grid, Tensor | np.ndarray) else grid
     sides = tuple(sides) if isinstance(sides, Iterable) else ()
-    if len(sides) != 3 or not all(isinstance(side, Integral) and 0 < side <= _LONGEST_SIDE for side in sides):
+    if len(sides) != 3 or not all(
+        isinstance(side, Integral) and 0 < int(side) <= _LONGEST_SIDE for side in sides
+    ):
         raise ValueError(f"grid is {grid!r}, but must be (T, H, W): three ints from 1 to {_LONGEST_SIDE}")
     return tuple(map(int, sides))
 
@@ -67,7 +70,7 @@ def check_fit(grid: tuple[int, ...], video_start: int, q: Tensor) -> None:
         )
 
 
-def check_layout(layout: BlockLayout, q: Tensor, video_start: int | None) -> int:
+def check_layout(layout: Any, q: Tensor, video_start: int | None) -> int:
     """Returns the video's start."""
     if not (hasattr(layout, "q_perm") and hasattr(layout, "k_perm")):
         raise TypeError(f"layout is a {type(layout).__name__}, but must be a BlockLayout")

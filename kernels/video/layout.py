@@ -14,7 +14,8 @@ from kcli.kernels.runtime.integers import ceil_div
 BLOCK_TOKENS = 64
 BLOCK = tl.constexpr(BLOCK_TOKENS)
 MAX_HEAD_DIM = 128
-_TABLE_STEP = tl.constexpr(128)
+_TABLE_COLUMNS = 128
+_TABLE_STEP = tl.constexpr(_TABLE_COLUMNS)
 
 
 class _Permutations(NamedTuple):
@@ -76,7 +77,7 @@ def head_sizes(x: Tensor) -> dict[str, int]:
 
 def padded_blocks(blocks: int) -> int:
     """The width of a table that has a column for each block, so that it can be read in whole tiles."""
-    return ceil_div(blocks, _TABLE_STEP.value) * _TABLE_STEP.value
+    return ceil_div(blocks, _TABLE_COLUMNS) * _TABLE_COLUMNS
 
 
 @triton.jit

@@ -45,22 +45,27 @@ def route_of(is_routed: Tensor) -> Tensor:
     return torch.where(is_routed, torch.arange(is_routed.shape[-1], device=is_routed.device), -1).int()
 
 
+def mean_queries(q: Tensor, video_start: int, video_len: int) -> Tensor:
+    """[batch, heads, D], of a scattered sample of the video."""
+    ids = torch.arange(1024, device=q.device) * 2654435761 % video_len
+    return at_least_fp32(q[:, video_start + ids]).mean(1)
+
+
 def _sparsest(
     q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout, max_error: float, **options: Any
 ) -> tuple[float, float, Tensor]:
     """For one head: the least density, its error, and its route."""
     q, k, v, start = *map(at_least_fp32, (q, k, v)), options["video_start"]
-    q_blocks, k_blocks = (
-        in_blocks(q[0, start:, 0], layout.q_perm[0, 0]),
-        in_blocks(k[0, start:, 0], layout.k_perm[0, 0]),
-    )
+    q_blocks = in_blocks(q[0, start:, 0], layout.q_perm[0, 0])
+    k_blocks = in_blocks(k[0, start:, 0], layout.k_perm[0, 0])
     priorities = block_priorities(q_blocks, k_blocks, q_blocks.flatten(0, 1), options["scale"])
-    queries = start + layout.q_perm[0, 0, : len(q_blocks) * BLOCK].long()
+    options["queries"] = start + layout.q_perm[0, 0, : len(q_blocks) * BLOCK].long()
+    options["mean_queries"] = mean_queries(q, start, layout.q_perm.shape[2])
     thresholds = [*priorities.unique().flip(0).tolist()[:-1], -math.inf]
 
     def attend(threshold: float) -> Any:
         route = route_of(~(priorities < threshold))[None, None]
-        return sparse_attention(q, k, v, layout, route=route, queries=queries, **options)
+        return sparse_attention(q, k, v, layout, route=route, **options)
 
     dense = attend(-math.inf)
 
@@ -74,6 +79,42 @@ def _sparsest(
         0 if is_routed.all() else error(thresholds[least]),
         route_of(is_routed),
     )
+
+
+def plan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grid: Sequence[int],
+    *,
+    max_error: float = 0.05,
+    video_start: int = 0,
+    key_lens: Tensor | None = None,
+    scale: float | None = None,
+    layout: BlockLayout | None = None,
+) -> tuple[BlockLayout, Tensor, VideoStats]:
+    """Each head's order and route."""
+    batch, _, heads, head_dim = q.shape
+    k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
+    layout = layout or reblock(q, k, grid, layout_reuse="q_from_k", video_start=video_start)
+    curve = hilbert_midpoint_sample_indices(grid, math.prod(grid), q.device)[None, None]
+    stats, routes = torch.zeros(3, batch, heads, device=q.device), []
+    for b, h in itertools.product(range(batch), range(heads)):
+        head = q[b, None, :, h, None], k[b, None, :, h, None], v[b, None, :, h, None]
+        key_len = None if key_lens is None else key_lens[b, None]
+        found = [
+            _sparsest(*head, candidate, max_error, video_start=video_start, scale=scale, key_lens=key_len)
+            for candidate in (
+                BlockLayout(*(ids[b, None, h, None] for ids in layout)),
+                layout_of(curve, curve),
+            )
+        ]
+        order = int(found[1][0] < found[0][0])
+        stats[:, b, h] = torch.tensor([order, *found[order][:2]])
+        routes.append(found[order][2])
+    q_perm, k_perm = (curve.where(stats[0, ..., None] == 1, perm) for perm in (layout.q_perm, layout.k_perm))
+    route = torch.unflatten(torch.stack(routes), 0, (batch, heads))
+    return layout_of(q_perm, k_perm), route, VideoStats(stats[0].int(), stats[1], stats[2])
 
 
 def video_attention(
@@ -91,30 +132,9 @@ def video_attention(
     layout: BlockLayout | None = None,
 ) -> Any:
     """The video must have at least 64 tokens."""
-    batch, tokens, heads, head_dim = q.shape
-    k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
-    layout = layout or reblock(q, k, grid, layout_reuse="q_from_k", video_start=video_start)
-    curve = hilbert_midpoint_sample_indices(grid, math.prod(grid), q.device)[None, None]
-    out, lse = torch.empty_like(q), at_least_fp32(q.new_empty(batch, heads, tokens))
-    stats = torch.zeros(3, batch, heads, device=q.device)
-    for b, h in itertools.product(range(batch), range(heads)):
-        head = q[b, None, :, h, None], k[b, None, :, h, None], v[b, None, :, h, None]
-        options = {
-            "video_start": video_start,
-            "scale": scale,
-            "key_lens": None if key_lens is None else key_lens[b, None],
-        }
-        layouts = BlockLayout(*(ids[b, None, h, None] for ids in layout)), layout_of(curve, curve)
-        found = [_sparsest(*head, candidate, max_error, **options) for candidate in layouts]
-        order = int(found[1][0] < found[0][0])
-        density, error, route = found[order]
-        out[b, None, :, h, None], lse[b, None, h, None] = sparse_attention(
-            *head,
-            layouts[order],
-            route=route[None, None],
-            return_lse=True,
-            **options,  # type: ignore[arg-type]
-        )
-        stats[:, b, h] = torch.tensor([order, density, error])
-    extras = [lse] * return_lse + [VideoStats(stats[0].int(), stats[1], stats[2])] * return_stats
+    options: dict[str, Any] = {"video_start": video_start, "key_lens": key_lens, "scale": scale}
+    chosen, route, stats = plan(q, k, v, grid, max_error=max_error, layout=layout, **options)
+    means = mean_queries(q, video_start, math.prod(grid))
+    out, lse = sparse_attention(q, k, v, chosen, route=route, return_lse=True, mean_queries=means, **options)
+    extras = [lse] * return_lse + [stats] * return_stats
     return (out, *extras) if extras else out

@@ -87,7 +87,9 @@ def sparse_attention(
     key_lens: Tensor | None = None,
     return_lse: bool = False,
     queries: Tensor | None = None,
+    mean_queries: Tensor | None = None,
 ) -> Any:
+    """`mean_queries` [batch, heads, D] weight the summaries, in place of each head's own mean."""
     (batch, tokens, heads, head_dim), start = q.shape, _start(layout, video_start)
     k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
     route = route_blocks(q, k, layout, density=density, video_start=start) if route is None else route
@@ -104,6 +106,8 @@ def sparse_attention(
         if key_len >= start + len(q_perm):  # or else it is attended exactly
             sides = (query, q_perm), (key, k_perm), (value, k_perm)
             q_blocks, k_blocks, v_blocks = (in_blocks(x[start:], perm) for x, perm in sides)
+            if mean_queries is not None:
+                q_blocks = mean_queries[b, h, None, None].to(q.dtype)
             block_keys, block_values, gains = summaries(q_blocks, k_blocks, v_blocks, scale)
             routed, exact = _exactly_seen(q_inverse, k_inverse, route[b, h], queries, start, tokens)
             block_logits = (scale * query[queries] @ block_keys.T + gains).masked_fill(routed, -math.inf)

@@ -26,6 +26,7 @@ from kcli.kernels.paged.mla.config import MlaConfig
 from kcli.kernels.paged.prefill.config import PrefillConfig
 from kcli.kernels.runtime import device
 from kcli.kernels.runtime.config import override
+from kcli.kernels.video.sparse.config import SparseConfig
 
 
 def decode(dtype, head_dim, group, batch=2, page_size=16, cache_dtype=None, tokens=1):
@@ -136,7 +137,15 @@ def mta_step(dtype, heads, head_dim):
 
 def video(dtype, grid, head_dim, moment):
     q = torch.empty(1, 20_000, 1, head_dim, dtype=dtype)
-    kernels.sparse_attention(q, q, q, kernels.reblock(q, q, grid, moment=moment))
+    layout = kernels.reblock(q, q, grid, moment=moment)
+    with override(SparseConfig, gluon=0):
+        kernels.sparse_attention(q, q, q, layout)
+    kernels.video_attention(q, q, q, grid, layout=layout)
+
+
+def video_with_every_option():
+    q, key_lens = torch.empty(1, 200, 2, 64, dtype=fp16), torch.empty(1, dtype=torch.int64)
+    kernels.video_attention(q, q, q, (2, 8, 8), max_error=0, key_lens=key_lens, return_lse=True)
 
 
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
@@ -206,6 +215,7 @@ CALLS = {
     ],
     "video": [
         ("plain", lambda: video(bf16, (11, 33, 45), 128, "raw")),
+        (None, video_with_every_option),
         (None, lambda: video(fp32, (2, 8, 8), 128, "unit")),
         (None, lambda: ceiling.read_kernel[(1,)](torch.empty(4096), torch.empty(1), BLOCK=4096)),
     ],

@@ -16,7 +16,12 @@ from typing import NamedTuple
 import pytest
 import triton
 
-from tests.kernels.machine_code import constant_wgmma_operands, unset_wgmma_operands, unused_barriers
+from tests.kernels.machine_code import (
+    constant_wgmma_operands,
+    unset_descriptors,
+    unset_wgmma_operands,
+    unused_barriers,
+)
 from tests.support import ROOT, TIMEOUT_SECONDS, fresh_environment
 
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
@@ -140,7 +145,8 @@ PRODUCTS = {
     "decode_kernel", "prefix_split_kernel", "convolve_kernel", "weight_grad_kernel", "sparse_kernel",
     "qk_kernel", "pv_kernel", "dkv_kernel", "convolve_band_kernel", "convolve_last_rows_kernel",
     "conv_weight_grad_kernel", "mix_kernel", "prefill_kernel", "hopper_prefill_kernel",
-    "mla_kernel", "hopper_mla_kernel",
+    "mla_kernel", "hopper_mla_kernel", "hopper_sparse_kernel", "priority_kernel", "probe_kernel",
+    "errors_kernel",
 }  # fmt: skip
 
 
@@ -250,6 +256,20 @@ def test_an_unset_wgmma_operand_is_found():
         /*0030*/      HGMMA.64x16x16.F32.BF16 R40, R64, gdesc[UR16], R40 ;
     """
     assert unset_wgmma_operands(sass) == ["R66", "R67"]
+
+
+def test_a_descriptor_that_a_skipped_loop_sets_is_found():
+    sass = """
+        /*0000*/      UMOV UR4, 0x1 ;
+        /*0010*/ @!P1 BRA `(.L_x_1) ;
+        /*0020*/      UIADD3.64 UR8, UR4, 0x2, URZ ;
+.L_x_1:
+        /*0030*/      UMOV UR14, UR4 ;
+        /*0040*/      UMOV UR15, UR9 ;
+        /*0050*/      HGMMA.64x16x16.F32.BF16 R32, R64, gdesc[UR12], R32 ;
+    """
+    assert unset_descriptors(sass) == ["UR15"]
+    assert unset_descriptors(sass.replace("@!P1 BRA", "NOP")) == []
 
 
 def test_an_unused_barrier_is_found():

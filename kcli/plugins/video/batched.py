@@ -77,8 +77,14 @@ def rows_of(x: Tensor, ids: Tensor) -> Tensor:
 
 
 def reblock(
-    q: Tensor, k: Tensor, grid: Sequence[int], layout_reuse: str, m2_side: str, moment: str
+    q: Tensor,
+    k: Tensor,
+    grid: Sequence[int],
+    layout_reuse: str,
+    m2_side: str,
+    moment: str,
+    video_start: int = 0,
 ) -> BlockLayout:
-    sides = reference.SIDES_BUILT[layout_reuse]
+    q, k, sides = q[:, video_start:], k[:, video_start:], reference.SIDES_BUILT[layout_reuse]
     orders = [_tree_order(reference.features(q, k, grid, side, m2_side, moment)) for side in sides]
     return reference.layout_of(orders[0], orders[-1])

@@ -17,6 +17,7 @@ class Recording(NamedTuple):
     tensors: dict[str, Tensor]
     """q and k, and v if the file has it, as [batch, tokens, heads, D]."""
     grid: tuple[int, ...] | None
+    video_start: int | None
 
 
 def read_recording(name: str) -> Recording:
@@ -38,7 +39,9 @@ def _read(path: Path, modified: int) -> Recording:
         if tensor.shape != tensors["q"].shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but q has {list(tensors['q'].shape)}")
     return Recording(
-        {name: _token_major(tensor) for name, tensor in tensors.items()}, _grid(entries.get("grid"))
+        {name: _token_major(tensor) for name, tensor in tensors.items()},
+        _grid(entries.get("grid")),
+        _video_start(entries.get("video_start")),
     )
 
 
@@ -66,7 +69,7 @@ def _by_name(saved: Any) -> dict[str, Any]:
     entries = {}
     for key, value in saved.items():
         name = _SHORT_NAMES.get(str(key).lower(), str(key).lower())
-        if name in entries and name in ("q", "k", "v", "grid"):
+        if name in entries and name in ("q", "k", "v", "grid", "video_start"):
             raise ValueError(f"it has more than one entry that could be {name}")
         entries[name] = value
     if missing := [name for name in "qk" if name not in entries]:
@@ -87,3 +90,10 @@ def _grid(saved: Any) -> tuple[int, ...] | None:
     if not (isinstance(sides, Sequence) and len(sides) == 3 and all(isinstance(side, int) for side in sides)):
         raise ValueError("its grid must be three whole numbers: T, H and W")
     return tuple(sides)
+
+
+def _video_start(saved: Any) -> int | None:
+    start = saved.item() if isinstance(saved, Tensor) and saved.numel() == 1 else saved
+    if start is not None and not (isinstance(start, int) and start >= 0):
+        raise ValueError("its video_start must be one whole number, from 0 up")
+    return start

@@ -54,7 +54,7 @@ def video_attention(
     scale: float | None = None,
     return_stats: bool = False,
     return_lse: bool = False,
-    layout: BlockLayout | None = None,
+    layout: BlockLayout | Order | None = None,
 ) -> Any:
     """Attention in which each head is as sparse as a relative L2 error of `max_error` allows. Not causal.
 
@@ -75,8 +75,8 @@ def video_attention(
     stats = None
     if check_flag("return_stats", return_stats):
         stats = q.new_empty((len(VideoStats._fields), len(q), q.shape[2]), dtype=torch.float32)
-    perms = (None, None) if layout is None else (layout.q_perm, layout.k_perm)
-    _attend_into(q, k, v, *perms, key_lens, out, lse, stats, *options)
+    q_perm, k_perm = (None, None) if layout is None else (layout.q_perm, layout.k_perm)
+    _attend_into(q, k, v, q_perm, k_perm, key_lens, out, lse, stats, *options)
     if stats is None:
         return out if lse is None else (out, lse)
     order, density, error = stats.detach()

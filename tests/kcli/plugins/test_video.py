@@ -73,11 +73,14 @@ def test_files_as_people_save_them(tmp_path, name, content):
         (SAVED | {"k": K[:, :, :1]}, "", "k has shape [1, 140, 1, 64], but q has"),
         (SAVED | {"v": V.int()}, "", "v is torch.int32"),
         (SAVED | {"settings": argparse.Namespace()}, "", "only tensors and plain values"),
-        (each(lambda t: t[..., :48]), "", "holds [1, 140, 2, 48]"),
+        (SAVED | {"video_start": 1.5}, "", "video_start must be one whole number"),
+        (SAVED | {"video_start": 13}, "--grid 2x8x8", "after the first 13"),
+        (SAVED | {"video_start": 3}, "--grid 2x8x8 --video-start 0", "--video-start is 0, but"),
+        (SAVED, "--dinov2-layer 1", "cannot go with --qkv"),
         (
             each(lambda t: t.flatten(2).repeat(1, 1, 2)),
             "--grid 2x8x8",
-            "must hold [batch, tokens, heads, 64 or",
+            "must hold [batch, tokens, heads, D ≤ 128]",
         ),
         ({"q": Q, "k": K}, "--grid 2x8x8", "has no v"),
         ({"xq": Q}, "", "no q among ['xq']"),
@@ -112,7 +115,7 @@ def test_commands_take_a_file(kcli, tmp_path, command, forked_workers):
 
 
 def test_one_misplaced_pair_deep_in_a_tree_is_found():
-    given = draw(Video((5, 24, 40), 1, dtype="fp32"), torch.device("cpu"), "qk")
+    given = draw(Video((5, 24, 40), 1, dtype="fp32", layout_reuse="q_from_k"), torch.device("cpu"), "qk")
     layout = references.reblock(**given)
     check_layout(given, layout._asdict())
     blocks = layout.k_perm.view(75, 64)
@@ -133,14 +136,14 @@ def test_the_equal_bits_check_can_fail(monkeypatch):
 
 @pytest.mark.parametrize(("stage", "m2_side"), [("identity", "none"), ("transform", "key")])
 def test_the_unchecked_product_gives_the_features(stage, m2_side):
-    given = draw(Video((2, 8, 8), 2, context=3, dtype="fp32"), torch.device("cpu"), "qk")
+    given = stages.draw_queries_and_keys(Video((2, 8, 8), 2, context=3, dtype="fp32"), torch.device("cpu"))
     bmm = reblock.plugin.stages[stage].providers["bmm"]
     expected = features(given["q"], given["k"], given["grid"], "key", m2_side, "raw")
     torch.testing.assert_close(bmm.run(**bmm.prepare(**given)), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_attention_is_checked_given_the_providers_own_layout(monkeypatch):
-    monkeypatch.setitem(sparse._WHOLE_CHECK_LOGITS, DEVICE.type, 0)
+    monkeypatch.setitem(sparse.case._WHOLE_CHECK_LOGITS, DEVICE.type, 0)
     trial = Trial(sparse.plugin, sparse.Case((5, 8, 8), 1, dtype="fp32"), DEVICE, 0, backward=False)
 
     def in_raster_order(q, k, v, scale=None, **_):
@@ -160,7 +163,8 @@ def test_attention_is_checked_given_the_providers_own_layout(monkeypatch):
 
 @pytest.mark.gpu
 def test_dense_attention_and_flex_attention_pass_the_same_check(kcli):
-    rows = kcli("bench sparse --grid 5x21x43 --heads 2 --context 77 --format json").records
+    rows = kcli("bench sparse --grid 5x21x43 --heads 2 --context 77 --video-start 9 --format json").records
     assert [row["reason"] for row in rows if row["status"] != "ok"] == []
-    (dense,) = (row["extra"]["figures"] for row in rows if row["provider"] == "cudnn")
+    dense, within_budget = (row["extra"]["figures"] for row in rows if row["provider"] == "cudnn")
+    assert within_budget["density"] == 1
     assert dense == {"recall": pytest.approx(1), "error": pytest.approx(0, abs=0.01)}

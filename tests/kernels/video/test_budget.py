@@ -91,7 +91,11 @@ def test_the_budget_holds_with_text_on_both_sides_and_hidden_keys():
     out, stats = video_attention(q, k, v, GRID, video_start=70, key_lens=key_lens, return_stats=True)
     assert (errors_of(out, truth) <= 0.05).all()
     assert (errors_of(out[:, :70], truth[:, :70]) < 0.002).all()
-    assert (stats.density[0] < 0.6).all()
+    least = references.video_attention(
+        q[:1], k[:1], v[:1], GRID, video_start=70, key_lens=key_lens, return_stats=True
+    )
+    assert (stats.density[0] <= 1.3 * least[1].density + 0.03).all()
+    assert (stats.density[0] < 1).all()
     assert (stats.density[1] == 1).all()
 
 

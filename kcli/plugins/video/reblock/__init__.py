@@ -85,23 +85,23 @@ plugin = Plugin(
     bytes_moved=build_bytes,
     verify_cases=[
         *in_each_dtype(
-            Video((2, 8, 8), 1, layout_reuse="independent", pattern="noise"),
+            Video((2, 8, 8), 1, pattern="noise"),
             Video((3, 9, 10), 1, context=5, layout_reuse="k_from_q", moment="unit", strides="transposed"),
         ),
-        Video((1, 5, 13), 2, batch=2, dtype="fp16", m2_side="none"),
-        Video((5, 14, 16), 1, 64, dtype="fp16"),  # many tiles, and no option
+        Video((1, 5, 13), 2, batch=2, dtype="fp16", layout_reuse="q_from_k", m2_side="none"),
+        Video((5, 14, 16), 1, 64, dtype="fp16", layout_reuse="q_from_k"),  # many tiles
         Video(_SMALL_GRID, 4),
     ],
     full_cases=[
         *in_each_dtype(
-            Video((7, 11, 13), 3, 64, 77, 2, layout_reuse="independent", m2_side="key", strides="sliced"),
-            Video((9, 30, 45), 4, layout_reuse="independent", m2_side="query", pattern="smooth"),
+            Video((7, 11, 13), 3, 64, 77, 2, m2_side="key", strides="sliced"),
+            Video((9, 30, 45), 4, 88, m2_side="query", pattern="smooth"),
         ),
         Video(_SMALL_GRID, 4, pattern="noise", moment="unit"),
-        Video((21, 45, 80), 4, context=512, layout_reuse="independent"),
+        Video((21, 45, 80), 4, context=512, layout_reuse="q_from_k"),
         Video(),
     ],
-    bench_cases=[Video(), Video(_SMALL_GRID, 8), Video(_SMALL_GRID, 8, pattern="smooth", beta=1.0)],
+    bench_cases=[Video(), Video(layout_reuse="q_from_k"), Video(_SMALL_GRID, 8, pattern="smooth", beta=1.0)],
     cpu_bench_cases=[Video((4, 12, 20), 2, dtype="fp32")],
     space=SPACE,
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 from kcli import references
 from kcli.api import Inputs, Provider, Stage, Wrong
 from kcli.kernels import landmark_direction_factors, landmark_single_direction_factor, reblock
+from kcli.kernels.video.reblock.cut import invert
 from kcli.kernels.video.reblock.function import order_tokens, side_metric
 from kcli.kernels.video.reblock.metric import feature_norms
 from kcli.plugins.video.case import Video, draw
@@ -21,7 +22,10 @@ COPY = Provider(lambda k, **_: k.clone(), floor=True, note="reads and writes K")
 
 
 def draw_queries_and_keys(case: Video, device: torch.device) -> Inputs:
-    return draw(case, device, "qk")
+    """From the video's first token on, since no earlier one counts."""
+    given = draw(case, device, "qk")
+    start = given.pop("video_start")
+    return given | {name: given[name][:, start:] for name in "qk"}
 
 
 def build_bytes(case: Video) -> int:
@@ -99,10 +103,11 @@ def without_shortcut(
 ) -> BlockLayout:
     """The same trees, after working out both sides' metrics."""
     metrics = {side: side_metric(q, k, grid, side, m2_side, moment) for side in ("query", "key")}
-    orders = [
-        order_tokens(k if side == "key" else q, math.prod(grid), metrics[side])
-        for side in SIDES_BUILT[layout_reuse]
-    ]
+    orders = []
+    for side in SIDES_BUILT[layout_reuse]:
+        perm = order_tokens(k if side == "key" else q, math.prod(grid), metrics[side])
+        invert(perm, inverse := torch.empty_like(perm))
+        orders.append((perm, inverse))
     return BlockLayout(*orders[0], *orders[-1])
 
 

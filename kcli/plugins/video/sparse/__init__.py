@@ -1,53 +1,28 @@
-"""The `sparse` plugin: the whole method against dense attention, and then attention on a given route."""
+"""The `sparse` plugin: a fixed density against dense attention, attention on a given route, and a budget."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kcli import references
-from kcli.api import (
-    Inputs,
-    Part,
-    Plugin,
-    Provider,
-    Space,
-    Stage,
-    Unsupported,
-    in_each_dtype,
-    with_changed_input,
-)
+from kcli.api import Inputs, Plugin, Provider, Space, Stage, in_each_dtype, with_changed_input
 from kcli.kernels import reblock, route_blocks, sparse_attention
+from kcli.kernels.video.budget import config as budget_config
 from kcli.kernels.video.sparse import config
 from kcli.plugins.common import STAGES, WARPS
 from kcli.plugins.video import batched, quality
-from kcli.plugins.video.case import SCENE_NOTE, Video, draw
+from kcli.plugins.video.case import SCENE_NOTE, draw, video_first
 from kcli.plugins.video.checks import check_permutation, check_route
 from kcli.plugins.video.reblock import SPACE as REBLOCK_SPACE
-from kcli.plugins.video.recording import read_recording
 from kcli.plugins.video.sparse import peers
+from kcli.plugins.video.sparse.budget import BUDGET
+from kcli.plugins.video.sparse.case import Case, if_small, part
 from kcli.plugins.video.sparse.mutants import MUTANTS
 from kcli.references.video.reblock import BLOCK, BlockLayout, layout_of
 from kcli.references.video.sparse import route_length
-
-_CHECKED_QUERIES = 256
-_WHOLE_CHECK_LOGITS = {"cuda": 1 << 26, "cpu": 1 << 22}
-_COVER_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 24}  # of one head at a time
-
-
-@dataclass(frozen=True)
-class Case(Video):
-    density: Annotated[float, "The share of the blocks that a query block attends to exactly."] = 0.1
-
-    def __post_init__(self) -> None:
-        if not 0 < self.density <= 1:
-            raise ValueError(f"--density is {self.density:g}, but must be above 0 and at most 1")
-        super().__post_init__()
-        if self.qkv is not None and "v" not in read_recording(self.qkv).tensors:
-            raise ValueError(f"--qkv {self.qkv!r} has no v")
 
 
 def _inputs(case: Case, device: torch.device) -> Inputs:
@@ -57,9 +32,9 @@ def _inputs(case: Case, device: torch.device) -> Inputs:
 def _routed_inputs(case: Case, device: torch.device) -> Inputs:
     given = draw(case, device, "qkv")
     v = given.pop("v")
-    q, k, layout = given["q"], given["k"], batched.reblock(**given)
-    route = references.route_blocks(q, k, layout, density=case.density)
-    return {"q": q, "k": k, "v": v, "layout": layout, "route": route}
+    q, k, start, layout = given["q"], given["k"], given["video_start"], batched.reblock(**given)
+    route = references.route_blocks(q, k, layout, density=case.density, video_start=start)
+    return {"q": q, "k": k, "v": v, "layout": layout, "route": route, "video_start": start}
 
 
 def _reference(
@@ -76,8 +51,10 @@ def _reference(
     layout = (
         batched.reblock(q, k, **options) if q_perm is None or k_perm is None else layout_of(q_perm, k_perm)
     )
-    route = references.route_blocks(q, k, layout, density=density) if route is None else route
-    out = references.sparse_attention(q, k, v, layout, route=route, queries=queries)
+    start = options["video_start"]
+    if route is None:
+        route = references.route_blocks(q, k, layout, density=density, video_start=start)
+    out = references.sparse_attention(q, k, v, layout, route=route, video_start=start, queries=queries)
     return out, layout.q_perm, layout.k_perm, route
 
 
@@ -95,43 +72,16 @@ def _with_its_route(result: tuple[Tensor, Any], inputs: Inputs) -> tuple[Tensor,
 
 
 def _judge(inputs: Inputs, outputs: Mapping[str, Tensor]) -> dict[str, float]:
-    q, k, v, grid, route = inputs["q"], inputs["k"], inputs["v"], inputs["grid"], outputs["route"]
+    grid, route = inputs["grid"], outputs["route"]
+    q, k, v, out = (video_first(x, inputs["video_start"]) for x in (*map(inputs.get, "qkv"), outputs["out"]))
     for name in ("q_perm", "k_perm"):
         check_permutation(name, outputs[name], q, math.prod(grid))
     layout = layout_of(outputs["q_perm"], outputs["k_perm"])
     check_route(route, q, k, layout, inputs["density"])
     return {
         "recall": quality.recall(q, k, grid, layout, route),
-        "error": quality.error_against_dense(outputs["out"], q, k, v, grid),
+        "error": quality.error_against_dense(out, q, k, v, grid),
     }
-
-
-def _is_large(q: Tensor) -> bool:
-    return q.shape[1] ** 2 > _WHOLE_CHECK_LOGITS[q.device.type]
-
-
-def _part(case: Case, given: Inputs) -> Part | None:
-    q = given["q"]
-    if not _is_large(q):
-        return None
-    count = min(_CHECKED_QUERIES, q.shape[1])
-    queries = torch.linspace(0, q.shape[1] - 1, count, dtype=torch.float64, device=q.device).round().long()
-    step = max(count, _COVER_LOGITS[q.device.type] // q.shape[1])
-
-    def piece(label: str, queries: Tensor) -> Part:
-        return Part(label, given | {"queries": queries}, {"out": (slice(None), queries)})
-
-    def cover() -> Iterator[Part]:
-        for some in torch.arange(q.shape[1], device=q.device).split(step):
-            yield piece(f"queries {some[0]} to {some[-1]}", some)
-
-    return replace(piece(f"{count} queries of every head", queries), cover=cover)
-
-
-def _if_small(**inputs: Any) -> Inputs:
-    if _is_large(inputs["q"]):
-        raise Unsupported("it holds the logits of every query and key")
-    return inputs
 
 
 def _flops(case: Case) -> int:
@@ -148,17 +98,26 @@ _ATTENTION = Stage(
     providers={
         "kcli": Provider(sparse_attention, triton=True, note="with its reordering and summaries"),
         "flex": peers.FLEX,
-        "eager": Provider(references.sparse_attention, _if_small),
+        "eager": Provider(references.sparse_attention, if_small),
         "flex-route": peers.FLEX_ROUTE_ONLY,
     },
-    part=_part,
+    part=part,
     mutants=MUTANTS,
     bytes_moved=lambda case: 4 * case.tensor_bytes,
     flops=_flops,
 )
 
 _SPACE: Space = {
-    config.SparseConfig: {"block_n": (16, 32, 64), "num_warps": (4, 8), "num_stages": STAGES},
+    config.SparseConfig: {
+        "block_n": (16, 32, 64),
+        "num_warps": (4, 8),
+        "num_stages": STAGES,
+        "gluon": (0, 1),
+        "k_stages": (2, 3),
+    },
+    budget_config.PriorityConfig: {"tile": (32, 64, 128), "num_warps": (4, 8), "num_stages": (1, 2, 3)},
+    budget_config.ProbeConfig: {"num_stages": (1, 2, 3), "ctas_per_sm": (4, 6, 9, 12)},
+    budget_config.ErrorsConfig: {"num_stages": (1, 2, 3)},
     config.AffinityConfig: {"tile": (32, 64, 128), "num_warps": (4, 8)},
     **{kind: {"num_warps": WARPS} for kind in (config.MeansConfig, config.PackConfig)},
     **{kind: {"tile": (128, 256, 512)} for kind in (config.RouteConfig, config.BlockMaskConfig)},
@@ -166,7 +125,7 @@ _SPACE: Space = {
 }
 
 plugin = Plugin(
-    summary="reblocking and block-sparse attention for video, with its recall and error",
+    summary="block-sparse attention for video, at a given density and within an error budget",
     case=Case,
     inputs=_inputs,
     outputs=("out", "q_perm", "k_perm", "route"),
@@ -181,31 +140,43 @@ plugin = Plugin(
             note=f"reblock and sparse_attention, which approximate dense attention; {SCENE_NOTE}",
         ),
         "cudnn": peers.CUDNN,
-        "eager": Provider(_reference, _if_small),
+        "eager": Provider(_reference, if_small),
     },
-    stages={"attention": _ATTENTION},
-    part=_part,
+    stages={"attention": _ATTENTION, "budget": BUDGET},
+    part=part,
     mutants={"half the density": with_changed_input(_reference, "density", lambda density: density / 2)},
     bytes_moved=lambda case: 4 * case.tensor_bytes,
     verify_cases=[
         *in_each_dtype(
-            Case((3, 8, 8), 1, density=0.5, pattern="noise", layout_reuse="independent"),
-            Case((2, 7, 10), 1, context=5, strides="transposed"),
+            Case((3, 8, 8), 1, density=0.5, pattern="noise", max_error=0.55),
+            Case(
+                (2, 7, 10),
+                1,
+                88,
+                5,
+                layout_reuse="q_from_k",
+                strides="transposed",
+                video_start=3,
+                max_error=0.3,
+            ),
         ),
         Case((1, 8, 8), 1, batch=2, dtype="fp16", pattern="noise"),
-        Case((5, 14, 16), 1, 64, dtype="fp16", density=0.6),  # many tiles, and no option
+        Case(
+            (5, 14, 16), 1, 64, dtype="fp16", layout_reuse="q_from_k", density=0.6
+        ),  # many tiles, and no option
         Case((5, 14, 16), 1, 64),  # enough summaries that a fault in them shows in bf16
         Case((8, 24, 40), 4),
     ],
     full_cases=[
         *in_each_dtype(
-            Case((7, 11, 13), 3, 64, 77, 2, layout_reuse="independent", strides="sliced", density=0.3),
-            Case((9, 30, 45), 4, context=226, layout_reuse="k_from_q", pattern="smooth"),
+            Case((7, 11, 13), 3, 64, 77, 2, strides="sliced", density=0.3, max_error=0.1),
+            Case((9, 30, 45), 4, 96, layout_reuse="k_from_q", pattern="smooth", video_start=226),
         ),
         Case((8, 24, 40), 4, pattern="noise", density=1.0),
-        Case((21, 45, 80), 4, context=512, layout_reuse="independent"),
+        Case((21, 45, 80), 4, context=512, max_error=0.02),
         Case(),
     ],
+    bench_cases=[Case(max_error=0.03)],
     cpu_bench_cases=[Case((4, 12, 20), 2, dtype="fp32")],
     sweep={"density": [0.05, 0.1, 0.2]},
     cpu_sweep={"grid": [(4, 12, 20)], "heads": [2], "dtype": ["fp32"], "density": [0.1, 0.2]},

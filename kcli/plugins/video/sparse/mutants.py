@@ -26,9 +26,10 @@ def _gaining(gain: float) -> Callable[..., tuple[Tensor, ...]]:
 
 
 def _in_block_order(layout: BlockLayout, **inputs: Any) -> Tensor:
-    out = sparse_attention(layout=layout, **inputs)
+    out: Tensor = sparse_attention(layout=layout, **inputs)
     video_len = layout.q_perm.shape[2]
-    out[:, :video_len] = out.take_along_dim(layout.q_perm.long().mT[..., None], 1)
+    video = out[:, inputs["video_start"] :][:, :video_len]
+    video[:] = video.take_along_dim(layout.q_perm.long().mT[..., None], 1)
     return out
 
 
@@ -41,6 +42,7 @@ MUTANTS = {
         sparse_attention, "layout", lambda layout: BlockLayout(*layout[2:], *layout[2:])
     ),
     "output left in block order": _in_block_order,
+    "the video taken to come first": with_changed_input(sparse_attention, "video_start", lambda start: 0),
     "misread last key": with_changed_input(
         sparse_attention, "k", lambda k: torch.cat([k[:, :-1], -k[:, -1:]], 1)
     ),

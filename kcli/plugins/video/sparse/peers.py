@@ -33,10 +33,15 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v)
 
 
+def every_block_routed(q: Tensor, grid: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    """Dense attention's two permutations and route."""
+    ids = torch.arange(math.prod(grid), dtype=torch.int32, device=q.device)
+    perm, blocks = fixed_layout(ids, q).q_perm, len(ids) // BLOCK
+    return perm, perm, ids[:blocks].repeat(*perm.shape[:2], blocks, 1)
+
+
 def _as_every_block_routed(out: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
-    ids = torch.arange(math.prod(inputs["grid"]), dtype=torch.int32, device=out.device)
-    perm, blocks = fixed_layout(ids, inputs["q"]).q_perm, len(ids) // BLOCK
-    return out.transpose(1, 2), perm, perm, ids[:blocks].repeat(*perm.shape[:2], blocks, 1)
+    return out.transpose(1, 2), *every_block_routed(inputs["q"], inputs["grid"])
 
 
 CUDNN = Provider(_cudnn, _for_cudnn, "dense attention", gpu_only=True, finish=_as_every_block_routed)
@@ -52,8 +57,10 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return chosen.sum(-1, dtype=torch.int32), chosen.argsort(descending=True, stable=True).int()
 
 
-def _prepare_flex(summarise: bool, layout: BlockLayout, route: Tensor, **inputs: Any) -> Inputs:
-    q, k, v = _in_half(**inputs).values()
+def _prepare_flex(
+    summarise: bool, layout: BlockLayout, route: Tensor, video_start: int, **inputs: Any
+) -> Inputs:
+    q, k, v = (x.roll(-video_start, 2) for x in _in_half(**inputs).values())
     tokens, blocks = q.shape[2], route.shape[2]
     sides = (q, layout.q_perm), (k, layout.k_perm), (v, layout.k_perm)
     query, key, value = (_reordered(x, perm) for x, perm in sides)
@@ -105,7 +112,9 @@ def _flex(**inputs: Any) -> Any:
 def _in_original_order(out: Tensor, inputs: Inputs) -> Tensor:
     inverse = inputs["layout"].q_inverse.long()[..., None]
     context = out[:, :, inverse.shape[2] : inputs["q"].shape[1]]
-    return torch.cat([out.take_along_dim(inverse, 2), context], 2).transpose(1, 2)
+    return (
+        torch.cat([out.take_along_dim(inverse, 2), context], 2).transpose(1, 2).roll(inputs["video_start"], 1)
+    )
 
 
 FLEX = Provider(

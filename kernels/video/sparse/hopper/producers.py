@@ -33,6 +33,7 @@ def _gather_queries(call: Call, item: Item, ring: Ring, index: gl.tensor, HEAD_D
     STEPS: gl.constexpr = BLOCK // _Q_ROWS  # for one block
     rows, dims = axes(_Q_ROWS, BOX_COLUMNS, row_major(32, 8, 1))
     boxes, head = as_boxes(ring.buffers, _Q_ROWS), item.head.to(gl.int64)
+    batch_stride, token_stride, head_stride = call.q_strides
     for step in range(opaque(2 * STEPS)):
         block = gl.where(step < STEPS, item.first_block, item.second_block)
         positions = block * BLOCK + step % STEPS * _Q_ROWS + rows
@@ -42,7 +43,14 @@ def _gather_queries(call: Call, item: Item, ring: Ring, index: gl.tensor, HEAD_D
             box = boxes.index(
                 ((stage_of(ring, index) * 2 + step // STEPS) * STRIPS + strip) * STEPS + step % STEPS
             )
-            pointers = rows_at(call.q_ptr, Strides(*call.q_strides, 1, 1), call.heads, head, ids, columns)
+            pointers = rows_at(
+                call.q_ptr,
+                Strides(batch_stride, token_stride, head_stride, 1, 1),
+                call.heads,
+                head,
+                ids,
+                columns,
+            )
             copy_async(box, pointers, exists[:, None] & (columns < HEAD_DIM))
     async_copy.commit_group()
     async_copy.wait_group(0)
