@@ -118,9 +118,13 @@ BUDGETS = {
         ("plain", "means_kernel"): Cost(18, 16, 0),
         ("plain", "affinity_kernel"): Cost(32, 0, 0),
         ("plain", "route_kernel"): Cost(8, 29, 0),
-        ("plain", "pack_kernel"): Cost(44, 89, 0),
-        ("plain", "block_mask_kernel"): Cost(37, 47, 0),
-        ("plain", "sparse_kernel"): Cost(53, 16, 0),
+        ("plain", "pack_kernel"): Cost(143, 272, 0),
+        ("plain", "block_mask_kernel"): Cost(108, 73, 0),
+        ("plain", "sparse_kernel"): Cost(54, 16, 0),
+        ("plain", "hopper_sparse_kernel"): Cost(121, 74, 48),
+        ("plain", "priority_kernel"): Cost(76, 16, 0),
+        ("plain", "probe_kernel"): Cost(55, 8, 0),
+        ("plain", "errors_kernel"): Cost(47, 24, 0),
     },
 }
 

@@ -60,7 +60,7 @@ def _pixels(picture: bytes, photo: str | None) -> Tensor:
     except OSError as error:
         raise ValueError(f"--photo {photo!r} is not a whole picture in a format that Pillow reads") from error
     if image.mode.startswith("I"):  # Pillow would clip its 16 bits to 8
-        image = Image.fromarray(np.asarray(image) / 257)
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     colours = torch.tensor(np.asarray(image.convert("RGB").resize(2 * (_PATCHES * _PATCH_PIXELS,)))) / 255
     return ((colours - torch.tensor(_MEAN)) / torch.tensor(_DEVIATION)).permute(2, 0, 1)[None]
 

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 from kcli import references
 from kcli.api import Provider, Wrong
 from kcli.core.providers import LoadedProvider, load_providers
 from kcli.correctness.trial import Trial
-from kcli.plugins.video import reblock, sparse
+from kcli.plugins.video import dinov2, reblock, sparse
 from kcli.plugins.video.case import Video, draw
 from kcli.plugins.video.checks import check_layout
 from kcli.plugins.video.reblock import stages
@@ -168,3 +169,49 @@ def test_dense_attention_and_flex_attention_pass_the_same_check(kcli):
     dense, within_budget = (row["extra"]["figures"] for row in rows if row["provider"] == "cudnn")
     assert within_budget["density"] == 1
     assert dense == {"recall": pytest.approx(1), "error": pytest.approx(0, abs=0.01)}
+
+
+def test_a_broken_budget_is_found_although_the_output_is_exact():
+    stage, case = sparse.plugin.stages["budget"], sparse.Case((5, 8, 8), 1, dtype="fp32", pattern="noise")
+    lax = Provider(lambda **given: stage.reference(**given | {"max_error": 0.5}))
+    with pytest.raises(Wrong, match="1 of 1 heads exceed 2 times the budget"):
+        Trial(stage, case, DEVICE, 0, backward=False).check(LoadedProvider("lax", lax, "kernel"))
+
+
+@pytest.fixture
+def tiny_dinov2(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=14
+    )
+    transformers.Dinov2Model(config).save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(dinov2, "MODEL", str(tmp_path / "model"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "kcli"
+
+
+def test_dinov2_is_recorded_once_into_a_file_that_needs_no_model(tiny_dinov2, monkeypatch):
+    case = sparse.Case(dinov2_layer=1)
+    assert (case.grid, case.video_start, case.context, case.shape) == ((1, 64, 64), 1, 0, (1, 4097, 2, 8))
+    monkeypatch.setattr(dinov2, "MODEL", str(tiny_dinov2 / "absent"))
+    (file,) = tiny_dinov2.iterdir()
+    for again in sparse.Case(dinov2_layer=1), sparse.Case(qkv=str(file)):
+        assert again.video_start == 1
+        assert torch.equal(draw(again, DEVICE, "qkv")["v"], draw(case, DEVICE, "qkv")["v"])
+    with pytest.raises(ValueError, match=r"layer0\.safetensors from a host that has them"):
+        sparse.Case(dinov2_layer=0)
+
+
+def test_photographs_as_people_save_them(tiny_dinov2, tmp_path):
+    grey = np.random.default_rng(0).integers(0, 256, (30, 40), np.uint8)
+    upright, exif = Image.fromarray(grey), Image.Exif()
+    exif[0x0112] = 6  # a camera held on its side
+    upright.convert("RGBA").save(tmp_path / "with alpha.png")
+    upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    first, *others = (dinov2._pixels(path.read_bytes(), None) for path in tmp_path.glob("*.png"))
+    assert [torch.equal(first, other) for other in others] == [True, True]
+    (tmp_path / "cut.png").write_bytes((tmp_path / "deep.png").read_bytes()[:200])
+    for name, message in ("cut.png", "not a whole picture"), ("absent.jpg", "No such file"):
+        with pytest.raises(ValueError, match=message):
+            sparse.Case(dinov2_layer=0, photo=str(tmp_path / name))

@@ -60,13 +60,22 @@ KERNELS = {
     "mta-step": ([LastRowsConfig], dict(seq_len=300, heads=1, head_dim=16, conv_size=(2, 3))),
     "reblock": (configs_in("video.reblock"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
     "sparse": (configs_in("video.sparse"), dict(grid=(2, 5, 13), heads=1, head_dim=64)),
+    "sparse budget": (configs_in("video.budget"), dict(grid=(2, 5, 13), heads=1, head_dim=64, max_error=0.4)),
 }
 # Sizes at which every field makes a difference to a launch. They are too slow to interpret.
 LARGER = {
     "shared-prefix": dict(prefix_len=4096, suffix_len=4096),
     "mta": dict(seq_len=600),
     "mta-attention": dict(batch=1, seq_len=400, heads=16),
+    "sparse budget": dict(grid=(4, 32, 32)),
 }
+
+
+def stage_of(name):
+    """A plugin, and its stage if the name has a second word."""
+    kernel, *stage = name.split()
+    spec = registry.load(kernel).spec
+    return spec, spec.stages[stage[0]] if stage else spec
 
 
 def test_every_config_is_tested():
@@ -118,19 +127,25 @@ def test_only_a_register_limit_may_be_none():
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name):
-    (configs, sizes), spec = KERNELS[name], registry.load(name).spec
-    cases = [spec.case(**sizes | LARGER.get(name, {}), dtype="fp16")]
+    (configs, sizes), (plugin, spec) = KERNELS[name], stage_of(name)
+    cases = [plugin.case(**sizes | LARGER.get(name, {}), dtype="fp16")]
     if name in ("prefill", "mla"):  # one for each of its kernels
         monkeypatch.setattr(f"kcli.kernels.paged.{name}.launch.is_hopper", lambda device: True)
         cases = [replace(cases[0], page_size=page_size) for page_size in (32, 5)]
+    if name == "sparse":
+        monkeypatch.setattr("kcli.kernels.video.sparse.launch.is_hopper", lambda device: True)
+        cases.append(replace(cases[0], strides="sliced"))
     drawn = [calls.draw_inputs(spec, case, DEVICE, 0) for case in cases]
+
+    def is_plain(value):
+        return not any(map(torch.is_tensor, value)) if isinstance(value, tuple) else isinstance(value, int)
 
     def launches():
         seen = []
 
         def record(kernel, grid):
             return lambda *_, **keywords: seen.append(
-                (grid, {k: v for k, v in keywords.items() if isinstance(v, int | tuple)})
+                (grid, {k: v for k, v in keywords.items() if is_plain(v)})
             )
 
         monkeypatch.setattr(KernelInterface, "__getitem__", record)
@@ -161,10 +176,10 @@ def test_every_field_changes_a_launch_and_the_default_returns(monkeypatch, name)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.gpu) for seed in (1, 2))])
 @pytest.mark.parametrize("name", KERNELS)
 def test_random_configs_give_right_results(name, seed):
-    (configs, sizes), spec, rng = KERNELS[name], registry.load(name).spec, random.Random(f"{name} {seed}")
+    (configs, sizes), (plugin, spec), rng = KERNELS[name], stage_of(name), random.Random(f"{name} {seed}")
     if DEVICE.type == "cuda":
         sizes = sizes | LARGER.get(name, {})
-    trial = Trial(spec, spec.case(**sizes, dtype="fp16"), DEVICE, seed, backward=bool(spec.gradients))
+    trial = Trial(spec, plugin.case(**sizes, dtype="fp16"), DEVICE, seed, backward=bool(spec.gradients))
     with contextlib.ExitStack() as stack:
         for config in configs:
             # The smaller values, which fit any GPU's shared memory and registers.
@@ -180,6 +195,6 @@ def test_random_configs_give_right_results(name, seed):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel_has_a_space_of_configs_that_it_takes(name):
-    (configs, _), space = KERNELS[name], space_of(registry.load(name).spec, DEVICE)
+    (configs, _), space = KERNELS[name], space_of(stage_of(name)[0], DEVICE)
     check_space(space)
     assert set(space) >= set(configs) - {BandConfig}

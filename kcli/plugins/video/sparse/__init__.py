@@ -176,7 +176,7 @@ plugin = Plugin(
         Case((21, 45, 80), 4, context=512, max_error=0.02),
         Case(),
     ],
-    bench_cases=[Case(max_error=0.03)],
+    bench_cases=[Case(max_error=0.03), Case(pattern="noise", max_error=0.03)],
     cpu_bench_cases=[Case((4, 12, 20), 2, dtype="fp32")],
     sweep={"density": [0.05, 0.1, 0.2]},
     cpu_sweep={"grid": [(4, 12, 20)], "heads": [2], "dtype": ["fp32"], "density": [0.1, 0.2]},
