@@ -1,7 +1,8 @@
 """Where a kernel may run, and what that device has."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -83,6 +84,29 @@ def upload(table: Tensor, device: torch.device) -> Tensor:
     The table must be a cached one: a graph reads its pinned copy at every replay, so that is never freed.
     """
     return _pinned(table).to(device, non_blocking=True) if device.type == "cuda" else table
+
+
+@contextmanager
+def meanwhile(device: torch.device, work: Callable[[], object]) -> Iterator[None]:
+    """Queue `work` on a second stream, to run beside the block. It must write into tensors made before it."""
+    if device.type != "cuda":
+        work()
+        yield
+        return
+    current, second = torch.cuda.current_stream(device), _second_stream(torch.cuda.current_stream(device))
+    second.wait_stream(current)
+    try:
+        with torch.cuda.stream(second):
+            work()
+        yield
+    finally:
+        current.wait_stream(second)
+
+
+@functools.cache
+def _second_stream(first: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Always the same, since each stream keeps memory of its own. Its CTAs go first."""
+    return torch.cuda.Stream(first.device, priority=-1)
 
 
 @functools.cache

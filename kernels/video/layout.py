@@ -3,6 +3,8 @@
 In block order a head's video comes first, then the tokens that preceded it, and then those that followed it.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -18,18 +20,19 @@ _TABLE_COLUMNS = 128
 _TABLE_STEP = tl.constexpr(_TABLE_COLUMNS)
 
 
-class _Permutations(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class BlockLayout:
+    """int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. Id 0 starts the video."""
+
     q_perm: Tensor
     q_inverse: Tensor
     k_perm: Tensor
     k_inverse: Tensor
-
-
-class BlockLayout(_Permutations):
-    """int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. Id 0 starts the video."""
-
     video_start: int | None = None
     """As `reblock` got it, so that later calls cannot take other tokens for the video."""
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.q_perm, self.q_inverse, self.k_perm, self.k_inverse))
 
 
 class Video(NamedTuple):

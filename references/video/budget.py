@@ -102,10 +102,11 @@ def plan(
     for b, h in itertools.product(range(batch), range(heads)):
         head = q[b, None, :, h, None], k[b, None, :, h, None], v[b, None, :, h, None]
         key_len = None if key_lens is None else key_lens[b, None]
+        own = layout_of(layout.q_perm[b, None, h, None], layout.k_perm[b, None, h, None])
         found = [
             _sparsest(*head, candidate, max_error, video_start=video_start, scale=scale, key_lens=key_len)
             for candidate in (
-                BlockLayout(*(ids[b, None, h, None] for ids in layout)),
+                own,
                 layout_of(curve, curve),
             )
         ]

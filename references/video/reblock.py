@@ -4,8 +4,8 @@ The features only decide the grouping, so they are computed in at least fp32 wha
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,17 +16,18 @@ MOST_CHILDREN = 16
 SIDES_BUILT = {"independent": ("query", "key"), "q_from_k": ("key",), "k_from_q": ("query",)}
 
 
-class _Permutations(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class BlockLayout:
+    """int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. Id 0 starts the video."""
+
     q_perm: Tensor
     q_inverse: Tensor
     k_perm: Tensor
     k_inverse: Tensor
-
-
-class BlockLayout(_Permutations):
-    """int32 [batch, heads, N]: perm[position] = id, and inverse[id] = position. Id 0 starts the video."""
-
     video_start: int | None = None
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.q_perm, self.q_inverse, self.k_perm, self.k_inverse))
 
 
 def layout_of(q_perm: Tensor, k_perm: Tensor) -> BlockLayout:
@@ -190,6 +191,4 @@ def reblock(
     orders = [
         tree_order(features(q, k, grid, side, m2_side, moment, ridge)) for side in SIDES_BUILT[layout_reuse]
     ]
-    layout = layout_of(orders[0], orders[-1])
-    layout.video_start = video_start
-    return layout
+    return replace(layout_of(orders[0], orders[-1]), video_start=video_start)

@@ -9,13 +9,11 @@ from torch import Tensor
 
 from kcli.kernels.common.softmax import LOG2_E
 from kcli.kernels.runtime.arguments import check_flag, check_number
-from kcli.kernels.runtime.device import launch_guard, upload
+from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.operation import operation
 from kcli.kernels.video.budget.search import Order, Plan, find_plan
 from kcli.kernels.video.checks import check_fit, check_grid, check_layout, check_scale, check_tokens
 from kcli.kernels.video.layout import BLOCK_TOKENS, BlockLayout, Video
-from kcli.kernels.video.reblock.function import order_tokens, side_metric
-from kcli.kernels.video.reblock.hilbert import cached_sample
 from kcli.kernels.video.sparse.block_mask import block_mask
 from kcli.kernels.video.sparse.launch import Results, attend, new_results
 from kcli.kernels.video.sparse.pack import new_packed, pack
@@ -83,18 +81,6 @@ def video_attention(
     return out, *(() if lse is None else (lse,)), VideoStats(order.int(), density, error)
 
 
-def candidate_orders(
-    q: Tensor, k: Tensor, grid: tuple[int, ...], video: Video, given: Order | None
-) -> tuple[Order, Order]:
-    """`reblock`'s, and fixed tiles: 64 tokens along the Hilbert curve fill a compact cell of the grid."""
-    if given is None:
-        # One order for both sides takes half the time of two, and needs no more density.
-        metric = side_metric(video.of(q), video.of(k), grid, "key", "both", "raw")
-        given = Order(*2 * [order_tokens(video.of(k), video.length, metric)])
-    curve = upload(cached_sample(grid, video.length), q.device).int().repeat(len(q), q.shape[2], 1)
-    return given, Order(curve, curve)
-
-
 @operation("video_attention", "out", "lse", "stats")
 def _attend_into(
     q: Tensor,
@@ -118,9 +104,7 @@ def _attend_into(
         if q.numel() == 0:
             return
         if can_be_sparse(tuple(grid), max_error):
-            plan = find_plan(
-                q, k, v, *candidate_orders(q, k, tuple(grid), video, given), video, scale_log2, max_error
-            )
+            plan = find_plan(q, k, v, tuple(grid), given, video, scale_log2, max_error)
         else:
             video = Video(0, 0, video.key_lens)
             plan = _dense_plan(q, k, v, video, scale_log2)

@@ -33,6 +33,12 @@ _GROUP = tl.constexpr(8)  # query blocks in a CTA. A thread holds every eighth c
 
 
 @triton.jit
+def block_of(row: tl.tensor, row_count: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """The query block that a row of priorities is for. Fewer rows than blocks are spread evenly."""
+    return row.to(tl.int64) * blocks // row_count
+
+
+@triton.jit
 def _key_blocks(spread: Spread, first: tl.tensor, TILE: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
     """Their mean keys, and their logits' variances."""
     offsets = tl.arange(0, TILE)
@@ -40,7 +46,7 @@ def _key_blocks(spread: Spread, first: tl.tensor, TILE: tl.constexpr, BLOCK_D: t
     return tl.load(means_ptr), tl.load(spread.variances + first + offsets)
 
 
-@triton.jit(do_not_specialize=["heads", "video_len"])
+@triton.jit(do_not_specialize=["heads", "video_len", "row_count"])
 def priority_kernel(
     q_ptr: tl.tensor,
     perm_ptr: tl.tensor,
@@ -49,6 +55,7 @@ def priority_kernel(
     strides: Strides,
     heads: tl.tensor,
     video_len: tl.tensor,
+    row_count: tl.tensor,
     scale_log2: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -56,10 +63,12 @@ def priority_kernel(
 ) -> None:
     """One pass finds each query's total mass, and a second the largest shares. fp16 does for a ranking."""
     blocks = video_len // BLOCK
-    groups, width = tl.cdiv(blocks, _GROUP), table_width(blocks)
+    groups, width = tl.cdiv(row_count, _GROUP), table_width(blocks)
     head, first_row = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups * _GROUP
     index = tl.arange(0, _SAMPLES * _GROUP)
-    positions = (first_row + index % _GROUP) * BLOCK + index // _GROUP * (BLOCK // _SAMPLES)
+    positions = block_of(first_row + index % _GROUP, row_count, blocks) * BLOCK + index // _GROUP * (
+        BLOCK // _SAMPLES
+    )
     ids = tl.load(perm_ptr + head * video_len + positions, positions < video_len, 0)
     q = load_rows(
         q_ptr, strides, heads, head, ids, (ids >= 0) & (ids < video_len), tl.arange(0, BLOCK_D), HEAD_DIM
@@ -72,23 +81,24 @@ def priority_kernel(
         masses = tl.dot(q, tl.trans(means)) + variances[None, :] * (LN_2 / 2)
         row_max, row_sum = softmax_step(masses, row_max, row_sum, True)[2:]
     totals, rows = softmax_finish(row_max, row_sum, True)[1], (first_row + tl.arange(0, _GROUP))[None, :]
-    priorities_ptr += (head * blocks + rows) * width
+    priorities_ptr += (head * row_count + rows) * width
+    own_blocks = block_of(rows, row_count, blocks)
     for start in range(0, blocks, TILE):
         columns = start + tl.arange(0, TILE)
         means, variances = _key_blocks(spread, head * width + start, TILE, BLOCK_D)
         shares = tl.max((tl.dot(means, tl.trans(q)) - totals[None, :]).reshape(TILE, _SAMPLES, _GROUP), 1)
         costs = shares + (variances * (LN_2 / 2) + tl.log2(tl.maximum(variances, 1e-6)))[:, None]
         # A query often attends to its own key, which no mean shows.
-        costs = tl.where(rows == columns[:, None], float("inf"), costs)
-        tl.store(priorities_ptr + columns[:, None], costs, rows < blocks)
+        costs = tl.where(own_blocks == columns[:, None], float("inf"), costs)
+        tl.store(priorities_ptr + columns[:, None], costs, rows < row_count)
 
 
-def block_priorities(q: Tensor, perm: Tensor, spread: Spread, scale_log2: float) -> Tensor:
-    """fp16 [batch, heads, B, padded B], of a video's queries."""
+def block_priorities(q: Tensor, perm: Tensor, spread: Spread, scale_log2: float, rows: int) -> Tensor:
+    """fp16 [batch, heads, rows, padded B], for so many of a video's query blocks."""
     (batch, heads, _), blocks = perm.shape, perm.shape[2] // BLOCK_TOKENS
-    priorities = q.new_empty((batch, heads, blocks, padded_blocks(blocks)), dtype=torch.float16)
+    priorities = q.new_empty((batch, heads, rows, padded_blocks(blocks)), dtype=torch.float16)
     config = configured_for(PriorityConfig(), q)
-    priority_kernel[(batch * heads * ceil_div(blocks, _GROUP.value),)](
+    priority_kernel[(batch * heads * ceil_div(rows, _GROUP.value),)](
         q,
         perm,
         spread,
@@ -96,6 +106,7 @@ def block_priorities(q: Tensor, perm: Tensor, spread: Spread, scale_log2: float)
         strides=strides_of(q, heads),
         heads=heads,
         video_len=perm.shape[2],
+        row_count=rows,
         scale_log2=abs(scale_log2),  # the keys have taken its sign
         TILE=config.tile,
         **head_sizes(q),

@@ -16,6 +16,7 @@ from kcli.kernels.common.softmax import SoftmaxState, merge_partials, softmax_fi
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.budget.config import ErrorsConfig, probe_config
+from kcli.kernels.video.budget.priority import block_of
 from kcli.kernels.video.layout import (
     BLOCK,
     BLOCK_TOKENS,
@@ -36,7 +37,7 @@ from kcli.kernels.video.sparse.pack import Packed, packed_rows
 
 _CHANNELS = 16
 _LEAST_SPLIT_BLOCKS = 8
-_UNSPECIALISED = ["heads", "video_start", "video_len", "tokens", "tiles", "splits"]
+_UNSPECIALISED = ["heads", "video_start", "video_len", "row_count", "tokens", "tiles", "splits"]
 
 
 class _Pointers(NamedTuple):
@@ -56,6 +57,7 @@ def _sample(
     unit: tl.tensor,
     tiles: tl.tensor,
     video_len: tl.tensor,
+    row_count: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tuple:
@@ -63,12 +65,15 @@ def _sample(
     head, blocks = (unit // tiles).to(tl.int64), video_len // BLOCK
     index = (tl.arange(0, BLOCK) * tiles + unit % tiles).to(tl.int64)
     jitter = index * 40503 & 0xFFFF  # multiples of the golden ratio
-    positions = ((index << 16) + jitter) * blocks // tiles >> 16
-    ids = tl.load(pointers.perm + head * video_len + positions)
+    positions = ((index << 16) + jitter) * row_count // tiles >> 16
+    rows = positions // BLOCK
+    ids = tl.load(
+        pointers.perm + head * video_len + block_of(rows, row_count, blocks) * BLOCK + positions % BLOCK
+    )
     q = load_rows(
         pointers.q, strides, heads, head, ids, (ids >= 0) & (ids < video_len), tl.arange(0, BLOCK_D), HEAD_DIM
     )
-    return q, pointers.priorities + (head * blocks + positions // BLOCK) * table_width(blocks)
+    return q, pointers.priorities + (head * row_count + rows) * table_width(blocks)
 
 
 @triton.jit
@@ -85,6 +90,7 @@ def probe_kernel(
     q_strides: Strides,
     heads: tl.tensor,
     video_len: tl.tensor,
+    row_count: tl.tensor,
     tokens: tl.tensor,
     tiles: tl.tensor,
     splits: tl.tensor,
@@ -102,7 +108,7 @@ def probe_kernel(
         tl.program_id(0) // tiles // splits,
     )
     q, priorities_ptr = _sample(
-        pointers, q_strides, heads, head * tiles + tile, tiles, video_len, HEAD_DIM, BLOCK_D
+        pointers, q_strides, heads, head * tiles + tile, tiles, video_len, row_count, HEAD_DIM, BLOCK_D
     )
     first_row, channel = (
         head * packed_rows(tokens, video_len)[1],
@@ -171,6 +177,7 @@ def errors_kernel(
     heads: tl.tensor,
     video_start: tl.tensor,
     video_len: tl.tensor,
+    row_count: tl.tensor,
     tokens: tl.tensor,
     tiles: tl.tensor,
     splits: tl.tensor,
@@ -184,7 +191,9 @@ def errors_kernel(
     """A CTA owns one tile of queries and one threshold. It adds the context, the summaries and the splits."""
     level, unit = tl.program_id(0) % LEVELS, tl.program_id(0) // LEVELS
     head, tile, blocks = unit // tiles, unit % tiles, video_len // BLOCK
-    q, priorities_ptr = _sample(pointers, q_strides, heads, unit, tiles, video_len, HEAD_DIM, BLOCK_D)
+    q, priorities_ptr = _sample(
+        pointers, q_strides, heads, unit, tiles, video_len, row_count, HEAD_DIM, BLOCK_D
+    )
     first_summary, rows = packed_rows(tokens, video_len)
     slices: tl.constexpr = (HEAD_DIM + CHANNELS - 1) // CHANNELS
     channel, offsets = tile % slices * CHANNELS, tl.arange(0, BLOCK_N)[None, :]
@@ -224,8 +233,8 @@ def probe(
     video: Video,
     scale_log2: float,
     queries: int,
-) -> tuple[Tensor, Tensor]:
-    """Each sampled query's squared errors [batch, heads, thresholds, queries], and its exact squared norm."""
+) -> Tensor:
+    """[batch, heads, thresholds + 1, queries]: each sampled query's squared errors, and its squared norm."""
     (batch, heads, levels), tiles = thresholds.shape, queries // BLOCK_TOKENS
     config, units = configured_for(probe_config(q.itemsize), q), batch * heads * tiles
     splits = max(
@@ -242,6 +251,7 @@ def probe(
         "values": describe(packed.v, block_n, channels),
         "q_strides": strides_of(q, heads),
         "heads": heads,
+        "row_count": priorities.shape[2],
         "tokens": q.shape[1],
         "tiles": tiles,
         "splits": splits,
@@ -259,4 +269,4 @@ def probe(
         **arguments,
         **compiler_options(configured_for(ErrorsConfig(), q)),
     )
-    return squares[:, :, :levels], squares[:, :, levels:]
+    return squares

@@ -63,9 +63,7 @@ def reblock(
         options = list(sides), int(video_start), side, m2_side, moment, float(ridge)
         _order_into(q.detach(), k.detach(), perm, inverse, *options)
         orders.append((perm, inverse))
-    layout = BlockLayout(*orders[0], *orders[-1])
-    layout.video_start = int(video_start)
-    return layout
+    return BlockLayout(*orders[0], *orders[-1], int(video_start))
 
 
 @operation("reblock", "perm", "inverse")

@@ -118,12 +118,12 @@ def test_commands_take_a_file(kcli, tmp_path, command, forked_workers):
 def test_one_misplaced_pair_deep_in_a_tree_is_found():
     given = draw(Video((5, 24, 40), 1, dtype="fp32", layout_reuse="q_from_k"), torch.device("cpu"), "qk")
     layout = references.reblock(**given)
-    check_layout(given, layout._asdict())
+    check_layout(given, vars(layout))
     blocks = layout.k_perm.view(75, 64)
     blocks[[40, 41], 7] = blocks[[41, 40], 7]
     perm = blocks.sort().values.view(1, 1, -1)
     with pytest.raises(Wrong, match="k_perm misplaces tokens in a node of"):
-        check_layout(given, layout_of(perm, perm)._asdict())
+        check_layout(given, vars(layout_of(perm, perm)))
 
 
 def test_the_equal_bits_check_can_fail(monkeypatch):

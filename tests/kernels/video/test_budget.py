@@ -133,7 +133,9 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     padded = torch.nn.functional.pad(sample, (0, q_means.shape[3] - head_dim))
     spread = new_spread(padded[None, None], where)
     pack(k, v, layout.k_perm, q_means.mean(2), where, scale_log2, packed, spread)
-    priorities = block_priorities(where.of(q), layout.q_perm, spread, scale_log2)
+    priorities = block_priorities(where.of(q), layout.q_perm, spread, scale_log2, blocks)
+    half = block_priorities(where.of(q), layout.q_perm, spread, scale_log2, blocks // 2)
+    assert torch.equal(half[..., :blocks], priorities[:, :, ::2, :blocks])
     sides = (
         in_blocks(x[0, 2:, 0].double(), perm[0, 0]) for x, perm in ((q, layout.q_perm), (k, layout.k_perm))
     )
@@ -145,7 +147,7 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     thresholds = (
         expected[expected.isfinite()].quantile(torch.tensor([0.2, 0.6]).to(expected)).float()[None, None]
     )
-    errors, norms = probe(q, layout.q_perm, packed, priorities, thresholds, where, scale_log2, blocks * 64)
+    found = probe(q, layout.q_perm, packed, priorities, thresholds, where, scale_log2, blocks * 64)
     queries = 2 + layout.q_perm[0, 0, : blocks * 64].view(64, blocks).T.flatten().long()
     channels, tiles = 16, torch.arange(blocks * 64, device=DEVICE) // 64
     slices = tiles % math.ceil(head_dim / channels)
@@ -163,7 +165,7 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     exact = attend(-math.inf)
     squares = [((attend(threshold) - exact).square() * weights).sum(1) for threshold in thresholds[0, 0]]
     expected = torch.stack([*squares, (exact.square() * weights).sum(1)])
-    torch.testing.assert_close(torch.cat([errors, norms], 2)[0, 0].double(), expected, rtol=0.02, atol=1e-6)
+    torch.testing.assert_close(found[0, 0].double(), expected, rtol=0.02, atol=1e-6)
 
 
 def all_four(q, k, v, key_lens):
@@ -172,7 +174,7 @@ def all_four(q, k, v, key_lens):
     sparse = sparse_attention(q, k, v, layout, route=route, key_lens=key_lens, return_lse=True)
     options = {"max_error": 0.9, "video_start": 3, "key_lens": key_lens}
     out, stats = video_attention(q, k, v, (2, 8, 8), return_stats=True, **options)
-    return *layout, route, *sparse, out, *stats
+    return layout.q_perm, layout.k_inverse, route, *sparse, out, *stats
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])

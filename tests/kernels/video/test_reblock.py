@@ -140,7 +140,7 @@ def test_any_shape_mode_and_strides(seed):
     }
     layout = reblock(q, k, grid, **options)
     assert {(ids.dtype, ids.shape) for ids in layout} == {(torch.int32, (batch, heads, math.prod(grid)))}
-    check_layout({"q": q, "k": k, "grid": grid} | options, layout._asdict())
+    check_layout({"q": q, "k": k, "grid": grid} | options, vars(layout))
 
 
 def test_a_tree_of_several_rounds_is_the_references():
@@ -160,12 +160,12 @@ def test_the_size_of_fp16_inputs_changes_nothing(factor):
 def test_no_shortcut_changes_a_bit(dtype):
     grid = (30, 9, 15) if DEVICE.type == "cuda" else (1, 9, 15)
     q, k = tokens(math.prod(grid), dtype=dtype)
-    both = reblock(q, k, grid)
+    both = tuple(reblock(q, k, grid))
     assert_same(reblock(q, k, grid, layout_reuse="q_from_k"), both[2:] * 2)
     assert_same(reblock(q, k, grid, layout_reuse="k_from_q", m2_side="query"), both[:2] * 2)
     # All-zero queries have the identity as their factor.
     assert_same(
-        reblock(q * 0, k, grid, layout_reuse="q_from_k"), reblock(q, k, grid, m2_side="query")[2:] * 2
+        reblock(q * 0, k, grid, layout_reuse="q_from_k"), tuple(reblock(q, k, grid, m2_side="query"))[2:] * 2
     )
 
 

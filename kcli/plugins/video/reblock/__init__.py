@@ -14,7 +14,7 @@ from kcli.plugins.common import WARPS
 from kcli.plugins.video import batched, quality
 from kcli.plugins.video.case import SCENE_NOTE, Video
 from kcli.plugins.video.checks import check_layout
-from kcli.plugins.video.reblock.stages import COPY, STAGES, build_bytes, draw_queries_and_keys
+from kcli.plugins.video.reblock.stages import COPY, PERMUTATIONS, STAGES, build_bytes, draw_queries_and_keys
 from kcli.references.video.reblock import BLOCK, BlockLayout, layout_of
 
 _SMALL_GRID = (8, 24, 40)
@@ -23,7 +23,9 @@ _SMALL_GRID = (8, 24, 40)
 def _judge(inputs: Inputs, outputs: Mapping[str, Tensor]) -> dict[str, float]:
     check_layout(inputs, outputs)
     video = inputs["q"], inputs["k"], inputs["grid"]
-    return {"recall": quality.recall(*video, BlockLayout(**outputs))} | quality.recall_of_fixed_orders(*video)
+    return {
+        "recall": quality.recall(*video, layout_of(outputs["q_perm"], outputs["k_perm"]))
+    } | quality.recall_of_fixed_orders(*video)
 
 
 def _unsorted_blocks(**inputs: Any) -> BlockLayout:
@@ -72,7 +74,7 @@ plugin = Plugin(
     summary="reordering a video's tokens into blocks of 64 that attend alike",
     case=Video,
     inputs=draw_queries_and_keys,
-    outputs=BlockLayout._fields,
+    outputs=PERMUTATIONS,
     reference=references.reblock,
     invariants=_judge,
     providers={

@@ -18,6 +18,7 @@ from kcli.plugins.video.case import Video, draw
 from kcli.plugins.video.checks import check_layout
 from kcli.references.video.reblock import BLOCK, SIDES_BUILT, BlockLayout, features
 
+PERMUTATIONS = ("q_perm", "q_inverse", "k_perm", "k_inverse")
 COPY = Provider(lambda k, **_: k.clone(), floor=True, note="reads and writes K")
 
 
@@ -111,8 +112,8 @@ def without_shortcut(
     return BlockLayout(*orders[0], *orders[-1])
 
 
-def _with_the_bits_of(other: Callable[..., Sequence[Tensor]], run: Callable[..., Any]) -> Provider:
-    def finish(layout: Sequence[Tensor], inputs: Inputs) -> Sequence[Tensor]:
+def _with_the_bits_of(other: Callable[..., Any], run: Callable[..., Any]) -> Provider:
+    def finish(layout: BlockLayout, inputs: Inputs) -> BlockLayout:
         if not all(map(torch.equal, layout, other(**inputs))):
             raise Wrong("the layouts with and without the shortcut have different bits")
         return layout
@@ -124,7 +125,7 @@ def _with_the_bits_of(other: Callable[..., Sequence[Tensor]], run: Callable[...,
 
 _SHORTCUT = Stage(
     inputs=draw_queries_and_keys,
-    outputs=BlockLayout._fields,
+    outputs=PERMUTATIONS,
     reference=references.reblock,
     invariants=check_layout,
     providers={

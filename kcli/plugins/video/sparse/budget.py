@@ -15,7 +15,7 @@ from kcli import references
 from kcli.api import Inputs, Provider, Stage, Wrong, with_changed_input
 from kcli.kernels import video_attention
 from kcli.kernels.common.softmax import LOG2_E
-from kcli.kernels.video.budget.function import can_be_sparse, candidate_orders
+from kcli.kernels.video.budget.function import can_be_sparse
 from kcli.kernels.video.budget.search import find_plan
 from kcli.kernels.video.layout import Video
 from kcli.plugins.video.case import SCENE_NOTE, draw
@@ -61,7 +61,7 @@ def _with_its_plan(out: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
     if not can_be_sparse(grid, max_error):
         return out, *peers.every_block_routed(q, grid)
     video, scale_log2 = Video(inputs["video_start"], math.prod(grid)), q.shape[3] ** -0.5 * LOG2_E.value
-    plan = find_plan(q, k, v, *candidate_orders(q, k, grid, video, None), video, scale_log2, max_error)
+    plan = find_plan(q, k, v, grid, None, video, scale_log2, max_error)
     is_left_out = plan.priorities[..., : video.blocks] < plan.thresholds[..., None, None]
     return out, plan.q_perm, plan.q_perm, budget.route_of(~is_left_out)
 

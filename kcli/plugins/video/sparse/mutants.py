@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kcli.api import with_changed_input
 from kcli.references.video import sparse
-from kcli.references.video.reblock import BlockLayout
+from kcli.references.video.reblock import BlockLayout, layout_of
 from kcli.references.video.sparse import sparse_attention, summaries
 
 
@@ -39,7 +39,7 @@ MUTANTS = {
     "plain means as summaries": _with_summaries(lambda q, k, v, scale: summaries(q, k, v, 0)),
     "dropped last routed block": with_changed_input(sparse_attention, "route", lambda route: route[..., :-1]),
     "the keys' order for the queries": with_changed_input(
-        sparse_attention, "layout", lambda layout: BlockLayout(*layout[2:], *layout[2:])
+        sparse_attention, "layout", lambda layout: layout_of(layout.k_perm, layout.k_perm)
     ),
     "output left in block order": _in_block_order,
     "the video taken to come first": with_changed_input(sparse_attention, "video_start", lambda start: 0),
