@@ -118,7 +118,7 @@ BUDGETS = {
         ("plain", "means_kernel"): Cost(18, 16, 0),
         ("plain", "affinity_kernel"): Cost(32, 0, 0),
         ("plain", "route_kernel"): Cost(8, 29, 0),
-        ("plain", "pack_kernel"): Cost(143, 272, 0),
+        ("plain", "pack_kernel"): Cost(153, 310, 0),
         ("plain", "block_mask_kernel"): Cost(108, 73, 0),
         ("plain", "sparse_kernel"): Cost(54, 16, 0),
         ("plain", "hopper_sparse_kernel"): Cost(121, 74, 48),

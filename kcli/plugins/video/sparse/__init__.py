@@ -148,7 +148,7 @@ plugin = Plugin(
     bytes_moved=lambda case: 4 * case.tensor_bytes,
     verify_cases=[
         *in_each_dtype(
-            Case((3, 8, 8), 1, density=0.5, pattern="noise", max_error=0.55),
+            Case((3, 8, 8), 1, density=0.5, pattern="noise", max_error=0.1),
             Case(
                 (2, 7, 10),
                 1,
