@@ -157,7 +157,7 @@ plugin = Plugin(
                 layout_reuse="q_from_k",
                 strides="transposed",
                 video_start=3,
-                max_error=0.3,
+                max_error=0.15,
             ),
         ),
         Case((1, 8, 8), 1, batch=2, dtype="fp16", pattern="noise"),
