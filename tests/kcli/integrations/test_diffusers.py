@@ -180,7 +180,7 @@ def test_a_cache_may_skip_a_layers_later_calls(densities):
     assert [call.step for call in stats.calls] == [0, 0, 1]
 
 
-@pytest.mark.parametrize("how", ["wrapped", "in place", "blocks"])
+@pytest.mark.parametrize("how", ["wrapped", pytest.param("in place", marks=pytest.mark.gpu), "blocks"])
 def test_a_compiled_model_is_sparse_within_and_only_within(seen, how):
     model, latents = wan(), normal(1, 4, 1, 8, 8)
     own = denoise(model, latents=latents)

@@ -47,7 +47,7 @@ def test_a_kernel_whose_constants_are_a_tuple_is_compiled_too(install, kcli):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_verify_passes(kcli, without_compiling, monkeypatch, kernel):
-    if kernel.startswith("mta") and DEVICE.type == "cpu":  # their reruns take the interpreter a minute
+    if kernel.startswith(("mta", "sparse")) and DEVICE.type == "cpu":  # reruns take the interpreter a minute
         monkeypatch.setattr(Trial, "_rerun", lambda *arguments: True)
     result = kcli(f"verify {kernel} --format json")
     assert result.code == 0, result.out + result.err

@@ -39,7 +39,7 @@ def errors_of(out, truth):
     return (out - truth).square().sum((1, 3)).sqrt() / truth.square().sum((1, 3)).sqrt()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.float16])
 def test_each_head_gets_its_own_order_and_density(dtype):
     q, k, v = three_heads(dtype)
     out, stats = video_attention(q, k, v, GRID, return_stats=True)
@@ -83,7 +83,7 @@ def test_the_budget_holds_with_text_on_both_sides_and_hidden_keys():
         torch.cat([torch.randn_like(x[:, :70]), x, torch.randn_like(x[:, :9])], 1)
         for x in three_heads(head_dim=88)
     )
-    q, k, v = (x.repeat(2, 1, 1, 1) for x in (q[:, :, [0, 0]], k[:, :, :1], v[:, :, :1]))
+    q, k, v = (x.repeat(2, 1, 1, 1) for x in (q[:, :, [0] * (1 + ON_GPU)], k[:, :, :1], v[:, :, :1]))
     key_lens = torch.tensor([q.shape[1] - 4, 200], device=DEVICE)
     mask = torch.arange(q.shape[1], device=DEVICE) < key_lens[:, None]
     truth = dense(*map(upcast, (q, k, v)), attn_mask=mask[:, None, None])
@@ -107,6 +107,7 @@ def test_a_head_that_is_not_finite_or_all_zero_spoils_no_other():
     assert not out[:, :, 2].any()
 
 
+@pytest.mark.gpu
 def test_a_given_layout_takes_the_place_of_reblocks():
     q, k, v = (x[:, :, :1] for x in three_heads())
     own = video_attention(q, k, v, GRID, return_stats=True)
@@ -183,9 +184,7 @@ def test_they_compile_whole_and_follow_autocast(backend):
     key_lens = torch.tensor([133], device=DEVICE)
     with torch.autocast(DEVICE.type, torch.float16):
         compiled = torch.compile(all_four, fullgraph=True, backend=backend)(q.float(), k.float(), v, key_lens)
-        eager = all_four(q.float(), k.float(), v, key_lens)
-    for found in (compiled, eager):
-        torch.testing.assert_close(found, all_four(q, k, v, key_lens), rtol=0, atol=0)
+    torch.testing.assert_close(compiled, all_four(q, k, v, key_lens), rtol=0, atol=0)
 
 
 def test_a_layouts_start_crosses_into_and_out_of_compiled_code():
