@@ -32,6 +32,7 @@ PEERS = {
     "cudnn": "dense cuDNN",
 }
 RAGGED = "--batch 64 --heads 32 --kv-heads 8 --kv-len 65536 --lengths ragged --page-size 16"
+DINOV2 = "--dinov2-layer 5 --dtype fp16 --grid 1x64x64 --head-dim 64 --heads 6 --video-start 1"
 HEADLINES = [
     ("decode", "forward", RAGGED, "fa3"),
     ("decode", "forward", "--batch 64 --heads 32 --kv-dtype e4m3 --kv-heads 8 --page-size 16", "flashinfer"),
@@ -49,7 +50,9 @@ HEADLINES = [
     ("mta", "full", "--seq-len 4096", "liger"),
     ("mta-attention", "full", "(none)", "torch.compile"),
     ("mta-step", "forward", "(none)", "torch.compile"),
-    ("sparse", "forward", "(none)", "cudnn"),
+    ("sparse budget", "forward", "--max-error 0.03", "cudnn"),
+    ("sparse budget", "forward", "--max-error 0.03 --pattern noise", "cudnn"),
+    ("sparse budget", "forward", DINOV2, "cudnn"),
 ]
 
 

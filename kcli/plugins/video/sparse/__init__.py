@@ -149,21 +149,11 @@ plugin = Plugin(
     verify_cases=[
         *in_each_dtype(
             Case((3, 8, 8), 1, density=0.5, pattern="noise", max_error=0.1),
-            Case(
-                (2, 7, 10),
-                1,
-                88,
-                5,
-                layout_reuse="q_from_k",
-                strides="transposed",
-                video_start=3,
-                max_error=0.15,
-            ),
+            # Enough blocks that the budget leaves some out, whatever the seed.
+            Case((4, 9, 11), 1, 88, 5, strides="transposed", video_start=3, max_error=0.15),
         ),
         Case((1, 8, 8), 1, batch=2, dtype="fp16", pattern="noise"),
-        Case(
-            (5, 14, 16), 1, 64, dtype="fp16", layout_reuse="q_from_k", density=0.6
-        ),  # many tiles, and no option
+        Case((5, 14, 16), 1, 64, dtype="fp16", layout_reuse="q_from_k", density=0.6),  # many tiles
         Case((5, 14, 16), 1, 64),  # enough summaries that a fault in them shows in bf16
         Case((8, 24, 40), 4),
     ],
