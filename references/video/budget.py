@@ -98,17 +98,14 @@ def plan(
     k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
     layout = layout or reblock(q, k, grid, layout_reuse="q_from_k", video_start=video_start)
     curve = hilbert_midpoint_sample_indices(grid, math.prod(grid), q.device)[None, None]
-    stats, routes = torch.zeros(3, batch, heads, device=q.device), []
+    tiles, stats, routes = layout_of(curve, curve), torch.zeros(3, batch, heads, device=q.device), []
     for b, h in itertools.product(range(batch), range(heads)):
         head = q[b, None, :, h, None], k[b, None, :, h, None], v[b, None, :, h, None]
         key_len = None if key_lens is None else key_lens[b, None]
         own = layout_of(layout.q_perm[b, None, h, None], layout.k_perm[b, None, h, None])
         found = [
             _sparsest(*head, candidate, max_error, video_start=video_start, scale=scale, key_lens=key_len)
-            for candidate in (
-                own,
-                layout_of(curve, curve),
-            )
+            for candidate in (own, tiles)
         ]
         order = int(found[1][0] < found[0][0])
         stats[:, b, h] = torch.tensor([order, *found[order][:2]])

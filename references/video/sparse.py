@@ -94,10 +94,8 @@ def sparse_attention(
     k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
     route = route_blocks(q, k, layout, density=density, video_start=start) if route is None else route
     queries = torch.arange(tokens, device=q.device) if queries is None else queries
-    out, lse = (
-        q.new_empty(batch, len(queries), heads, head_dim),
-        at_least_fp32(q.new_empty(batch, heads, len(queries))),
-    )
+    out = q.new_empty(batch, len(queries), heads, head_dim)
+    lse = at_least_fp32(q.new_empty(batch, heads, len(queries)))
     for b, h in itertools.product(range(batch), range(heads)):
         q_perm, q_inverse, k_perm, k_inverse = (ids[b, h] for ids in layout)
         key_len = tokens if key_lens is None else max(0, int(key_lens[b]))
@@ -113,7 +111,9 @@ def sparse_attention(
             block_logits = (scale * query[queries] @ block_keys.T + gains).masked_fill(routed, -math.inf)
             logits = torch.cat([logits.masked_fill(~exact[:, :key_len], -math.inf), block_logits], 1)
             value = torch.cat([value, block_values])
-        out[b, :, h], lse[b, h] = logits.softmax(1) @ value, at_least_fp32(logits).logsumexp(1)
+        out[b, :, h] = logits.softmax(1) @ value
+        if return_lse:
+            lse[b, h] = at_least_fp32(logits).logsumexp(1)
     return (out, lse) if return_lse else out
 
 

@@ -22,7 +22,7 @@ class Call(NamedTuple):
 class Stats:
     """Dense steps and layers are left out. Reading a number waits for the GPU."""
 
-    calls: list[Call] = field(default_factory=list, repr=False)
+    calls: list[Call] = field(default_factory=list)
 
     @property
     def density(self) -> float:

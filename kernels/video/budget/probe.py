@@ -240,15 +240,15 @@ def probe(
     splits = max(
         1, min(config.ctas_per_sm * sm_count(q.device) // units, video.blocks // _LEAST_SPLIT_BLOCKS)
     )
-    block_n, channels = sparse_config(q.itemsize).block_n, _CHANNELS
+    block_n = sparse_config(q.itemsize).block_n
     lses = thresholds.new_empty((units, splits, levels + 1, BLOCK_TOKENS))
     pointers = _Pointers(
-        video.of(q), perm, priorities, thresholds, lses.new_empty((*lses.shape, channels)), lses
+        video.of(q), perm, priorities, thresholds, lses.new_empty((*lses.shape, _CHANNELS)), lses
     )
     squares = thresholds.new_empty((batch, heads, levels + 1, queries))
     arguments = head_sizes(q) | {
         "keys": describe(packed.k, block_n),
-        "values": describe(packed.v, block_n, channels),
+        "values": describe(packed.v, block_n, _CHANNELS),
         "q_strides": strides_of(q, heads),
         "heads": heads,
         "row_count": priorities.shape[2],
@@ -257,7 +257,7 @@ def probe(
         "splits": splits,
         "scale_log2": abs(scale_log2),
         "BLOCK_N": block_n,
-        "CHANNELS": channels,
+        "CHANNELS": _CHANNELS,
         "LEVELS": levels,
     }
     probe_kernel[(units * splits,)](pointers, video_len=video.length, **arguments, **compiler_options(config))

@@ -19,7 +19,7 @@ UNSPECIALISED = ["heads", "batch_heads", "video_start", "video_len", "tokens", "
 
 
 @triton.jit
-def in_registers(q: tl.tensor) -> tl.tensor:
+def _in_registers(q: tl.tensor) -> tl.tensor:
     """q · I. An MMA's result stays in registers, while a loaded tile is reread from shared memory."""
     if q.dtype != tl.float32:
         dims = tl.arange(0, q.shape[1])
@@ -94,7 +94,7 @@ def sparse_kernel(
     sequence = sequence_of(key_lens_ptr, head // heads, video_start, video_len, tokens)
     ids, exists = ids_at(perm_ptr, head, block * BLOCK + tl.arange(0, BLOCK), sequence)
     dims = tl.arange(0, BLOCK_D)
-    q = in_registers(load_rows(q_ptr, q_strides, heads, head, ids, exists, dims, HEAD_DIM))
+    q = _in_registers(load_rows(q_ptr, q_strides, heads, head, ids, exists, dims, HEAD_DIM))
 
     # A block without a route takes every whole block of keys, in order.
     has_route, route_row = block < sequence.video_len // BLOCK, head * (video_len // BLOCK) + block

@@ -33,13 +33,13 @@ class Case(Video):
             raise ValueError(f"--qkv {self.qkv!r} has no v")
 
 
-def is_large(q: Tensor) -> bool:
+def _is_large(q: Tensor) -> bool:
     return q.shape[1] ** 2 > _WHOLE_CHECK_LOGITS[q.device.type]
 
 
 def part(case: Case, given: Inputs) -> Part | None:
     q = given["q"]
-    if not is_large(q):
+    if not _is_large(q):
         return None
     count = min(_CHECKED_QUERIES, q.shape[1])
     queries = torch.linspace(0, q.shape[1] - 1, count, dtype=torch.float64, device=q.device).round().long()
@@ -56,6 +56,6 @@ def part(case: Case, given: Inputs) -> Part | None:
 
 
 def if_small(**inputs: Any) -> Inputs:
-    if is_large(inputs["q"]):
+    if _is_large(inputs["q"]):
         raise Unsupported("it holds the logits of every query and key")
     return inputs
