@@ -22,7 +22,7 @@ from kcli.references.video.reblock import (
     layout_of,
     reblock,
 )
-from kcli.references.video.sparse import in_blocks, sparse_attention
+from kcli.references.video.sparse import in_blocks, logit_variances, sparse_attention
 
 
 class VideoStats(NamedTuple):
@@ -35,7 +35,7 @@ class VideoStats(NamedTuple):
 
 def block_priorities(q_blocks: Tensor, k_blocks: Tensor, queries: Tensor, scale: float) -> Tensor:
     """[B, B] from [B, 64, D]: the log of what a key block's summary would cost a query block at most."""
-    variances = (scale * (queries - queries.mean(0)) @ k_blocks.mT).var(2, correction=0).mean(1)
+    variances = logit_variances(queries - queries.mean(0), k_blocks, scale)
     shares = (scale * q_blocks[:, ::4] @ k_blocks.mean(1).T + variances / 2).log_softmax(2)
     return (shares.amax(1) + variances.clamp(min=1e-6).log()).fill_diagonal_(math.inf)
 
@@ -45,10 +45,9 @@ def route_of(is_routed: Tensor) -> Tensor:
     return torch.where(is_routed, torch.arange(is_routed.shape[-1], device=is_routed.device), -1).int()
 
 
-def mean_queries(q: Tensor, video_start: int, video_len: int) -> Tensor:
-    """[batch, heads, D], of a scattered sample of the video."""
-    ids = torch.arange(1024, device=q.device) * 2654435761 % video_len
-    return at_least_fp32(q[:, video_start + ids]).mean(1)
+def sample_queries(q: Tensor, video_start: int, video_len: int) -> Tensor:
+    """[batch, 1024, heads, D], scattered over the video."""
+    return q[:, video_start + torch.arange(1024, device=q.device) * 2654435761 % video_len]
 
 
 def _sparsest(
@@ -60,7 +59,7 @@ def _sparsest(
     k_blocks = in_blocks(k[0, start:, 0], layout.k_perm[0, 0])
     priorities = block_priorities(q_blocks, k_blocks, q_blocks.flatten(0, 1), options["scale"])
     options["queries"] = start + layout.q_perm[0, 0, : len(q_blocks) * BLOCK].long()
-    options["mean_queries"] = mean_queries(q, start, layout.q_perm.shape[2])
+    options["sample"] = sample_queries(q, start, layout.q_perm.shape[2])
     thresholds = [*priorities.unique().flip(0).tolist()[:-1], -math.inf]
 
     def attend(threshold: float) -> Any:
@@ -132,7 +131,7 @@ def video_attention(
     """The video must have at least 64 tokens."""
     options: dict[str, Any] = {"video_start": video_start, "key_lens": key_lens, "scale": scale}
     chosen, route, stats = plan(q, k, v, grid, max_error=max_error, layout=layout, **options)
-    means = mean_queries(q, video_start, math.prod(grid))
-    out, lse = sparse_attention(q, k, v, chosen, route=route, return_lse=True, mean_queries=means, **options)
+    sample = sample_queries(q, video_start, math.prod(grid))
+    out, lse = sparse_attention(q, k, v, chosen, route=route, return_lse=True, sample=sample, **options)
     extras = [lse] * return_lse + [stats] * return_stats
     return (out, *extras) if extras else out

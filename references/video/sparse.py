@@ -57,6 +57,19 @@ def summaries(
     return (p @ k_blocks)[..., 0, :], (p @ v_blocks)[..., 0, :], -torch.xlogy(p, p).sum((-2, -1))
 
 
+def logit_variances(deviations: Tensor, k_blocks: Tensor, scale: float) -> Tensor:
+    """[B]: within each block, on average over some queries' deviations from the mean query."""
+    return (scale * deviations @ k_blocks.mT).var(2, correction=0).mean(1)
+
+
+def _sampled_summaries(
+    sample: Tensor, k_blocks: Tensor, v_blocks: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`video_attention`'s. A block whose logits vary has more mass than the mean query shows."""
+    keys, values, gains = summaries(sample[None], k_blocks, v_blocks, scale)
+    return keys, values, gains + logit_variances(sample[:64] - sample.mean(0), k_blocks, scale).log1p() / 4
+
+
 def _exactly_seen(
     q_inverse: Tensor, k_inverse: Tensor, route: Tensor, queries: Tensor, start: int, tokens: int
 ) -> tuple[Tensor, Tensor]:
@@ -87,9 +100,9 @@ def sparse_attention(
     key_lens: Tensor | None = None,
     return_lse: bool = False,
     queries: Tensor | None = None,
-    mean_queries: Tensor | None = None,
+    sample: Tensor | None = None,
 ) -> Any:
-    """`mean_queries` [batch, heads, D] weight the summaries, in place of each head's own mean."""
+    """With a `sample` of queries [batch, S, heads, D], the summaries are `video_attention`'s."""
     (batch, tokens, heads, head_dim), start = q.shape, _start(layout, video_start)
     k, v, scale = for_each_head(k, heads), for_each_head(v, heads), head_dim**-0.5 if scale is None else scale
     route = route_blocks(q, k, layout, density=density, video_start=start) if route is None else route
@@ -104,9 +117,11 @@ def sparse_attention(
         if key_len >= start + len(q_perm):  # or else it is attended exactly
             sides = (query, q_perm), (key, k_perm), (value, k_perm)
             q_blocks, k_blocks, v_blocks = (in_blocks(x[start:], perm) for x, perm in sides)
-            if mean_queries is not None:
-                q_blocks = mean_queries[b, h, None, None].to(q.dtype)
-            block_keys, block_values, gains = summaries(q_blocks, k_blocks, v_blocks, scale)
+            block_keys, block_values, gains = (
+                summaries(q_blocks, k_blocks, v_blocks, scale)
+                if sample is None
+                else _sampled_summaries(sample[b, :, h], k_blocks, v_blocks, scale)
+            )
             routed, exact = _exactly_seen(q_inverse, k_inverse, route[b, h], queries, start, tokens)
             block_logits = (scale * query[queries] @ block_keys.T + gains).masked_fill(routed, -math.inf)
             logits = torch.cat([logits.masked_fill(~exact[:, :key_len], -math.inf), block_logits], 1)

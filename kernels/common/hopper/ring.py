@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from kcli.kernels.runtime.compat import thread_barrier
 
 
 class Ring(NamedTuple):
@@ -55,6 +58,16 @@ def wait_free(ring: Ring, step: gl.tensor, LAG: gl.constexpr = 0) -> None:
 @gluon.jit
 def buffer_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
     return ring.buffers.index(stage_of(ring, step))
+
+
+@gluon.jit
+def finish_copies(ring: Ring, step: gl.tensor) -> None:
+    """Waits for this partition's `copy_async`, and hands the stage to the consumers."""
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
+    thread_barrier()
+    mbarrier.arrive(barrier_of(ring.full, step))
 
 
 @gluon.jit

@@ -22,6 +22,10 @@ def probe_config(itemsize: int) -> ProbeConfig:
     return ProbeConfig(1, maxnreg=None) if itemsize == 4 else ProbeConfig(3, maxnreg=168)  # three CTAs an SM
 
 
+class ProbeSummariesConfig(NamedTuple):
+    num_warps: Warps = 4
+    num_stages: Stages = 2
+
+
 class ErrorsConfig(NamedTuple):
     num_warps: Warps = 4
-    num_stages: Stages = 1

@@ -108,7 +108,7 @@ def _attend_into(
         else:
             video = Video(0, 0, video.key_lens)
             plan = _dense_plan(q, k, v, video, scale_log2)
-        mask = block_mask(plan.packed.entropies, plan.priorities, plan.thresholds)
+        mask = block_mask(plan.packed.gains, plan.priorities, plan.thresholds)
         attend(q, plan.q_perm, plan.packed, mask, video, scale_log2, Results(out, lse))
         if stats is not None:
             density = (
@@ -122,6 +122,6 @@ def _attend_into(
 def _dense_plan(q: Tensor, k: Tensor, v: Tensor, no_video: Video, scale_log2: float) -> Plan:
     """All tokens are context."""
     packed, zeros = new_packed(q, no_video), q.new_zeros((len(q), q.shape[2]), dtype=torch.float32)
-    no_perm = packed.entropies.int()
+    no_perm = packed.gains.int()
     pack(k, v, no_perm, zeros, no_video, scale_log2, packed)
-    return Plan(no_perm, packed, packed.entropies.half(), zeros, zeros, zeros)
+    return Plan(no_perm, packed, packed.gains.half(), zeros, zeros, zeros)

@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.common.softmax import SoftmaxState, merge_partials, softmax_finish, softmax_step
+from kcli.kernels.common.softmax import SoftmaxState, softmax_step
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.launch import compiler_options
-from kcli.kernels.video.budget.config import ErrorsConfig, probe_config
+from kcli.kernels.video.budget.config import ProbeSummariesConfig, probe_config
+from kcli.kernels.video.budget.errors import CHANNELS, Partials, squared_errors, store_partial
 from kcli.kernels.video.budget.priority import block_of
 from kcli.kernels.video.layout import (
     BLOCK,
@@ -35,7 +36,6 @@ from kcli.kernels.video.sparse.kernel import attend_tile, empty_state
 from kcli.kernels.video.sparse.launch import describe
 from kcli.kernels.video.sparse.pack import Packed, packed_rows
 
-_CHANNELS = 16
 _LEAST_SPLIT_BLOCKS = 8
 _UNSPECIALISED = ["heads", "video_start", "video_len", "row_count", "tokens", "tiles", "splits"]
 
@@ -45,8 +45,6 @@ class _Pointers(NamedTuple):
     perm: Tensor
     priorities: Tensor
     thresholds: Tensor
-    outputs: Tensor  # fp32 [batch · heads, tiles, splits, thresholds + 1, 64, channels]
-    lses: Tensor
 
 
 @triton.jit
@@ -76,15 +74,10 @@ def _sample(
     return q, pointers.priorities + (head * row_count + rows) * table_width(blocks)
 
 
-@triton.jit
-def _partial_at(pointers: _Pointers, index: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
-    rows = index.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    return pointers.outputs + rows[:, None] * CHANNELS + tl.arange(0, CHANNELS)[None, :], pointers.lses + rows
-
-
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def probe_kernel(
     pointers: _Pointers,
+    partials: Partials,
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
     q_strides: Strides,
@@ -98,7 +91,6 @@ def probe_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    CHANNELS: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
     """A CTA owns one tile of queries and one split of the blocks. Adjacent CTAs share their keys."""
@@ -139,37 +131,15 @@ def probe_kernel(
         sums = new_sums + (sums[LEVELS] * rescale + mass,)
 
     for level in tl.static_range(LEVELS + 1):
-        index = ((head * tiles + tile) * splits + split) * (LEVELS + 1) + level
-        output_ptr, lse_ptr = _partial_at(pointers, index, CHANNELS)
-        normaliser, lse = softmax_finish(
-            tl.where(sums[level] == 0, float("-inf"), row_max), sums[level], True
-        )
-        tl.store(output_ptr, accs[level] * normaliser[:, None])
-        tl.store(lse_ptr, lse)
-
-
-@triton.jit
-def _merged(
-    state: SoftmaxState,
-    pointers: _Pointers,
-    unit: tl.tensor,
-    splits: tl.tensor,
-    level: tl.tensor,
-    LEVELS: tl.constexpr,
-) -> tl.tensor:
-    for split in range(splits):
-        output_ptr, lse_ptr = _partial_at(
-            pointers, (unit * splits + split) * (LEVELS + 1) + level, state.acc.shape[1]
-        )
-        state = merge_partials(state, (tl.load(output_ptr),), (tl.load(lse_ptr),))
-    return state.acc / state.row_sum[:, None]
+        index = ((head * tiles + tile) * (splits + 1) + split) * (LEVELS + 1) + level
+        store_partial(partials, index, SoftmaxState(accs[level], row_max, sums[level]))
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
-def errors_kernel(
+def probe_summaries_kernel(
     pointers: _Pointers,
-    entropies_ptr: tl.tensor,
-    squares_ptr: tl.tensor,
+    partials: Partials,
+    gains_ptr: tl.tensor,
     key_lens_ptr: tl.tensor,  # or None
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
@@ -185,43 +155,35 @@ def errors_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    CHANNELS: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
-    """A CTA owns one tile of queries and one threshold. It adds the context, the summaries and the splits."""
-    level, unit = tl.program_id(0) % LEVELS, tl.program_id(0) // LEVELS
-    head, tile, blocks = unit // tiles, unit % tiles, video_len // BLOCK
+    """The last split, of the context and the summaries. A CTA owns one tile of queries and one threshold."""
+    level, unit = tl.program_id(0) % (LEVELS + 1), tl.program_id(0) // (LEVELS + 1)
+    head, blocks = unit // tiles, video_len // BLOCK
     q, priorities_ptr = _sample(
         pointers, q_strides, heads, unit, tiles, video_len, row_count, HEAD_DIM, BLOCK_D
     )
     first_summary, rows = packed_rows(tokens, video_len)
-    slices: tl.constexpr = (HEAD_DIM + CHANNELS - 1) // CHANNELS
-    channel, offsets = tile % slices * CHANNELS, tl.arange(0, BLOCK_N)[None, :]
+    channel, offsets = unit % tiles % tl.cdiv(HEAD_DIM, CHANNELS) * CHANNELS, tl.arange(0, BLOCK_N)
     key_len = sequence_of(key_lens_ptr, head // heads, video_start, video_len, tokens).key_len
 
     state = empty_state(CHANNELS)
     for start in range(blocks * BLOCK, key_len, BLOCK_N):
         k, v = keys.load([head * rows + start, 0]), values.load([head * rows + start, channel])
-        state = attend_tile(
-            q, k, v, scale_log2, tl.where(start + offsets < key_len, 0.0, float("-inf")), state
-        )
-    exact = _merged(state, pointers, unit, splits, LEVELS, LEVELS)
-    threshold = tl.load(pointers.thresholds + head * LEVELS + level)
-    for start in range(0, blocks, BLOCK_N):
+        bias = tl.where(start + offsets < key_len, 0.0, float("-inf"))
+        state = attend_tile(q, k, v, scale_log2, bias[None, :], state)
+    threshold = tl.load(pointers.thresholds + head * LEVELS + level, level < LEVELS)
+    for start in range(0, tl.where(level < LEVELS, blocks, 0), BLOCK_N):
         columns, row = start + offsets, head * rows + first_summary + start
-        entropies = tl.load(
-            entropies_ptr + head.to(tl.int64) * blocks + columns, columns < blocks, float("-inf")
-        )
-        bias = tl.where(
-            is_routed(tl.load(priorities_ptr[:, None] + columns), threshold), float("-inf"), entropies
-        )
-        state = attend_tile(q, keys.load([row, 0]), values.load([row, channel]), scale_log2, bias, state)
-    error = _merged(state, pointers, unit, splits, level, LEVELS) - exact
+        gains = tl.load(gains_ptr + head.to(tl.int64) * blocks + columns, columns < blocks, float("-inf"))
+        is_exact = is_routed(tl.load(priorities_ptr[:, None] + columns[None, :]), threshold)
+        k, v = keys.load([row, 0]), values.load([row, channel])
+        state = attend_tile(q, k, v, scale_log2, tl.where(is_exact, float("-inf"), gains[None, :]), state)
+    store_partial(partials, (unit * (splits + 1) + splits) * (LEVELS + 1) + level, state)
 
-    turns = tl.cdiv(tiles - tile % slices, slices)  # of these channels, which must weigh no more than others
-    squares_ptr += (head * (LEVELS + 1) * tiles + tile) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(squares_ptr + level * tiles * BLOCK, tl.sum(error * error, 1) / turns)
-    tl.store(squares_ptr + LEVELS * tiles * BLOCK, tl.sum(exact * exact, 1) / turns, level == 0)
+
+def probed_channels(queries: int) -> int:
+    return queries // BLOCK_TOKENS * CHANNELS.value
 
 
 def probe(
@@ -234,21 +196,19 @@ def probe(
     scale_log2: float,
     queries: int,
 ) -> Tensor:
-    """[batch, heads, thresholds + 1, queries]: each sampled query's squared errors, and its squared norm."""
+    """Returns their `squared_errors`."""
     (batch, heads, levels), tiles = thresholds.shape, queries // BLOCK_TOKENS
     config, units = configured_for(probe_config(q.itemsize), q), batch * heads * tiles
     splits = max(
         1, min(config.ctas_per_sm * sm_count(q.device) // units, video.blocks // _LEAST_SPLIT_BLOCKS)
     )
     block_n = sparse_config(q.itemsize).block_n
-    lses = thresholds.new_empty((units, splits, levels + 1, BLOCK_TOKENS))
-    pointers = _Pointers(
-        video.of(q), perm, priorities, thresholds, lses.new_empty((*lses.shape, _CHANNELS)), lses
-    )
-    squares = thresholds.new_empty((batch, heads, levels + 1, queries))
+    lses = thresholds.new_empty((batch, heads, tiles, splits + 1, levels + 1, BLOCK_TOKENS))
+    partials = Partials(lses.new_empty((*lses.shape, CHANNELS.value)), lses)
+    pointers = _Pointers(video.of(q), perm, priorities, thresholds)
     arguments = head_sizes(q) | {
         "keys": describe(packed.k, block_n),
-        "values": describe(packed.v, block_n, _CHANNELS),
+        "values": describe(packed.v, block_n, CHANNELS.value),
         "q_strides": strides_of(q, heads),
         "heads": heads,
         "row_count": priorities.shape[2],
@@ -257,16 +217,17 @@ def probe(
         "splits": splits,
         "scale_log2": abs(scale_log2),
         "BLOCK_N": block_n,
-        "CHANNELS": _CHANNELS,
         "LEVELS": levels,
     }
-    probe_kernel[(units * splits,)](pointers, video_len=video.length, **arguments, **compiler_options(config))
-    errors_kernel[(units * levels,)](
+    probe_kernel[(units * splits,)](
+        pointers, partials, video_len=video.length, **arguments, **compiler_options(config)
+    )
+    probe_summaries_kernel[(units * (levels + 1),)](
         pointers,
-        packed.entropies,
-        squares,
+        partials,
+        packed.gains,
         **video.arguments(),
         **arguments,
-        **compiler_options(configured_for(ErrorsConfig(), q)),
+        **compiler_options(configured_for(ProbeSummariesConfig(), q)),
     )
-    return squares
+    return squared_errors(partials, q)

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from kcli.kernels.runtime.device import meanwhile, upload
 from kcli.kernels.video.budget.priority import block_priorities
-from kcli.kernels.video.budget.probe import probe
-from kcli.kernels.video.layout import Video, block_d
+from kcli.kernels.video.budget.probe import probe, probed_channels
+from kcli.kernels.video.layout import MAX_HEAD_DIM, Video, block_d
 from kcli.kernels.video.reblock.function import order_tokens, side_metric
 from kcli.kernels.video.reblock.hilbert import cached_sample
 from kcli.kernels.video.sparse.pack import SPREAD_QUERIES, Packed, Spread, new_packed, new_spread, pack
@@ -118,18 +118,19 @@ def find_plan(
             probe(q, q_perm, packed, priorities, thresholds, video, scale_log2, queries),
         )
 
-    def try_order(q_perm: Tensor, k_perm: Tensor) -> Tensor:
-        pack(k, v, k_perm, mean_query, video, scale_log2, packed, spread)  # one buffer serves both in turn
+    def try_order(q_perm: Tensor, k_perm: Tensor, channels: int = MAX_HEAD_DIM) -> Tensor:
+        # One buffer serves both orders in turn, so only the second needs all of V.
+        pack(k, v, k_perm, mean_query, video, scale_log2, packed, spread, channels=channels)
         return measure(q_perm, min(_COARSE_QUERIES, video.blocks), coarse, _COARSE_QUERIES)[2]
 
     if given is None:
         perm = torch.empty_like(tiles)
         # Alone, much of reblocking leaves the GPU half idle.
         with meanwhile(q.device, lambda: perm.copy_(_reblocked(q, k, grid, video))):
-            tiled = try_order(tiles, tiles)
+            tiled = try_order(tiles, tiles, probed_channels(_COARSE_QUERIES))
         given = Order(perm, perm)
     else:
-        tiled = try_order(tiles, tiles)
+        tiled = try_order(tiles, tiles, probed_channels(_COARSE_QUERIES))
     guesses = _guess(coarse, _estimate(torch.stack([try_order(*given), tiled]))[1], max_error)
     guess, is_tiled = guesses.amin(0), guesses[1] < guesses[0]
 

@@ -45,7 +45,7 @@ def is_routed(priority: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 def block_mask_kernel(
     route_ptr: tl.tensor,  # the priorities, if there are thresholds
     thresholds_ptr: tl.tensor,  # or None
-    entropies_ptr: tl.tensor,
+    gains_ptr: tl.tensor,
     mask: BlockMask,
     blocks: tl.tensor,
     length: tl.tensor,
@@ -57,9 +57,9 @@ def block_mask_kernel(
     rows = head * blocks + first_block, head * blocks + tl.minimum(first_block + 1, blocks - 1)
     for first in range(0, width, TILE):
         columns = first + tl.arange(0, TILE)
-        entropies = tl.load(entropies_ptr + head * blocks + columns, columns < blocks, float("-inf"))
+        gains = tl.load(gains_ptr + head * blocks + columns, columns < blocks, float("-inf"))
         for part in tl.static_range(2):
-            bias, offsets = entropies, rows[part] * width + columns
+            bias, offsets = gains, rows[part] * width + columns
             if thresholds_ptr is not None:
                 priorities = tl.load(route_ptr + offsets, columns < width)
                 bias = tl.where(is_routed(priorities, tl.load(thresholds_ptr + head)), float("-inf"), bias)
@@ -97,20 +97,20 @@ def block_mask_kernel(
         tl.store(mask.kv_counts + rows[part] * 2 + 1, shared + others[part])
 
 
-def block_mask(entropies: Tensor, route: Tensor, thresholds: Tensor | None = None) -> BlockMask:
+def block_mask(gains: Tensor, route: Tensor, thresholds: Tensor | None = None) -> BlockMask:
     """`route` lists blocks. With `thresholds` [batch, heads], it holds every block's priority instead."""
-    batch, heads, blocks = entropies.shape
+    batch, heads, blocks = gains.shape
     length = route.shape[3] if thresholds is None else blocks
     mask = BlockMask(
-        entropies.new_empty((batch, heads, blocks, length), dtype=torch.int32),
-        entropies.new_empty((batch, heads, blocks, 2), dtype=torch.int32),
-        entropies.new_empty((batch, heads, blocks, padded_blocks(blocks))),
+        gains.new_empty((batch, heads, blocks, length), dtype=torch.int32),
+        gains.new_empty((batch, heads, blocks, 2), dtype=torch.int32),
+        gains.new_empty((batch, heads, blocks, padded_blocks(blocks))),
     )
     config = configured(BlockMaskConfig(), route.device, blocks=next_power_of_2(blocks))
     block_mask_kernel[(batch * heads * ceil_div(blocks, 2),)](
         route.contiguous(),
         thresholds,
-        entropies,
+        gains,
         mask,
         blocks=blocks,
         length=length,

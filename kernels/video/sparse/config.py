@@ -2,7 +2,7 @@
 
 from typing import Annotated, NamedTuple
 
-from kcli.kernels.runtime.config import MmaSide, Stages, Warps, powers_of_2
+from kcli.kernels.runtime.config import MaxRegisters, MmaSide, Stages, Warps, powers_of_2
 from kcli.kernels.video.layout import BLOCK_TOKENS
 
 _Tile = Annotated[int, powers_of_2(32, 1024)]
@@ -25,6 +25,7 @@ class RouteConfig(NamedTuple):
 
 class PackConfig(NamedTuple):
     num_warps: Warps = 4
+    maxnreg: MaxRegisters = None
 
 
 class BlockMaskConfig(NamedTuple):

@@ -110,4 +110,4 @@ def _attend_into(
             best_blocks(q_means, block_means(video.of(k), k_perm), route)
         packed = new_packed(q, video)
         pack(k, v, k_perm, q_means.mean(2), video, scale_log2, packed)
-        attend(q, q_perm, packed, block_mask(packed.entropies, route), video, scale_log2, Results(out, lse))
+        attend(q, q_perm, packed, block_mask(packed.gains, route), video, scale_log2, Results(out, lse))

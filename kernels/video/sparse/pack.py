@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.numerics import split_hi_lo
+from kcli.kernels.common.numerics import dot, split_hi_lo
+from kcli.kernels.common.softmax import LN_2
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.layout import (
     BLOCK,
     BLOCK_TOKENS,
+    MAX_HEAD_DIM,
     Strides,
     Video,
     block_d,
@@ -25,6 +27,7 @@ from kcli.kernels.video.layout import (
     ids_at,
     load_rows,
     padded_blocks,
+    rows_at,
     sequence_of,
     strides_of,
     table_width,
@@ -39,8 +42,8 @@ class Packed(NamedTuple):
     k: Tensor
     """[batch, heads, rows, padded D]: the tokens and then the summaries, each zero-padded to whole blocks."""
     v: Tensor
-    entropies: Tensor
-    """fp32 [batch, heads, B], in bits."""
+    gains: Tensor
+    """fp32 [batch, heads, B]: what a summary's logit gains, in base 2."""
 
 
 class Spread(NamedTuple):
@@ -75,13 +78,17 @@ def _times(vector: tl.tensor, matrix: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_spread(
     k: tl.tensor, spread: Spread, head: tl.tensor, index: tl.tensor, scale_log2: tl.tensor
-) -> None:
+) -> tl.tensor:
+    """Returns the variance."""
     dims = tl.arange(0, k.shape[1])
     sample = head * SPREAD_QUERIES + tl.arange(0, SPREAD_QUERIES)
-    logits = tl.dot(tl.load(spread.queries + sample[:, None] * k.shape[1] + dims[None, :]), tl.trans(k))
+    queries = tl.load(spread.queries + sample[:, None] * k.shape[1] + dims[None, :])
+    logits = dot(queries, tl.trans(k), tl.zeros([SPREAD_QUERIES, BLOCK], tl.float32))
     deviations = (logits - tl.sum(logits, 1)[:, None] / BLOCK) * scale_log2
-    tl.store(spread.variances + index, tl.sum(tl.sum(deviations * deviations, 1)) / (BLOCK * SPREAD_QUERIES))
+    variance = tl.sum(tl.sum(deviations * deviations, 1)) / (BLOCK * SPREAD_QUERIES)
+    tl.store(spread.variances + index, variance)
     tl.store(spread.means + index * k.shape[1] + dims, _times(tl.full([BLOCK], 1 / BLOCK, tl.float32), k))
+    return variance
 
 
 @triton.jit(do_not_specialize=["heads", "batch_heads", "video_start", "video_len", "tokens"])
@@ -101,6 +108,7 @@ def pack_kernel(
     video_start: tl.tensor,
     video_len: tl.tensor,
     tokens: tl.tensor,
+    channels: tl.tensor,
     scale_log2: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -114,13 +122,15 @@ def pack_kernel(
     ids, exists = ids_at(perm_ptr, head, positions, sequence)
     exists &= positions < sequence.key_len
     k = load_rows(k_ptr, k_strides, heads, head, ids, exists, dims, HEAD_DIM)
-    v = load_rows(v_ptr, v_strides, heads, head, ids, exists, dims, HEAD_DIM)
+    is_wanted = (dims < channels)[None, :]
+    v_ptr = rows_at(v_ptr, v_strides, heads, head, ids, dims[None, :])
+    v = tl.load(v_ptr, exists[:, None] & is_wanted & (dims < HEAD_DIM)[None, :], 0.0)
     k = tl.where(scale_log2 < 0, -k, k)  # the online softmax takes no negative scale
     scale_log2 = tl.abs(scale_log2)
     first_summary, rows = packed_rows(tokens, video_len)
     offsets = (head * rows + positions)[:, None] * BLOCK_D + dims[None, :]
     tl.store(packed.k + offsets, k)
-    tl.store(packed.v + offsets, v)
+    tl.store(packed.v + offsets, v, is_wanted)
 
     blocks = video_len // BLOCK
     if block < blocks:
@@ -132,9 +142,12 @@ def pack_kernel(
         summary = (head * rows + first_summary + block) * BLOCK_D + dims
         tl.store(packed.k + summary, _times(weights, k))
         tl.store(packed.v + summary, _times(weights, v))
-        tl.store(packed.entropies + head * blocks + block, tl.log2(total) - tl.sum(weights * logits))
+        gain = tl.log2(total) - tl.sum(weights * logits)  # the weights' entropy
         if spread is not None:
-            _store_spread(k, spread, head, head * table_width(blocks) + block, scale_log2)
+            variance = _store_spread(k, spread, head, head * table_width(blocks) + block, scale_log2)
+            # For other queries the logit is about σ²/2 too low. But the value is off too, so restore half.
+            gain += tl.log2(1 + variance * LN_2 * LN_2) / 4
+        tl.store(packed.gains + head * blocks + block, gain)
 
 
 def new_packed(q: Tensor, video: Video) -> Packed:
@@ -162,8 +175,12 @@ def pack(
     packed: Packed,
     spread: Spread | None = None,
     only: Tensor | None = None,
+    channels: int = MAX_HEAD_DIM,
 ) -> None:
-    """Fills `packed` and `spread`, for the heads that `only` [batch, heads] marks, or else for all."""
+    """Fills `packed` and `spread`, for the heads that `only` [batch, heads] marks, or else for all.
+
+    V gets only its first `channels`.
+    """
     (batch, heads, _), tokens = perm.shape, k.shape[1]
     pack_kernel[(batch * heads * ceil_div(tokens, BLOCK_TOKENS),)](
         k,
@@ -178,6 +195,7 @@ def pack(
         heads=heads,
         batch_heads=batch * heads,
         tokens=tokens,
+        channels=channels,
         scale_log2=scale_log2,
         **video.arguments(),
         **head_sizes(k),

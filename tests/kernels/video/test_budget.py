@@ -3,6 +3,7 @@ import random as randomness
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from kcli import references
 from kcli.kernels import reblock, route_blocks, sparse_attention, video_attention
@@ -11,7 +12,6 @@ from kcli.kernels.video.budget.priority import block_priorities
 from kcli.kernels.video.budget.probe import probe
 from kcli.kernels.video.layout import Video
 from kcli.kernels.video.sparse.pack import new_packed, new_spread, pack
-from kcli.kernels.video.sparse.route import block_means
 from kcli.references.video import budget
 from kcli.references.video.sparse import in_blocks
 from tests.kernels.video.support import ON_GPU, dense, video
@@ -130,10 +130,9 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
         scale * LOG2_E.value,
     )
     sample = q[0, :64, 0] - q[0, :64, 0].mean(0)
-    q_means, packed = block_means(where.of(q), layout.q_perm), new_packed(q, where)
-    padded = torch.nn.functional.pad(sample, (0, q_means.shape[3] - head_dim))
-    spread = new_spread(padded[None, None], where)
-    pack(k, v, layout.k_perm, q_means.mean(2), where, scale_log2, packed, spread)
+    mean, padded = (F.pad(x, (0, -head_dim % 64)) for x in (q[0, :64, 0].float().mean(0), sample))
+    packed, spread = new_packed(q, where), new_spread(padded[None, None], where)
+    pack(k, v, layout.k_perm, mean, where, scale_log2, packed, spread)
     priorities = block_priorities(where.of(q), layout.q_perm, spread, scale_log2, blocks)
     half = block_priorities(where.of(q), layout.q_perm, spread, scale_log2, blocks // 2)
     assert torch.equal(half[..., :blocks], priorities[:, :, ::2, :blocks])
@@ -161,7 +160,8 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     def attend(threshold):
         route = budget.route_of(priorities[..., :blocks].float() >= threshold)
         options = {"video_start": 2, "key_lens": where.key_lens, "scale": scale, "queries": queries}
-        return references.sparse_attention(*map(upcast, (q, k, v)), layout, route=route, **options)[0, :, 0]
+        options |= {"route": route, "sample": upcast(q[:, :64])}
+        return references.sparse_attention(*map(upcast, (q, k, v)), layout, **options)[0, :, 0]
 
     exact = attend(-math.inf)
     squares = [((attend(threshold) - exact).square() * weights).sum(1) for threshold in thresholds[0, 0]]

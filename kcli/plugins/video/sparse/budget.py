@@ -50,8 +50,8 @@ def _reference(
     else:
         layout, route, _ = budget.plan(q, k, v, grid, max_error=max_error, video_start=video_start)
         q_perm, k_perm = layout.q_perm, layout.k_perm
-    means = budget.mean_queries(q, video_start, math.prod(grid))
-    options: Inputs = {"route": route, "video_start": video_start, "queries": queries, "mean_queries": means}
+    sample = budget.sample_queries(q, video_start, math.prod(grid))
+    options: Inputs = {"route": route, "video_start": video_start, "queries": queries, "sample": sample}
     return references.sparse_attention(q, k, v, layout_of(q_perm, k_perm), **options), q_perm, k_perm, route
 
 

@@ -5,7 +5,6 @@ An fp8 cache is loaded into rings of its own, from which a warpgroup converts it
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from kcli.kernels.common.dependent_launch import pdl_wait
@@ -16,6 +15,7 @@ from kcli.kernels.common.hopper.ring import (
     Ring,
     barrier_of,
     buffer_of,
+    finish_copies,
     release,
     stage_of,
     wait_for,
@@ -76,11 +76,7 @@ def load_queries(call: Call, items: Mailbox, ring: Ring, SIZES: gl.constexpr) ->
             for column in gl.static_range(COLUMNS):
                 pointers, mask = q_pointers(call, queries, column * BOX_COLUMNS + dims, SIZES)
                 copy_async(boxes.index((buffer * COLUMNS + column) * STEPS + step % STEPS), pointers, mask)
-        async_copy.commit_group()
-        async_copy.wait_group(0)
-        fence_async_shared()
-        thread_barrier()
-        mbarrier.arrive(barrier_of(ring.full, index))
+        finish_copies(ring, index)
         index += 1
         item = receive_item(items, index)
 

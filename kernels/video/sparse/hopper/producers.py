@@ -2,14 +2,13 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from kcli.kernels.common.hopper.hints import opaque
 from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
 from kcli.kernels.common.hopper.mailbox import Mailbox, receive, send
-from kcli.kernels.common.hopper.ring import Ring, barrier_of, release, stage_of, wait_free
-from kcli.kernels.runtime.compat import copy_async, thread_barrier, tma_load
+from kcli.kernels.common.hopper.ring import Ring, barrier_of, finish_copies, release, stage_of, wait_free
+from kcli.kernels.runtime.compat import copy_async, tma_load
 from kcli.kernels.video.layout import BLOCK, Strides, ids_at, rows_at
 from kcli.kernels.video.sparse.block_mask import listed_block
 from kcli.kernels.video.sparse.hopper.item import (
@@ -52,11 +51,7 @@ def _gather_queries(call: Call, item: Item, ring: Ring, index: gl.tensor, HEAD_D
                 columns,
             )
             copy_async(box, pointers, exists[:, None] & (columns < HEAD_DIM))
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-    fence_async_shared()
-    thread_barrier()
-    mbarrier.arrive(barrier_of(ring.full, index))
+    finish_copies(ring, index)
 
 
 @gluon.jit
