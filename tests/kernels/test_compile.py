@@ -124,7 +124,8 @@ BUDGETS = {
         ("plain", "hopper_sparse_kernel"): Cost(121, 74, 48),
         ("plain", "priority_kernel"): Cost(76, 16, 0),
         ("plain", "probe_kernel"): Cost(55, 8, 0),
-        ("plain", "errors_kernel"): Cost(47, 24, 0),
+        ("plain", "probe_summaries_kernel"): Cost(60, 16, 0),
+        ("plain", "errors_kernel"): Cost(12, 8, 0),
     },
 }
 
@@ -150,7 +151,7 @@ PRODUCTS = {
     "qk_kernel", "pv_kernel", "dkv_kernel", "convolve_band_kernel", "convolve_last_rows_kernel",
     "conv_weight_grad_kernel", "mix_kernel", "prefill_kernel", "hopper_prefill_kernel",
     "mla_kernel", "hopper_mla_kernel", "hopper_sparse_kernel", "priority_kernel", "probe_kernel",
-    "errors_kernel",
+    "probe_summaries_kernel",
 }  # fmt: skip
 
 

@@ -41,7 +41,8 @@ def store_partial(partials: Partials, index: tl.tensor, state: SoftmaxState) -> 
 @triton.jit
 def _merged_in(state: SoftmaxState, partials: Partials, index: tl.tensor) -> SoftmaxState:
     output_ptr, lse_ptr = _partial_at(partials, index)
-    return merge_partials(state, (tl.load(output_ptr),), (tl.load(lse_ptr),))
+    state = merge_partials(state, (tl.load(output_ptr),), (tl.load(lse_ptr),))
+    return state
 
 
 @triton.jit(do_not_specialize=["tiles", "splits", "slices"])

@@ -183,7 +183,7 @@ def probe_summaries_kernel(
 
 
 def probed_channels(queries: int) -> int:
-    return queries // BLOCK_TOKENS * CHANNELS.value
+    return queries // BLOCK_TOKENS * int(CHANNELS)
 
 
 def probe(
