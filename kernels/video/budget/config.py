@@ -28,4 +28,4 @@ class ProbeSummariesConfig(NamedTuple):
 
 
 class ErrorsConfig(NamedTuple):
-    num_warps: Warps = 4
+    num_warps: Warps = 8

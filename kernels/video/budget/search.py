@@ -23,7 +23,7 @@ _MEAN_QUERIES, _COARSE_QUERIES, _FINE_QUERIES = 1024, 256, 512
 _COARSE_DENSITIES = torch.tensor(
     [1 / 128, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 0.84], dtype=torch.float32, device="cpu"
 )
-_FINE_FACTORS = torch.tensor([0.8, 0.92, 1.02, 1.12, 1.25, 1.45, 2, 4], dtype=torch.float32, device="cpu")
+_FINE_FACTORS = torch.tensor([0.92, 1.03, 1.14, 1.28, 1.5, 1.9, 2.6, 4], dtype=torch.float32, device="cpu")
 _DENSEST = 0.98  # the summaries cost 1/64
 _STANDARD_ERRORS = 2  # a few queries can hold most of the error, and the margin then grows
 _RANKED_PRIORITIES = 4096
@@ -78,8 +78,11 @@ def _estimate(squares: Tensor) -> tuple[Tensor, Tensor]:
     return ratios, bounds.flip(-1).cummax(-1).values.flip(-1)
 
 
-def _guess(densities: Tensor, bounds: Tensor, max_error: float) -> Tensor:
+def guess_density(densities: Tensor, squares: Tensor, max_error: float) -> Tensor:
     """Where the error meets the budget, if it is a power of the density between those that were tried."""
+    # One stray query can make a guess ten times too high, so the worst counts as the second worst.
+    errors, norms = squares[..., :-1, :], squares[..., -1:, :]
+    bounds = _estimate(torch.cat([errors.minimum(errors.topk(2).values[..., 1:]), norms], -2))[1]
     # An error that drops to nothing may do so anywhere between two densities, not just after the first.
     excess = (bounds.log() - 2 * math.log(max_error)).clamp(-2, 20)
     above, below = excess[..., :-1], excess[..., 1:]
@@ -131,7 +134,7 @@ def find_plan(
         given = Order(perm, perm)
     else:
         tiled = try_order(tiles, tiles, probed_channels(_COARSE_QUERIES))
-    guesses = _guess(coarse, _estimate(torch.stack([try_order(*given), tiled]))[1], max_error)
+    guesses = guess_density(coarse, torch.stack([try_order(*given), tiled]), max_error)
     guess, is_tiled = guesses.amin(0), guesses[1] < guesses[0]
 
     q_perm = tiles.where(is_tiled[..., None], given.q_perm)

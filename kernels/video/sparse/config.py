@@ -24,8 +24,12 @@ class RouteConfig(NamedTuple):
 
 
 class PackConfig(NamedTuple):
+    maxnreg: MaxRegisters
     num_warps: Warps = 4
-    maxnreg: MaxRegisters = None
+
+
+def pack_config(itemsize: int) -> PackConfig:
+    return PackConfig(maxnreg=None if itemsize == 4 else 128)  # four CTAs an SM
 
 
 class BlockMaskConfig(NamedTuple):

@@ -33,7 +33,7 @@ from kcli.kernels.video.layout import (
     table_width,
 )
 from kcli.kernels.video.problem import configured_for
-from kcli.kernels.video.sparse.config import PackConfig
+from kcli.kernels.video.sparse.config import pack_config
 
 SPREAD_QUERIES = tl.constexpr(64)
 
@@ -199,5 +199,5 @@ def pack(
         scale_log2=scale_log2,
         **video.arguments(),
         **head_sizes(k),
-        **compiler_options(configured_for(PackConfig(), k)),
+        **compiler_options(configured_for(pack_config(k.itemsize), k)),
     )

@@ -10,6 +10,7 @@ from kcli.kernels import reblock, route_blocks, sparse_attention, video_attentio
 from kcli.kernels.common.softmax import LOG2_E
 from kcli.kernels.video.budget.priority import block_priorities
 from kcli.kernels.video.budget.probe import probe
+from kcli.kernels.video.budget.search import guess_density
 from kcli.kernels.video.layout import Video
 from kcli.kernels.video.sparse.pack import new_packed, new_spread, pack
 from kcli.references.video import budget
@@ -167,6 +168,14 @@ def test_the_priorities_and_the_probes_errors_are_the_references(head_dim, scale
     squares = [((attend(threshold) - exact).square() * weights).sum(1) for threshold in thresholds[0, 0]]
     expected = torch.stack([*squares, (exact.square() * weights).sum(1)])
     torch.testing.assert_close(found[0, 0].double(), expected, rtol=0.02, atol=1e-6)
+
+
+@pytest.mark.parametrize(("strays", "least", "most"), [(0, 0.099, 0.101), (1, 0.099, 0.101), (2, 0.5, 1)])
+def test_one_stray_query_does_not_move_the_guess(strays, least, most):
+    densities = 2.0 ** torch.arange(-7, 1)
+    squares = torch.cat([(0.005 / densities).square(), torch.ones(1)])[:, None].repeat(1, 256)
+    squares[:7, :strays] = 1
+    assert least < guess_density(densities, squares, 0.05) <= most
 
 
 def all_four(q, k, v, key_lens):
