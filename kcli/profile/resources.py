@@ -69,7 +69,7 @@ class Usage(NamedTuple):
 
 
 def usage_of(compiled: Any) -> Usage:
-    report = inspect_cubin("cuobjdump", "-res-usage", compiled)
+    report = inspect_cubin(compiled, "cuobjdump", "-res-usage")
     found = {name: int(size) for name, size in re.findall(r"\b(REG|STACK):(\d+)", report)}
     return Usage(found["REG"], found["STACK"], compiled.metadata.shared, compiled.metadata.num_warps)
 
@@ -81,16 +81,16 @@ def dump(kernels: Sequence[Any], folder: Path) -> None:
         texts = {
             stage: compiled.asm[stage] for stage in ("ttir", "ttgir", "llir", "ptx") if stage in compiled.asm
         }
-        for stage, text in (texts | {"sass": inspect_cubin("nvdisasm", "-c", compiled)}).items():
+        for stage, text in (texts | {"sass": inspect_cubin(compiled, "nvdisasm", "-c")}).items():
             write_file(folder / f"{number:02}_{compiled.name[:100]}.{stage}", text.encode())
 
 
-def inspect_cubin(tool: str, option: str, compiled: Any) -> str:
+def inspect_cubin(compiled: Any, tool: str, *options: str) -> str:
     """With the tools that come with Triton."""
     from triton import knobs
 
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        command = [getattr(knobs.nvidia, tool).path, option, cubin.name]
+        command = [getattr(knobs.nvidia, tool).path, *options, cubin.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout

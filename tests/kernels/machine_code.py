@@ -19,7 +19,7 @@ def summarise(kernel, *, with_costs):
         "mma": "mma" in (ptx or kernel.asm["ttgir"]),
     }
     summary["unused_barriers"] = unused_barriers(kernel.asm["ttgir"])
-    sass = inspect_cubin("nvdisasm", "-c", kernel) if with_costs or _register_operands(ptx) else ""
+    sass = _disassemble(kernel) if with_costs or _register_operands(ptx) else ""
     summary["wgmma_hazards"] = (
         constant_wgmma_operands(ptx) + unset_wgmma_operands(sass) + unset_descriptors(sass)
     )
@@ -33,6 +33,12 @@ def summarise(kernel, *, with_costs):
             "spilled": usage_of(kernel).spill_bytes,
         }
     return summary
+
+
+def _disassemble(kernel):
+    """Dataflow analysis takes a third of the time, and only warp specialisation's jump table needs it."""
+    has_table = "ttg.warp_specialize" in kernel.asm["ttgir"]
+    return inspect_cubin(kernel, "nvdisasm", "-c", *(() if has_table else ("--no-dataflow",)))
 
 
 def unused_barriers(ttgir):

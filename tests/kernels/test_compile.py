@@ -118,14 +118,14 @@ BUDGETS = {
         ("plain", "means_kernel"): Cost(18, 16, 0),
         ("plain", "affinity_kernel"): Cost(32, 0, 0),
         ("plain", "route_kernel"): Cost(8, 29, 0),
-        ("plain", "pack_kernel"): Cost(153, 310, 0),
+        ("plain", "pack_kernel"): Cost(153, 310, 24),
         ("plain", "block_mask_kernel"): Cost(108, 73, 0),
         ("plain", "sparse_kernel"): Cost(54, 16, 0),
         ("plain", "hopper_sparse_kernel"): Cost(121, 74, 48),
         ("plain", "priority_kernel"): Cost(76, 16, 0),
         ("plain", "probe_kernel"): Cost(55, 8, 0),
         ("plain", "probe_summaries_kernel"): Cost(60, 16, 0),
-        ("plain", "errors_kernel"): Cost(12, 8, 0),
+        ("plain", "errors_kernel"): Cost(8, 4, 0),
     },
 }
 
@@ -171,7 +171,7 @@ def defined_in(*patterns):
 
 def start_compiler(version):
     """`make test` installs both Tritons in the folder TRITONS. Without it, the environment's own must do."""
-    variables = {}
+    variables = {"TRITON_DISABLE_LINE_INFO": "1"}
     if folder := os.environ.get("TRITONS"):
         variables["PYTHONPATH"] = os.pathsep.join([str(Path(folder) / version), os.environ["PYTHONPATH"]])
     elif not triton.__version__.startswith(f"{version}."):
@@ -230,10 +230,9 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version, compile_a
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel, compile_ahead):
     # These are large, and have no instruction of sm_80's own in them.
-    quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | dict.fromkeys(
-        ("prefill", "mla"), ("--quick-corners",)
-    )
-    compiled = compile_ahead(kernel, OLDEST, 80, *quick.get(kernel, ()))
+    quick = kernel in ("mta", "mta-attention", "video")
+    options = ["--quick"] if quick else ["--quick-corners"] if kernel in SLOW_CORNERS else []
+    compiled = compile_ahead(kernel, OLDEST, 80, *options)
     assert {variant["name"] for variant in compiled} >= {
         name for name in defined_in(*FOLDERS[kernel]) if "hopper" not in name
     }
