@@ -230,9 +230,10 @@ def test_hot_paths_stay_within_their_budgets_on_sm_90(kernel, version, compile_a
 @pytest.mark.parametrize("kernel", FOLDERS)
 def test_it_compiles_for_sm_80_and_fits_its_shared_memory(kernel, compile_ahead):
     # These are large, and have no instruction of sm_80's own in them.
-    quick = kernel in ("mta", "mta-attention", "video")
-    options = ["--quick"] if quick else ["--quick-corners"] if kernel in SLOW_CORNERS else []
-    compiled = compile_ahead(kernel, OLDEST, 80, *options)
+    quick = dict.fromkeys(("mta", "mta-attention", "video"), ("--quick",)) | dict.fromkeys(
+        ("prefill", "mla"), ("--quick-corners",)
+    )
+    compiled = compile_ahead(kernel, OLDEST, 80, *quick.get(kernel, ()))
     assert {variant["name"] for variant in compiled} >= {
         name for name in defined_in(*FOLDERS[kernel]) if "hopper" not in name
     }
