@@ -1,7 +1,7 @@
 # By default every target sets up .venv. To use an existing environment instead: make test PYTHON=python
 EXTRAS ?= dev
 export TAG =
-VERIFY_JOBS = 3
+VERIFY_JOBS = auto
 MODES = forward,full
 # The oldest and the newest that pyproject.toml allows. The tests compile every kernel under both.
 TRITON_VERSIONS = 3.6 3.9
@@ -10,16 +10,16 @@ VENV_PYTHON := .venv/bin/python
 PYTHON = $(VENV_PYTHON)
 # -P keeps this folder off the path, where kernels/ would shadow Hugging Face's package.
 RUN = $(PYTHON) -P -m
-KERNELS = $(PYTHON) -c 'import importlib.metadata as m; print(*sorted(m.entry_points(group="kcli.plugins").names))'
 
-.PHONY: help install test lint bench-all bench-engines figures
+.PHONY: help install test lint bench-all bench-long bench-engines figures
 
 help:
-	@echo "make test       run the tests"
-	@echo "make lint       run ruff, mypy and import-linter"
-	@echo "make bench-all  verify, sweep and plot every installed kernel, into results/report.md"
+	@echo "make test           run the tests"
+	@echo "make lint           run ruff, mypy and import-linter"
+	@echo "make bench-all      verify, time and plot every installed kernel, into results/report.md"
+	@echo "make bench-long     the same, with the long lists of cases and the sweeps over lengths"
 	@echo "make bench-engines  time vLLM and transformers on kcli and on their own attention"
-	@echo "make figures    write docs/performance.md from rows exported to docs/results"
+	@echo "make figures        write docs/performance.md from rows exported to docs/results"
 
 ifeq ($(PYTHON),$(VENV_PYTHON))
 install: .venv/installed-$(EXTRAS)
@@ -56,13 +56,15 @@ lint: install
 		"$$python" -c 'from importlinter.cli import lint_imports_command as main; main()' \
 			../../pyproject.toml --no-cache --no-logo
 
-# Verifying is mostly compiling, so several kernels do it at once, without progress bars.
 # A kernel that fails does not keep the others from being timed, or out of the report.
-bench-all: install
-	failed=0; \
-	$(KERNELS) | TERM=dumb xargs -n 1 -P $(VERIFY_JOBS) $(RUN) kcli verify || failed=1; \
-	$(RUN) kcli sweep --all --mode $(MODES) --tag "$$TAG" || failed=1; \
-	$(RUN) kcli report --tag "$$TAG" && exit $$failed
+bench-all: SWEEP = --grid standard --sample-time 0.2
+bench-long: VERIFY = --full
+bench-all bench-long: install
+	@failed=0; \
+	echo "Step 1 of 3: verify"; $(RUN) kcli verify --jobs $(VERIFY_JOBS) $(VERIFY) || failed=1; \
+	echo "Step 2 of 3: sweep"; \
+	$(RUN) kcli sweep --all --jobs $(VERIFY_JOBS) --mode $(MODES) --tag "$$TAG" $(SWEEP) || failed=1; \
+	echo "Step 3 of 3: report"; $(RUN) kcli report --tag "$$TAG" && exit $$failed
 
 bench-engines: install
 	$(PYTHON) benchmarks/vllm_throughput.py

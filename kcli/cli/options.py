@@ -179,12 +179,22 @@ def is_graph(timing: str, device: "torch.device") -> bool:
     return in_graph
 
 
+def choose_jobs(text: str, device: "torch.device") -> int:
+    from kcli.core.machine import affordable_jobs
+
+    if text.strip().lower() == "auto":
+        return affordable_jobs(device)
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise InputError(f"--jobs is {text!r}, but must be auto, or a whole number from 1")
+    return int(text)
+
+
 def choose_modes(typed: Sequence[str] | None, plugins: Sequence["LoadedPlugin"]) -> list[str]:
     from kcli.correctness.calls import modes_of
 
     modes = choose("mode", typed, MODES)
     offered = {mode for plugin in plugins for stage in plugin.stages.values() for mode in modes_of(stage)}
-    if absent := [mode for mode in modes if mode not in offered]:
+    if plugins and (absent := [mode for mode in modes if mode not in offered]):
         raise InputError(f"--mode is {absent[0]}, but {', '.join(k.name for k in plugins)} has no gradients")
     return modes
 

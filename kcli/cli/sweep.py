@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import signal
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -14,11 +13,6 @@ from kcli.cli.output import emit, notice, progress
 from kcli.core.errors import InputError, match_name
 from kcli.core.spelling import parse_int
 from kcli.core.statuses import is_failure
-
-if TYPE_CHECKING:
-    from kcli.core.registry import LoadedPlugin
-    from kcli.sweep.plan import Series
-    from kcli.sweep.run import Sweep
 
 
 def sweep(
@@ -70,6 +64,9 @@ def sweep(
     debug: options.Debug = False,
     cases_file: options.Cases = None,
     timing: options.Timing = "eager",
+    jobs_text: Annotated[
+        str, typer.Option("--jobs", metavar="N|auto", help="On a GPU, first compile in so many processes.")
+    ] = "1",
 ) -> int:
     """Check and time every provider on many cases.
 
@@ -88,7 +85,7 @@ def sweep(
     options.require_kernel_or_all(kernel_name, everything)
     rank = ranks.this_rank()
     device = machine.find_device(ranks.own_device(device_name, rank))
-    in_graph = options.is_graph(timing, device)
+    in_graph, jobs = options.is_graph(timing, device), options.choose_jobs(jobs_text, device)
     plugins, any_broken = load_plugins(kernel_name, provider)
     if model or sweep_mode == "model_config":
         plugins = only_with("for_model", plugins)
@@ -116,11 +113,11 @@ def sweep(
 
     writer = RunWriter(options.path(results))
     settings = Settings(writer.run_id, device, seed, tag, provider_names, modes, sample_time, in_graph)
-    run = Sweep(writer, settings, rank, timeout, overwrite, notice, progress)
+    run = Sweep(writer, settings, rank, timeout, jobs, overwrite, notice, progress)
     # Schedulers end a job with SIGTERM.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        any_broken |= _run_each(run, work)
+        any_broken |= run.run_all(work)
     except KeyboardInterrupt:
         notice(
             "Interrupted. The same command" + (", without --overwrite," if overwrite else "") + " resumes."
@@ -139,20 +136,6 @@ def sweep(
             )
     ranks.wait_for_the_others(rank)
     return int(any_broken or any(is_failure(row.status, row.role) for row in run.rows))
-
-
-def _run_each(run: "Sweep", work: Sequence[tuple["LoadedPlugin", Sequence["Series"]]]) -> bool:
-    """Returns whether any kernel's worker could not be kept going. That stops no other kernel."""
-    from kcli.sweep.supervisor import WorkerLost
-
-    any_lost = False
-    for plugin, planned in work:
-        try:
-            run.run(plugin, planned)
-        except WorkerLost as lost:
-            notice(f"error: gave up on {plugin.name}: {lost}")
-            any_lost = True
-    return any_lost
 
 
 def _total_tokens(text: str) -> int:

@@ -1,10 +1,7 @@
 """`kcli verify`."""
 
-import contextlib
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,9 +14,7 @@ from kcli.core.files import make_folder
 if TYPE_CHECKING:
     import torch
 
-    from kcli.core.registry import LoadedPlugin
-
-Suites = Sequence[tuple["LoadedPlugin", Sequence[Any]]]
+    from kcli.correctness.suites import Request, Suites
 
 
 def verify(
@@ -40,6 +35,9 @@ def verify(
     save: Annotated[
         str | None, typer.Option(metavar="DIR", help="Keep each failing case's tensors there.")
     ] = None,
+    jobs_text: Annotated[
+        str, typer.Option("--jobs", metavar="N|auto", help="Check so many kernels at once.")
+    ] = "1",
     seed: options.Seed = 0,
     device_name: options.Device = "auto",
     output_format: options.Format = "table",
@@ -50,12 +48,16 @@ def verify(
     A kernel's own options (see `kcli verify KERNEL --help`) set that field in each of its cases.
     """
     from kcli.core import cases, machine
+    from kcli.correctness.suites import Request
 
     device = machine.select_device(device_name)
     plugins, any_broken = load_plugins(kernel_name, provider)
     provider_names, modes = options.choose_providers(provider, plugins), options.choose_modes(mode, plugins)
+    jobs = options.choose_jobs(jobs_text, device)
     if audit and (provider_names or modes or save is not None):
         raise InputError("--audit runs its own wrong kernels, so it takes no --provider, --mode or --save")
+    if audit and jobs_text != "1":
+        raise InputError("--audit runs in one process, so it takes no --jobs")
     if full and cases_file is not None:
         raise InputError("--cases names its own cases, so it takes no --full")
     suites, given = [], case_settings(context)
@@ -71,47 +73,35 @@ def verify(
     if audit:
         failed = _audit(suites, device, seed, output_format)
     else:
-        failed = _verify(
-            suites, provider_names, set(modes) != {"forward"}, device, seed, folder, output_format
-        )
+        request = Request(provider_names, device, seed, set(modes) != {"forward"}, folder)
+        failed = _verify(suites, request, min(jobs, len(suites)), output_format)
     return int(failed or any_broken)
 
 
-def _verify(
-    suites: Suites,
-    provider_names: Sequence[str],
-    gradients: bool,
-    device: "torch.device",
-    seed: int,
-    save_in: Path | None,
-    output_format: str,
-) -> bool:
-    from kcli.core import cases, machine
+def _verify(suites: "Suites", request: "Request", jobs: int, output_format: str) -> bool:
+    from kcli.core import machine
     from kcli.core.compat import check_interpreter
     from kcli.core.statuses import is_failure
-    from kcli.correctness.compiling import Compiler
-    from kcli.correctness.precompiling import precompiling
-    from kcli.correctness.verify import Check, verify_case
+    from kcli.correctness.suites import verify_at_once, verify_in_turn
+    from kcli.correctness.verify import Check
     from kcli.report.checks import check_sections
 
     if machine.interpreting():
         check_interpreter()
         notice("Running in Triton's interpreter, and compiling for sm_90. Large and bf16 cases need a GPU.")
-    work = [(plugin, case) for plugin, suite in suites for case in suite]
     checks: list[Check] = []
     try:
-        with (
-            precompiling(suites, provider_names, device, gradients),
-            progress(len(work)) as show,
-            contextlib.closing(Compiler()) as compiler,
-        ):
-            for done, (plugin, case) in enumerate(work):
-                show(done, f"{plugin.name} {cases.summarise(case)}")
-                for check in verify_case(
-                    plugin, case, provider_names, device, seed, gradients, compiler, save_in
-                ):
-                    checks.append(check)
+        with progress(sum(len(suite) for _, suite in suites)) as show:
+            found = (
+                verify_at_once(suites, request, jobs, show)
+                if jobs > 1
+                else verify_in_turn(suites, request, show)
+            )
+            for check in found:
+                checks.append(check)
     finally:  # what was found before an error or Ctrl-C is still shown
+        names = [plugin.name for plugin, _ in suites]
+        checks.sort(key=lambda check: names.index(check.kernel))
         # Here a peer was asked for by name, so its crash counts as the kernel's would.
         failed = any(is_failure(check.status, "kernel") for check in checks)
         any_ran = failed or any(check.status == "ok" for check in checks)
@@ -122,7 +112,7 @@ def _verify(
     return failed
 
 
-def _audit(suites: Suites, device: "torch.device", seed: int, output_format: str) -> bool:
+def _audit(suites: "Suites", device: "torch.device", seed: int, output_format: str) -> bool:
     from kcli.correctness.audit import Finding, audit_cases, by_dtype
     from kcli.report.checks import audit_sections
 

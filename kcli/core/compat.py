@@ -16,15 +16,18 @@ from torch.utils._pytree import tree_leaves
 from kcli.core.errors import InputError
 
 __all__ = [
+    "INDUCTOR",
     "UNINITIALISED",
     "AfterEachOperation",
     "check_interpreter",
+    "forget_autotuning",
     "full_precision",
     "load_dynamo",
     "spin_gpu",
     "tree_leaves",
 ]
 
+INDUCTOR = "torch._inductor.compile_fx"  # the module whose import takes seconds
 _aten = torch.ops.aten
 UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided)
 
@@ -55,6 +58,13 @@ def spin_gpu(cycles: int) -> None:
 def load_dynamo() -> None:
     """A dispatch mode imports it on first use, which takes seconds."""
     importlib.import_module("torch._dynamo")
+
+
+def forget_autotuning() -> None:
+    """Inductor times its kernels' configs, and stores the winners. On a busy GPU it would pick poor ones."""
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
+
+    AutotuneCache.save = lambda *args, **kwargs: None  # type: ignore[method-assign]
 
 
 def check_interpreter() -> None:

@@ -16,6 +16,8 @@ from kcli.api import Stage
 from kcli.core.errors import InputError
 
 COPIES_IN_A_CHECK = 3  # inputs are kept to compare, and results to compare with a rerun
+_JOB_BYTES = 5 << 30
+
 # psutil reports the host's memory, whatever a container's limit.
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -69,6 +71,14 @@ def free_memory(device: torch.device) -> int:
     memory = psutil.Process().memory_info()
     in_use = memory.rss - memory.shared  # mapped files can be dropped
     return min([psutil.virtual_memory().available, *(int(limit) - in_use for limit in limits)])
+
+
+def affordable_jobs(device: torch.device) -> int:
+    """How many processes have a core each, and room for a check."""
+    limits = [len(os.sched_getaffinity(0)), free_memory(torch.device("cpu")) // _JOB_BYTES]
+    if device.type == "cuda":
+        limits.append(torch.cuda.get_device_properties(device).total_memory // _JOB_BYTES)
+    return max(1, min(limits))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,14 +7,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from kcli.core.entry_points import script_folders
 from kcli.core.errors import InputError, one_line
+
+_POLL_SECONDS = 0.2
 
 # prctl(PR_SET_PDEATHSIG): it must not outlive a command that is killed, and keep the GPU.
 _PROGRAM = """
@@ -58,13 +61,45 @@ def calling(function: str, *args: Any, **options: Any) -> Iterator[tuple["subpro
 
 
 def call(function: str, *args: Any, **options: Any) -> Any:
-    with calling(function, *args, **options) as (process, file):
-        if (code := process.wait()) or not file.exists():
-            raise ChildProcessError(f"its process exited with code {code}")
-        result = pickle.loads(file.read_bytes())
+    with calling(function, *args, **options) as started:
+        result = _result(*started)
     if isinstance(result, Exception):
         raise result
     return result
+
+
+def call_each(
+    function: str,
+    calls: Sequence[Sequence[Any]],
+    jobs: int,
+    on_wait: Callable[[list[int]], None],
+    **options: Any,
+) -> Generator[tuple[int, Any], None, None]:
+    """`jobs` at once. Yields each call's position, with its result or its error, as it ends.
+
+    `on_wait` is told again and again which are running.
+    """
+    waiting, running = list(enumerate(calls)), {}
+    with ExitStack() as every_call:
+        while waiting or running:
+            if waiting and len(running) < jobs:
+                position, args = waiting.pop(0)
+                own = every_call.enter_context(ExitStack())
+                running[position] = own, *own.enter_context(calling(function, *args, **options))
+                continue
+            on_wait(list(running))
+            time.sleep(_POLL_SECONDS)
+            for position, (own, process, file) in list(running.items()):
+                if process.poll() is not None:
+                    del running[position]
+                    with own:
+                        yield position, _result(process, file)
+
+
+def _result(process: "subprocess.Popen[bytes]", file: Path) -> Any:
+    if (code := process.wait()) or not file.exists():
+        return ChildProcessError(f"its process exited with code {code}")
+    return pickle.loads(file.read_bytes())
 
 
 def answer(folder: str) -> None:

@@ -1,10 +1,14 @@
 """What several of the built-in plugins share."""
 
+import dataclasses
 from typing import Any
 
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from kcli.api import Model, Unsupported, slice_of_wider
+from kcli.api import Model, Provider, Unsupported, slice_of_wider
+from kcli.kernels.runtime.config import override
 
 GRAIN = 16
 """Every kernel's tiles and splits begin at multiples of this, so inputs plant dominant keys there."""
@@ -12,7 +16,19 @@ GRAIN = 16
 WARPS, STAGES = (1, 2, 4, 8), (1, 2, 3, 4, 5)
 """For a space."""
 
-PLAIN_TRITON_NOTE = "kcli's own plain Triton kernel; its host time includes choosing it"
+
+def without_gluon(provider: Provider, config_type: type) -> Provider:
+    def run(**arguments: Any) -> Any:
+        with override(config_type, gluon=0):
+            return provider.run(**arguments)
+
+    note = "kcli's own plain Triton kernel; its host time includes choosing it"
+    return dataclasses.replace(provider, run=run, note=note, variant=True)
+
+
+def cudnn_attention(**arguments: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return scaled_dot_product_attention(**arguments, enable_gqa=True)
 
 
 def attention_sizes(model: Model) -> dict[str, Any]:

@@ -7,20 +7,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kcli.benchmark.bench import Settings, plan_races
+from kcli.benchmark.turns import WAITING, own_turn
 from kcli.core import cases
+from kcli.core.compat import INDUCTOR
 from kcli.core.registry import LoadedPlugin
 from kcli.results.schema import Row
 from kcli.results.store import RunWriter
 from kcli.sweep.messages import Fault, Measure, Probe, ProviderKey
 from kcli.sweep.plan import Series
+from kcli.sweep.precompiling import calls_of, precompile
 from kcli.sweep.probe import Bound
 from kcli.sweep.ranks import Rank
 from kcli.sweep.resume import Finished
 from kcli.sweep.supervisor import Worker, WorkerLost
 
 # torch.compile takes seconds for each case on a GPU, and many on a CPU.
-_MOST_CASES_TO_COMPILE = {"cuda": 16, "cpu": 2}
+_COMPILED_ON_GPU, _COMPILED_ON_CPU = 16, 2  # the most cases: of one kernel, and of all
 
+Work = Sequence[tuple[LoadedPlugin, Sequence[Series]]]
 Progress = Callable[[int], contextlib.AbstractContextManager[Callable[[int, str], None]]]
 
 
@@ -30,41 +34,95 @@ class _Point(NamedTuple):
     rank: int
 
 
+def _distinct_cases(planned: Sequence[Series]) -> list[Any]:
+    return list({repr(case): case for series in planned for case in series.cases}.values())
+
+
 @dataclasses.dataclass
 class Sweep:
     writer: RunWriter
     settings: Settings
     rank: Rank
     timeout: float
+    jobs: int
     overwrite: bool
     notice: Callable[[str], None]
     progress: Progress
     rows: list[Row] = dataclasses.field(default_factory=list)
     """Of this rank's cases so far: those just measured, and those found in the store."""
+    _all_cases: int = 0
 
-    def run(self, plugin: LoadedPlugin, planned: Sequence[Series]) -> None:
-        if not plan_races(plugin, plugin.spec.case(), self.settings):
-            return  # it has none of the providers, or of the modes
-        with contextlib.closing(
-            Worker("kcli.sweep.worker:SweepServer", plugin.source, self.settings, self.timeout)
-        ) as worker:
-            ready = worker.start()
-            points = self._points(plugin, planned, worker)
-            settings = dataclasses.replace(
-                self.settings, provider_names=self._provider_names(plugin, len(points))
+    def run_all(self, work: Work) -> bool:
+        """Returns whether any kernel's worker could not be kept going. That stops no other kernel."""
+        # The others have none of the providers, or of the modes.
+        work = [(p, planned) for p, planned in work if plan_races(p, p.spec.case(), self.settings)]
+        self._all_cases = sum(len(_distinct_cases(planned)) for _, planned in work)
+        works_ahead, any_lost = self.jobs > 1 and self.settings.device.type == "cuda", False
+        with contextlib.ExitStack() as stack:
+            workers = [stack.enter_context(contextlib.closing(self._new_worker(p))) for p, _ in work]
+            for turn, (plugin, planned) in enumerate(work):
+                if works_ahead:  # the next worker's imports would take as long as many races
+                    for ahead in range(turn + 1 if turn else 0, min(turn + 2, len(work))):
+                        workers[ahead].launch(*self._modules(work[ahead][0]))
+                    if turn == 0:
+                        self._precompile(work)
+                place = f" (kernel {turn + 1} of {len(work)})" if len(work) > 1 else ""
+                try:
+                    self.run(plugin, planned, workers[turn], place)
+                except WorkerLost as lost:
+                    self.notice(f"error: gave up on {plugin.name}: {lost}")
+                    any_lost = True
+                workers[turn].close()
+        return any_lost
+
+    def run(self, plugin: LoadedPlugin, planned: Sequence[Series], worker: Worker, place: str) -> None:
+        ready = worker.start()
+        points = self._points(plugin, planned, worker)
+        settings = self._settings_for(plugin, len(points))
+        every, kept = (plugin.providers(s.provider_names) for s in (self.settings, settings))
+        if left_out := ", ".join(
+            dict.fromkeys(p.name for p in every if p.name not in [k.name for k in kept])
+        ):
+            self.notice(
+                f"{plugin.name}: left out {left_out}, which compiles for each case; --provider adds it"
             )
-            own = [point for point in points if point.rank == self.rank.number]
-            finished = None if self.overwrite else Finished(self.writer.folder, plugin.name, settings, ready)
-            work = [(p, races) for p in own if (races := self._unfinished(plugin, p, settings, finished))]
+        own = [point for point in points if point.rank == self.rank.number]
+        finished = None if self.overwrite else Finished(self.writer.folder, plugin.name, settings, ready)
+        work = [(p, races) for p in own if (races := self._unfinished(plugin, p, settings, finished))]
 
-            share = f", rank {self.rank.number} of {self.rank.size}" if self.rank.size > 1 else ""
-            share += f", which takes {len(own):,} of {len(points):,} case(s)" if share else ""
-            known = len(own) - len(work)
-            skipped = f"; {known:,} already stored (--overwrite measures them again)" if known else ""
-            self.notice(f"{plugin.name} on {ready.device}{share}: {len(work):,} case(s) to measure{skipped}")
-            with self.progress(len(work)) as show:
-                for done, (point, races) in enumerate(work):
-                    self._measure(worker, point, races, settings, functools.partial(show, done))
+        share = f", rank {self.rank.number} of {self.rank.size}" if self.rank.size > 1 else ""
+        share += f", which takes {len(own):,} of {len(points):,} case(s)" if share else ""
+        known = len(own) - len(work)
+        skipped = f"; {known:,} already stored (--overwrite measures them again)" if known else ""
+        self.notice(
+            f"{plugin.name}{place} on {ready.device}{share}: {len(work):,} case(s) to measure{skipped}"
+        )
+        with self.progress(len(work)) as show:
+            for done, (point, races) in enumerate(work):
+                self._measure(worker, point, races, settings, functools.partial(show, done))
+
+    def _new_worker(self, plugin: LoadedPlugin) -> Worker:
+        return Worker("kcli.sweep.worker:SweepServer", plugin.source, self.settings, self.timeout)
+
+    def _modules(self, plugin: LoadedPlugin) -> list[str]:
+        specs = [provider.spec for provider in plugin.providers(self.settings.provider_names)]
+        inductor = [INDUCTOR] if any(spec.compile for spec in specs) else []
+        return [*inductor, *dict.fromkeys(spec.requires for spec in specs if spec.requires)]
+
+    def _precompile(self, work: Work) -> None:
+        calls = []
+        for plugin, planned in work:
+            every = _distinct_cases(planned)
+            settings = self._settings_for(plugin, len(every))
+            for case in every[self.rank.number :: self.rank.size]:
+                calls += calls_of(plugin, case, settings)
+        self.notice(f"Compiling for {len(calls):,} call(s), in {self.jobs} processes.")
+        device = self.settings.device
+        with (
+            own_turn(device, functools.cache(lambda: self.notice(WAITING))),
+            self.progress(len(calls)) as show,
+        ):
+            precompile(calls, device, self.jobs, self.timeout, show)
 
     def _points(self, plugin: LoadedPlugin, planned: Sequence[Series], worker: Worker) -> list[_Point]:
         """Ranks are assigned before any case is dropped, so all agree whatever their memory or the store."""
@@ -94,16 +152,14 @@ class Sweep:
             )
         return bound.fitting
 
-    def _provider_names(self, plugin: LoadedPlugin, case_count: int) -> Sequence[str]:
-        if self.settings.provider_names or case_count <= _MOST_CASES_TO_COMPILE[self.settings.device.type]:
-            return self.settings.provider_names
-        providers = plugin.providers()
-        kept = [p.name for p in providers if p.role == "kernel" or not p.spec.compile]
-        if left_out := ", ".join(dict.fromkeys(p.name for p in providers if p.name not in kept)):
-            self.notice(
-                f"{plugin.name}: left out {left_out}, which compiles for each case; --provider adds it"
-            )
-        return list(dict.fromkeys(kept))
+    def _settings_for(self, plugin: LoadedPlugin, case_count: int) -> Settings:
+        """Without the peers that `torch.compile` makes, if there are too many cases."""
+        on_gpu = self.settings.device.type == "cuda"
+        is_few = case_count <= _COMPILED_ON_GPU if on_gpu else self._all_cases <= _COMPILED_ON_CPU
+        if is_few or self.settings.provider_names:
+            return self.settings
+        kept = [p.name for p in plugin.providers() if p.role == "kernel" or not p.spec.compile]
+        return dataclasses.replace(self.settings, provider_names=list(dict.fromkeys(kept)))
 
     def _unfinished(
         self, plugin: LoadedPlugin, point: _Point, settings: Settings, finished: Finished | None

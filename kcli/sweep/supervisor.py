@@ -35,11 +35,18 @@ class Worker:
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self) -> Ready:
+    def launch(self, *modules: str) -> None:
+        """Before `start`, so that it imports these meanwhile. It leaves the device alone until then."""
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             descriptor = theirs.fileno()
-            self._process = processes.start("kcli.sweep.worker:serve", str(descriptor), pass_fds=[descriptor])
+            words = "kcli.sweep.worker:serve", str(descriptor), *modules
+            self._process = processes.start(*words, pass_fds=[descriptor])
+
+    def start(self) -> Ready:
+        if not self._is_alive():
+            self.close()
+            self.launch()
         ready: Ready = self._exchange(
             self._start, max(self._timeout, _START_SECONDS), functools.cache(log.warning)
         )
@@ -47,8 +54,7 @@ class Worker:
 
     def ask(self, request: object, report: Callable[[str], None]) -> Any:
         """Raises `WorkerLost`, after which the next request starts another."""
-        if not self._process or self._process.poll() is not None:  # a death while idle is nobody's fault
-            self.close()
+        if not self._is_alive():  # a death while idle is nobody's fault
             self.start()
         return self._exchange(request, self._timeout, report)
 
@@ -57,6 +63,9 @@ class Worker:
             self._process = None
             processes.stop(process)
             self._connection.close()
+
+    def _is_alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
 
     def _exchange(self, request: object, limit: float, report: Callable[[str], None]) -> Any:
         culprit = None

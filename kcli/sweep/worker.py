@@ -1,6 +1,8 @@
 """The process in which a sweep's providers run. It may hang or die at any point."""
 
+import contextlib
 import gc
+import importlib
 import logging
 import pkgutil
 from multiprocessing.connection import Connection
@@ -30,8 +32,13 @@ from kcli.sweep.probe import Bound, find_bound
 log = logging.getLogger(__name__)
 
 
-def serve(descriptor: str) -> None:
+def serve(descriptor: str, *modules: str) -> None:
     connection = Connection(int(descriptor))
+    load_dynamo()  # now, and not within some provider's time limit
+    environment.library_versions("torch")
+    for module in modules:
+        with contextlib.suppress(Exception):  # its provider reports that
+            importlib.import_module(module)
     try:
         start: Start = connection.recv()
         device = machine.select_device(str(start.settings.device))
@@ -58,7 +65,6 @@ class Server:
 
     def warm_up(self) -> None:
         """Paid now, and not within some provider's time limit."""
-        load_dynamo()
 
     def answer(self, request: Any) -> Any:
         raise NotImplementedError
@@ -86,8 +92,6 @@ class SweepServer(Server):
     last_case = None
 
     def warm_up(self) -> None:
-        super().warm_up()
-        environment.library_versions("torch")
         measure_ceilings(self.device)
 
     def answer(self, request: Probe | Measure) -> Bound | list[Row]:

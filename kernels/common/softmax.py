@@ -18,6 +18,12 @@ class SoftmaxState(NamedTuple):
 
 
 @triton.jit
+def empty_state(ROWS: tl.constexpr, CHANNELS: tl.constexpr) -> SoftmaxState:
+    row_max = tl.full([ROWS], float("-inf"), tl.float32)
+    return SoftmaxState(tl.zeros([ROWS, CHANNELS], tl.float32), row_max, tl.zeros([ROWS], tl.float32))
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     """One multiply and one `ex2`. `tl.exp` adds three instructions for subnormal results."""
     return tl.exp2(x * LOG2_E)

@@ -1,7 +1,7 @@
 """The paged cache on the host: checks on it, its scales and the new tokens, and their strides."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -22,6 +22,21 @@ Scale = float | Tensor | None
 
 MAX_HEAD_DIM = 512
 CHUNK_BYTES = 16  # of channels, in ColossalAI's chunked K cache
+
+
+class PagedOptions(TypedDict, total=False):
+    """The keywords that `paged_decode` and `paged_attention` share, but for `return_lse`."""
+
+    scale: float | None
+    window_left: int | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    k_scale: Scale
+    v_scale: Scale
+    key_mask: Tensor | None
+    batch_invariant: bool
+    out: Tensor | None
 
 
 class TokenStrides(NamedTuple):

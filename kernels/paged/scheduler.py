@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from kcli.kernels.runtime.integers import ceil_div
+
 MAX_LENGTH = tl.constexpr(1 << 30)
 _MIN_TILES = tl.constexpr(2)  # for a CTA: a shorter split takes longer to combine than to compute
 
@@ -25,6 +27,11 @@ class KeyRange(NamedTuple):
 class Schedule(NamedTuple):
     tiles: tl.tensor  # of all sequences
     ctas: tl.tensor  # that get any
+
+
+def stream_k_grid(query_blocks: int, ctas: int, batch: int, block_batch: int) -> tuple[int, int, int]:
+    """The blocks of queries, the CTAs that divide each one's tiles, and the parts of a very large batch."""
+    return query_blocks, max(1, ctas // max(query_blocks, 1)), ceil_div(batch, block_batch)
 
 
 @triton.jit

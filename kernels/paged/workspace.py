@@ -6,15 +6,26 @@ tag, and every counter is closed before the launch ends. An arrival that finds n
 waits for an earlier CTA to start, so it cannot deadlock.
 """
 
+import functools
+import math
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _TAG = tl.constexpr(-0x0009_C3A5_7E61)  # as fp32 or fp64, a NaN that no arithmetic gives
 _COUNT_BITS = tl.constexpr(16)
 
 
-def workspace_floats(ctas: int, partial_rows: int, block_dv: int) -> int:
-    return ctas * (4 + 2 * partial_rows * (block_dv + 1))
+def workspace_allocator(
+    grid: tuple[int, ...], partial_rows: int, block_dv: int, device: torch.device
+) -> Callable[[], Tensor | None]:
+    if grid[1] == 1:  # nothing is split
+        return lambda: None
+    floats = math.prod(grid) * (4 + 2 * partial_rows * (block_dv + 1))
+    return functools.partial(torch.empty, floats, dtype=torch.float32, device=device)
 
 
 @triton.jit

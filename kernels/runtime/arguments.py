@@ -45,6 +45,12 @@ def _fits(actual: Sequence[int], shape: Sequence[int | str]) -> bool:
     return True
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """None unless autocast is on for its device."""
+    device_type = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
 def autocast(argument: Any, dtype: torch.dtype) -> Any:
     """What is not a tensor of a usual dtype stays as it is, for the checks to name."""
     return argument.to(dtype) if isinstance(argument, Tensor) and argument.dtype in FLOAT_DTYPES else argument

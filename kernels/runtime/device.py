@@ -13,6 +13,8 @@ from kcli.kernels.runtime.compat import INTERPRETING, why_interpreter_fails
 # Few enough to be quick, and enough that the interpreter still splits work among CTAs.
 _INTERPRETER_SMS = 4
 
+CACHED_GRIDS = 16  # a video's grid has a few tables on the host, and a server may meet any number of grids
+_read_by_graphs: set[Tensor] = set()  # at every replay, so they are never freed
 _ALREADY_CURRENT = nullcontext()
 _gpu_count = functools.cache(torch.cuda.device_count)
 
@@ -81,9 +83,14 @@ def stream_k_sms(device: torch.device) -> int:
 def upload(table: Tensor, device: torch.device) -> Tensor:
     """Copy a small CPU table without making the host wait, also while a CUDA graph is captured.
 
-    The table must be a cached one: a graph reads its pinned copy at every replay, so that is never freed.
+    The table must be a cached one, so that it is pinned only once.
     """
-    return _pinned(table).to(device, non_blocking=True) if device.type == "cuda" else table
+    if device.type != "cuda":
+        return table
+    pinned = _pinned(table)
+    if torch.cuda.is_current_stream_capturing():
+        _read_by_graphs.add(pinned)
+    return pinned.to(device, non_blocking=True)
 
 
 @contextmanager
@@ -109,7 +116,7 @@ def _second_stream(first: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.Stream(first.device, priority=-1)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4 * CACHED_GRIDS)
 def _pinned(table: Tensor) -> Tensor:
     return table.pin_memory()
 

@@ -18,6 +18,7 @@ Tensors = TypeVar("Tensors", bound=tuple[Tensor | None, ...])
 Options = TypeVar("Options", bound=Hashable)
 
 _CACHE_SIZE = 1024  # bounded, since every new length is a new entry
+_SM_REGISTERS = 65536
 
 
 def compiler_options(kernel_config: tuple[Any, ...] = ()) -> dict[str, Any]:
@@ -25,6 +26,11 @@ def compiler_options(kernel_config: tuple[Any, ...] = ()) -> dict[str, Any]:
     names = "num_warps", "num_stages", "maxnreg"
     chosen = {name: getattr(kernel_config, name) for name in names if hasattr(kernel_config, name)}
     return chosen | FUSED_MULTIPLY_ADD
+
+
+def specialised_options(warpgroups: int) -> dict[str, Any]:
+    """`compiler_options` for a warp-specialised kernel, whose warpgroups start with equal registers."""
+    return compiler_options() | {"num_warps": 4, "maxnreg": _SM_REGISTERS // (128 * warpgroups) // 8 * 8}
 
 
 def pdl_options(device: torch.device) -> dict[str, bool]:

@@ -6,13 +6,13 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kcli.kernels.runtime.arguments import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     autocast,
+    autocast_dtype,
     check_count,
     check_number,
     check_tensor,
@@ -31,8 +31,7 @@ def check_tokens(q: Tensor, key_lens: Tensor | None, **others: Tensor) -> tuple[
     """Returns q, k and perhaps v, in autocast's dtype if that is on."""
     check_tensor("q", q, ("batch", "tokens", "heads", "head_dim"), FLOAT_DTYPES)
     check_head_size("q", q)
-    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
-        dtype = torch.get_autocast_dtype(q.device.type)
+    if dtype := autocast_dtype(q):
         q, others = q.to(dtype), {name: autocast(tensor, dtype) for name, tensor in others.items()}
     batch, tokens, heads, head_dim = q.shape
     kv_heads: int | str = "kv_heads"

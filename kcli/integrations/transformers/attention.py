@@ -8,6 +8,7 @@ from torch import Tensor
 from kcli.integrations.transformers.mask import Mask, unpadded_mask
 from kcli.integrations.transformers.pattern import Pattern, refuse
 from kcli.kernels import paged_attention, paged_decode
+from kcli.kernels.runtime.arguments import autocast_dtype
 
 # Options with which some models change the scores. Others, such as `use_cache`, only pass through.
 _REFUSED = {
@@ -38,8 +39,7 @@ def attend(
     for name, feature in _REFUSED.items():
         if options.get(name) is not None:
             refuse(feature)
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
+    if dtype := autocast_dtype(query):
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
 
     sizes = query.shape[0], query.shape[2], key.shape[2]
@@ -62,7 +62,7 @@ def attend(
     }
     if mask.cu_seqlens_q is None:
         return paged_decode(q, key, value, *tables, **shared), None
-    out: Any = paged_attention(
+    out = paged_attention(
         q.flatten(0, 1),
         key,
         value,

@@ -8,8 +8,7 @@ from vllm.v1.attention.backends import utils
 
 from kcli.integrations.vllm.attention import FP8_DTYPES, KcliImpl
 from kcli.integrations.vllm.metadata import KcliMetadataBuilder
-
-MAX_HEAD_DIM = 512
+from kcli.kernels.paged.cache import MAX_HEAD_DIM
 
 # Memory orders of [pages, Hkv, S, 2D], and of the same behind an axis of layers.
 _STRIDE_ORDERS = {"NHD": ((0, 2, 1, 3), (1, 0, 3, 2, 4)), "HND": ((0, 1, 2, 3), (1, 2, 0, 3, 4))}

@@ -32,7 +32,7 @@ class KcliMlaImpl(MLACommonImpl):
         seq_lens = attn_metadata.decode.seq_lens
         parts = q.tensor_split([self.kv_lora_rank], -1) if isinstance(q, Tensor) else q
         latent, rotary = (part.unflatten(0, (len(seq_lens), -1)) for part in parts)
-        out: Any = mla_decode(
+        out = mla_decode(
             (latent, rotary),
             kv_cache,
             seq_lens,

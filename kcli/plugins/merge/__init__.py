@@ -5,7 +5,7 @@ from kcli.api import Plugin, Provider, Space
 from kcli.kernels import merge_attn_states
 from kcli.kernels.merge.config import PairConfig
 from kcli.plugins.common import WARPS
-from kcli.plugins.merge import case, inputs, mutants, peers
+from kcli.plugins.merge import case, inputs, mutants, peers, suites
 from kcli.references.merge import merge_pair
 
 _SPACE: Space = {
@@ -29,14 +29,14 @@ plugin = Plugin(
     },
     mutants=mutants.MUTANTS,
     bytes_moved=case.bytes_moved,
-    verify_cases=case.VERIFY_CASES,
-    full_cases=case.FULL_CASES,
-    bench_cases=case.BENCH_CASES,
-    cpu_bench_cases=case.CPU_BENCH_CASES,
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="tokens",
     for_model=case.for_model,
-    sweep=case.SWEEP,
+    sweep=suites.SWEEP,
     cpu_sweep={"tokens": [64, 256, 1024], "heads": [16]},
-    grids={"vllm": case.VLLM_GRID},
+    grids={"vllm": suites.VLLM_GRID},
     space=_SPACE,
 )

@@ -22,8 +22,9 @@ from kcli.kernels import merge_states
 from kcli.kernels.merge.config import StatesConfig
 from kcli.plugins.common import WARPS
 from kcli.plugins.merge import peers
-from kcli.plugins.merge.case import SWEEP, State, for_model
+from kcli.plugins.merge.case import State, for_model
 from kcli.plugins.merge.inputs import draw_states, laid_out
+from kcli.plugins.merge.suites import SWEEP
 
 
 @dataclass(frozen=True)

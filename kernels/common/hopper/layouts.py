@@ -7,6 +7,7 @@ from kcli.kernels.runtime.compat import reinterpret
 
 # A swizzled tile is stored as strips of this many columns, one after the other.
 BOX_COLUMNS = gl.constexpr(64)
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))  # for vectors
 
 
 @gluon.constexpr_function
@@ -51,6 +52,15 @@ def axes(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
     return gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[
         None, :
     ]
+
+
+@gluon.jit
+def split_columns(columns: gl.tensor) -> gl.tuple:
+    """An accumulator's columns as the lane's offset, plus a constant for each register.
+
+    A mask should move the offset to its other side. Otherwise each column takes a register, and they spill.
+    """
+    return columns & 6, columns & -7
 
 
 @gluon.constexpr_function

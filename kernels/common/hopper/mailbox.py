@@ -6,10 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from kcli.kernels.common.hopper.layouts import UNSWIZZLED
 from kcli.kernels.common.hopper.ring import barrier_of, new_barriers, wait_for
 from kcli.kernels.runtime.compat import thread_barrier
-
-_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Mailbox(NamedTuple):
@@ -21,7 +20,7 @@ class Mailbox(NamedTuple):
 def new_mailbox(ITEMS: gl.constexpr, FIELDS: gl.constexpr) -> Mailbox:
     """Nobody releases an item, so the scheduler must be fewer than ITEMS ahead of every reader."""
     return Mailbox(
-        gl.allocate_shared_memory(gl.int32, [ITEMS * FIELDS, 1], _UNSWIZZLED), new_barriers(ITEMS, 1)
+        gl.allocate_shared_memory(gl.int32, [ITEMS * FIELDS, 1], UNSWIZZLED), new_barriers(ITEMS, 1)
     )
 
 

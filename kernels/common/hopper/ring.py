@@ -61,13 +61,19 @@ def buffer_of(ring: Ring, step: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def finish_copies(ring: Ring, step: gl.tensor) -> None:
-    """Waits for this partition's `copy_async`, and hands the stage to the consumers."""
-    async_copy.commit_group()
-    async_copy.wait_group(0)
+def publish(ring: Ring, step: gl.tensor) -> None:
+    """Hands a stage that this partition's threads wrote to the consumers' MMAs."""
     fence_async_shared()
     thread_barrier()
     mbarrier.arrive(barrier_of(ring.full, step))
+
+
+@gluon.jit
+def finish_copies(ring: Ring, step: gl.tensor) -> None:
+    """Waits for this partition's `copy_async`, and publishes the stage."""
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    publish(ring, step)
 
 
 @gluon.jit

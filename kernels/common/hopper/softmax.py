@@ -6,6 +6,7 @@ A thread holds a quarter of each of two rows. Within them, maxima and sums go in
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kcli.kernels.common.hopper.hints import computed_now
 from kcli.kernels.common.softmax import finite_max
 
 
@@ -26,6 +27,23 @@ def subtract_max(scores: gl.tensor, row_max: gl.tensor, scale: gl.tensor) -> gl.
     new_max = gl.maximum(row_max, _for_rows_of(scores, gl.max(gl.max(_by_quad(scores), 1), 1)) * scale)
     shift = finite_max(new_max)
     return gl.fma(scores, scale, -shift[:, None]), gl.exp2(row_max - shift), new_max
+
+
+@gluon.jit
+def _is_early(tile: gl.tensor) -> gl.tensor:
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
+    return (columns & -8) < tile.shape[1] // 4
+
+
+@gluon.jit
+def start_weights(logs: gl.tensor) -> gl.tensor:
+    """Takes a quarter of the exponentials, which fits the time that the previous tile's P·V has left."""
+    return computed_now(gl.where(_is_early(logs), gl.exp2(logs), logs))
+
+
+@gluon.jit
+def finish_weights(started: gl.tensor) -> gl.tensor:
+    return gl.where(_is_early(started), started, gl.exp2(started))
 
 
 @gluon.jit

@@ -16,11 +16,11 @@ from kcli.kernels.mta.layer.conv_weight_grad import add_conv_weight_grad, conv_p
 from kcli.kernels.mta.layer.convolve import convolve, convolve_transposed
 from kcli.kernels.mta.layer.mix import mix, mix_partials
 from kcli.kernels.mta.layer.operands import Operands, Weights, halo, rows_of, some, workspace
-from kcli.kernels.mta.layer.partials import sum_partials
 from kcli.kernels.mta.layer.products import dkv_product, pv_product
 from kcli.kernels.mta.layer.qk import qk_product
 from kcli.kernels.mta.layer.softmax import softmax
 from kcli.kernels.mta.layer.softmax_backward import softmax_backward
+from kcli.kernels.mta.partials import prepare_sum
 
 
 class _Gradients(NamedTuple):
@@ -59,7 +59,7 @@ def backward_pass(grad_out: Tensor, operands: Operands, needed: Sequence[bool]) 
             if total is not target:
                 _reduce_into(total, target)
     return grads + [
-        sum_partials(partial, weight)
+        _sum_partials(partial, weight)
         for partial, weight in zip(partials, weights, strict=True)
         if partial is not None and weight is not None
     ]
@@ -73,6 +73,12 @@ def _zeroed_partials(weights: Weights, largest: Band, has_documents: bool) -> We
         None if post_conv is None else conv_partials(post_conv, largest, has_documents, of_scores=False),
         None if post_mix is None else mix_partials(post_mix, largest),
     )
+
+
+def _sum_partials(partials: Tensor, weight: Tensor) -> Tensor:
+    launch = prepare_sum(partials.numel() // weight.numel(), weight.numel(), 0, False, weight.device)
+    launch(partials, grad := weight.new_empty(weight.shape), None)
+    return grad
 
 
 def _backward_band(

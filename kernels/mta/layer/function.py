@@ -7,7 +7,14 @@ from kcli.kernels.mta.layer.cache import MTACache
 from kcli.kernels.mta.layer.operands import Weights
 from kcli.kernels.mta.layer.operation import attend
 from kcli.kernels.mta.layer.step import step
-from kcli.kernels.runtime.arguments import FLOAT_DTYPES, INDEX_DTYPES, autocast, check_number, check_tensor
+from kcli.kernels.runtime.arguments import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    autocast,
+    autocast_dtype,
+    check_number,
+    check_tensor,
+)
 
 MAX_HEADS = 128  # a CTA holds a row of every head, and their mixes; half as many in fp32
 MAX_HEAD_DIM = 256
@@ -40,8 +47,7 @@ def mta_attention(
     """
     check_tensor("q", q, ("batch", "heads", "queries", "head_dim"), FLOAT_DTYPES)
     weights = Weights(pre_conv, pre_mix, post_conv, post_mix)
-    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
-        dtype = torch.get_autocast_dtype(q.device.type)
+    if dtype := autocast_dtype(q):
         q, k, v = (autocast(tensor, dtype) for tensor in (q, k, v))
         weights = Weights(*(autocast(weight, dtype) for weight in weights))
     batch, heads, queries, head_dim = q.shape

@@ -72,12 +72,3 @@ def weight_grad_config(
         block_cols = max(32, 2048 // tile.block_k // (2 if taps > 3 else 1))
     splits = 1 if length <= 512 else max(1, 4 // steps)
     return WeightGradConfig(block_cols, splits, ctas_per_sm=8, num_stages=1)
-
-
-class SumConfig(NamedTuple):
-    block: Annotated[int, powers_of_2(32, 4096)]
-    num_warps: Warps
-
-
-def sum_config(partials: int) -> SumConfig:
-    return SumConfig(block=2048 if partials > 256 else 256, num_warps=4)

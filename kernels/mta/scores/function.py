@@ -8,7 +8,15 @@ from torch import Tensor
 
 from kcli.kernels.mta.scores.operation import attend
 from kcli.kernels.mta.scores.options import Convolution, check_channels
-from kcli.kernels.runtime.arguments import FLOAT_DTYPES, Size, as_pair, autocast, check_flag, check_tensor
+from kcli.kernels.runtime.arguments import (
+    FLOAT_DTYPES,
+    Size,
+    as_pair,
+    autocast,
+    autocast_dtype,
+    check_flag,
+    check_tensor,
+)
 from kcli.kernels.runtime.launch import cache_by_layout
 
 
@@ -32,9 +40,7 @@ def multi_token_attention(
     Gradients go to scores, weight and bias. Under autocast the convolution and the output take its dtype.
     """
     check_tensor("scores", scores, ("batch", "channels", "L", "L"), FLOAT_DTYPES)
-    dtype = scores.dtype
-    if torch.is_autocast_enabled("cuda" if scores.is_cuda else "cpu"):
-        dtype = torch.get_autocast_dtype(scores.device.type)
+    if dtype := autocast_dtype(scores):
         weight, bias = autocast(weight, dtype), autocast(bias, dtype)
     options = (
         as_pair("stride", stride, least=1),
@@ -42,7 +48,7 @@ def multi_token_attention(
         as_pair("dilation", dilation, least=1),
         operator.index(groups),
         check_flag("causal_conv", causal_conv),
-        dtype,
+        dtype or scores.dtype,
     )
     check = _convolution if torch.compiler.is_compiling() else _known_convolution
     return attend(scores, weight, bias, check((scores, weight, bias), options), bool(sparse))

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.mta.scores.config import GemmConfig, sum_config, weight_grad_config
+from kcli.kernels.mta.partials import prepare_sum
+from kcli.kernels.mta.scores.config import GemmConfig, weight_grad_config
 from kcli.kernels.mta.scores.fragments import VECTOR, as_rows_by_cols, reduced_cols
 from kcli.kernels.mta.scores.tiles import (
     Matrix,
@@ -166,30 +167,6 @@ def weight_grad_kernel(
             tl.store(partials_ptr + bias_partial, bias_sum, mask=k < GEMM.ROWS * GEMM.SOURCES)
 
 
-@triton.jit(do_not_specialize=["partials"])
-def sum_partials_kernel(
-    partials_ptr: tl.tensor,
-    weight_grad_ptr: tl.tensor,
-    bias_grad_ptr: tl.tensor,
-    partials: tl.tensor,
-    WEIGHTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    parameter = tl.program_id(0)
-    partials_ptr += parameter.to(tl.int64) * partials
-    sums = tl.zeros([BLOCK], tl.float32)
-    pdl_wait(PDL)
-    pdl_launch_dependents(PDL)
-    for first in range(0, partials, BLOCK):
-        offsets = first + tl.arange(0, BLOCK)
-        sums += tl.load(partials_ptr + offsets, mask=offsets < partials, other=0.0)
-    if parameter < WEIGHTS:
-        tl.store(weight_grad_ptr + parameter, tl.sum(sums))
-    else:
-        tl.store(bias_grad_ptr + parameter - WEIGHTS, tl.sum(sums))
-
-
 class WeightGrad(NamedTuple):
     multiply: Launch
     add_up: Launch
@@ -232,16 +209,7 @@ def prepare_weight_grad(scores: Tensor, grad_out: Tensor, gemm: Gemm, sparse: bo
     )
     biases, partials = gemm.GROUPS * gemm.SOURCES, ctas * gemm.ROWS
     weights = biases * gemm.TARGETS * gemm.KERNEL_ROWS * gemm.KERNEL_COLS
-    summing = configured(sum_config(partials), device, **problem)
-    add_up = Launch(
-        sum_partials_kernel,
-        (weights + biases,),
-        partials=partials,
-        WEIGHTS=weights,
-        BLOCK=summing.block,
-        **compiler_options(summing),
-        **pdl_options(device),
-    )
+    add_up = prepare_sum(partials, weights, biases, True, device)
     return WeightGrad(
         multiply, add_up, (weights + biases) * partials, (batch, channels, length, steps * splits)
     )

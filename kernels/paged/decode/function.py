@@ -1,11 +1,12 @@
 """`paged_decode`: the public call, and its operation."""
 
-from typing import Literal, overload
+from typing import Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from kcli.kernels.paged.cache import (
+    PagedOptions,
     Scale,
     check_new_tokens,
     check_window,
@@ -13,10 +14,9 @@ from kcli.kernels.paged.cache import (
     split_scale,
     token_count,
 )
-from kcli.kernels.paged.decode.invariant import decode_as_prefill
-from kcli.kernels.paged.decode.launch import Options, Tensors, prepare_decode
+from kcli.kernels.paged.decode.checks import Options, Tensors
+from kcli.kernels.paged.decode.launch import run
 from kcli.kernels.runtime.arguments import check_flag, check_number
-from kcli.kernels.runtime.device import launch_guard
 from kcli.kernels.runtime.operation import operation
 
 
@@ -28,17 +28,8 @@ def paged_decode(
     seq_lens: Tensor,
     block_tables: Tensor,
     *,
-    scale: float | None = None,
-    window_left: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    k_scale: Scale = None,
-    v_scale: Scale = None,
-    key_mask: Tensor | None = None,
-    batch_invariant: bool = False,
     return_lse: Literal[False] = False,
-    out: Tensor | None = None,
+    **options: Unpack[PagedOptions],
 ) -> Tensor: ...
 @overload
 def paged_decode(
@@ -48,17 +39,8 @@ def paged_decode(
     seq_lens: Tensor,
     block_tables: Tensor,
     *,
-    scale: float | None = None,
-    window_left: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    k_scale: Scale = None,
-    v_scale: Scale = None,
-    key_mask: Tensor | None = None,
-    batch_invariant: bool = False,
     return_lse: Literal[True],
-    out: Tensor | None = None,
+    **options: Unpack[PagedOptions],
 ) -> tuple[Tensor, Tensor]: ...
 def paged_decode(
     q: Tensor,
@@ -143,10 +125,5 @@ def decode_into(
         q, k_cache, v_cache, seq_lens, block_tables, out, lse, alibi_slopes, sinks, k_scale, v_scale, key_mask
     )
     v_is_even = isinstance(v_cache, Tensor) and v_cache.data_ptr() % 2 == 0
-    options = Options(scale, window_left, softcap, k_factor, v_factor, chunked_keys, fp32_out, v_is_even)
-    launch, new_workspace = prepare_decode(tensors, options)
-    with launch_guard("q", q):
-        if batch_invariant:
-            decode_as_prefill(tensors, options)
-        else:
-            launch(*tensors, new_workspace())
+    shared = scale, window_left, softcap, k_factor, v_factor, batch_invariant
+    run(tensors, Options(*shared, chunked_keys, fp32_out, v_is_even))

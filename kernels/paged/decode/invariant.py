@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kcli.kernels.paged.cache import token_count
-from kcli.kernels.paged.decode.launch import Options, Tensors
+from kcli.kernels.paged.decode.checks import Options, Tensors
 from kcli.kernels.paged.prefill import checks as prefill
 from kcli.kernels.paged.prefill.launch import run
 
@@ -23,9 +23,6 @@ def decode_as_prefill(tensors: Tensors, options: Options) -> None:
         "first_keys": None,
     }
     shared = {name: getattr(options, name) for name in options._fields if name in prefill.Options._fields}
-    run(
-        prefill.Tensors(**tensors._asdict() | packed),
-        prefill.Options(causal=True, batch_invariant=True, **shared),
-    )
+    run(prefill.Tensors(**tensors._asdict() | packed), prefill.Options(causal=True, **shared))
     if target is not out:
         out.copy_(target)

@@ -1,72 +1,46 @@
-"""Checking the decoder's arguments and preparing its launch, once for each layout."""
+"""Preparing the decoder's launch, once for each layout."""
 
-import functools
-import math
 from collections.abc import Callable
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kcli.kernels.common.fp8 import FP8_FORMATS
 from kcli.kernels.paged.cache import (
     CacheStrides,
     capacity_of,
-    check_caches,
-    check_heads,
-    check_new_tokens,
-    check_options,
-    check_output,
-    check_tables,
     compiled_page_size,
     is_contiguous_cache,
     score_scale,
     token_count,
     token_strides,
 )
+from kcli.kernels.paged.decode.checks import Options, Tensors, check_call
 from kcli.kernels.paged.decode.config import decode_config
+from kcli.kernels.paged.decode.invariant import decode_as_prefill
 from kcli.kernels.paged.decode.kernel import TileStrides, decode_kernel
+from kcli.kernels.paged.decode.sizes import Sizes
 from kcli.kernels.paged.gather import page_run
-from kcli.kernels.paged.sizes import Sizes
-from kcli.kernels.paged.workspace import workspace_floats
+from kcli.kernels.paged.scheduler import stream_k_grid
+from kcli.kernels.paged.workspace import workspace_allocator
 from kcli.kernels.runtime.config import mma_side
-from kcli.kernels.runtime.device import has_fp8_cast
+from kcli.kernels.runtime.device import has_fp8_cast, launch_guard
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
 from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
 
 
-class Tensors(NamedTuple):
-    """In the kernel's order."""
-
-    q: Tensor
-    k_cache: Tensor
-    v_cache: Tensor
-    seq_lens: Tensor
-    block_tables: Tensor
-    out: Tensor
-    lse: Tensor | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
-    key_mask: Tensor | None
-
-
-class Options(NamedTuple):
-    scale: float | None
-    window_left: int | None
-    softcap: float | None
-    k_factor: float | None
-    v_factor: float | None
-    chunked_keys: bool
-    fp32_out: bool
-    v_is_even: bool  # its address, so that fp8 can be loaded in pairs
+def run(tensors: Tensors, options: Options) -> None:
+    launch, new_workspace = _prepare(tensors, options)
+    with launch_guard("q", tensors.q):
+        if options.batch_invariant:
+            decode_as_prefill(tensors, options)
+        else:
+            launch(*tensors, new_workspace())
 
 
 @cache_by_layout
-def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable[[], Tensor | None]]:
+def _prepare(tensors: Tensors, options: Options) -> tuple[Launch, Callable[[], Tensor | None]]:
     """The launch, and a function that allocates its workspace."""
-    _check(tensors, options)
+    check_call(tensors, options)
     q, k_cache, v_cache, table = tensors.q, tensors.k_cache, tensors.v_cache, tensors.block_tables
     (pages, kv_heads, _, v_head_dim), head_dim = v_cache.shape, q.shape[-1]
     page_size, is_contiguous = compiled_page_size(v_cache, table), is_contiguous_cache(table)
@@ -91,7 +65,7 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
         threads=32 * config.num_warps,
     )
     query_blocks = kv_heads * ceil_div(tokens * group, config.block_m)
-    grid = query_blocks, max(1, config.ctas // max(query_blocks, 1)), ceil_div(len(q), config.block_batch)
+    grid = stream_k_grid(query_blocks, config.ctas, len(q), config.block_batch)
 
     k_strides, v_strides = k_cache.stride(), CacheStrides(*v_cache.stride())
     all_even = options.v_is_even and not any(
@@ -142,17 +116,4 @@ def prepare_decode(tensors: Tensors, options: Options) -> tuple[Launch, Callable
         **compiler_options(config),
         **pdl_options(q.device),
     )
-    if grid[1] == 1:  # nothing is split
-        return launch, lambda: None
-    floats = workspace_floats(math.prod(grid), sizes.partial_rows, sizes.block_dv)
-    return launch, functools.partial(torch.empty, floats, dtype=torch.float32, device=q.device)
-
-
-def _check(tensors: Tensors, options: Options) -> None:
-    q, v_cache = tensors.q, tensors.v_cache
-    check_new_tokens("q", q)
-    check_caches(q, tensors.k_cache, v_cache, chunked_keys=options.chunked_keys)
-    check_tables(len(q), tensors.seq_lens, tensors.block_tables, q.device)
-    check_heads(q, v_cache)
-    check_output(tensors.out, q, v_cache.shape[3], torch.float32 if options.fp32_out else q.dtype)
-    check_options(tensors, options)
+    return launch, workspace_allocator(grid, sizes.partial_rows, sizes.block_dv, q.device)

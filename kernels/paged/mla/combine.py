@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.dependent_launch import pdl_launch_dependents, pdl_wait
-from kcli.kernels.common.softmax import SoftmaxState, finite_max, merge_partials
+from kcli.kernels.common.softmax import SoftmaxState, empty_state, finite_max, merge_partials
 from kcli.kernels.paged.decode.epilogue import NO_ROW
 from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides
 from kcli.kernels.paged.mla.epilogue import store_state
-from kcli.kernels.paged.mla.spans import Span, count_tiles, cursor_at, share_of, span_at
+from kcli.kernels.paged.mla.spans import Span, count_tiles, cursor_at, span_at, tile_range_of
 from kcli.kernels.paged.workspace import partial_at
 
 _VECTOR = tl.constexpr(4)  # floats in a thread's load
@@ -51,10 +51,7 @@ def _merge_slice(
     lanes, channels = tl.arange(0, GROUPS * VECTORS), tl.arange(0, _VECTOR)[None, :]
     for step in tl.range(0, end - first, VECTORS, num_stages=1):
         vectors = first + step + lanes % VECTORS
-        row_max = tl.full(lanes.shape, float("-inf"), tl.float32)
-        state = SoftmaxState(
-            tl.zeros([GROUPS * VECTORS, _VECTOR], tl.float32), row_max, tl.zeros_like(row_max)
-        )
+        state = empty_state(GROUPS * VECTORS, _VECTOR)
         for first_split in tl.range(0, splits, SPLITS * GROUPS, num_stages=1):
             outputs: tl.tuple = ()
             lses: tl.tuple = ()
@@ -91,12 +88,12 @@ def mla_combine_kernel(
     call = Call(pointers, strides, scale, kv_factor, tokens, batch, pages, capacity, stride_table_batch, None)
     # The lengths can be read at once: the first launch starts this one only after its own wait.
     tile_counts = count_tiles(call, tl.arange(0, SIZES.block_batch), SIZES)
-    share = share_of(tile_counts)
-    if share.begin == share.end:  # CTA 0 always stays, and waits
+    tile_range = tile_range_of(tile_counts)
+    if tile_range.begin == tile_range.end:  # CTA 0 always stays, and waits
         return
     # Only the CTA's first and last sequences can be split.
-    span = span_at(cursor_at(share.begin, tile_counts), share, call, SIZES)
-    last = span_at(cursor_at(share.end - 1, tile_counts), share, call, SIZES)
+    span = span_at(cursor_at(tile_range.begin, tile_counts), tile_range, call, SIZES)
+    last = span_at(cursor_at(tile_range.end - 1, tile_counts), tile_range, call, SIZES)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     for _ in tl.range(tl.where(last.sequence > span.sequence, 2, 1), num_stages=1):

@@ -1,5 +1,7 @@
 """`mla_decode`: the public call, and its operation."""
 
+from typing import Literal, TypedDict, Unpack, overload
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,33 @@ from kcli.kernels.runtime.arguments import check_count
 from kcli.kernels.runtime.operation import operation
 
 
+class _Keywords(TypedDict, total=False):
+    scale: float
+    latent_dim: int
+    kv_scale: Scale
+    out: Tensor | None
+
+
+@overload
+def mla_decode(
+    q: Tensor | tuple[Tensor, Tensor],
+    kv_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def mla_decode(
+    q: Tensor | tuple[Tensor, Tensor],
+    kv_cache: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...
 def mla_decode(
     q: Tensor | tuple[Tensor, Tensor],
     kv_cache: Tensor,

@@ -16,7 +16,7 @@ from kcli.kernels.paged.decode.epilogue import queries_at
 from kcli.kernels.paged.gather import gather_tile, locate_tile, upcast
 from kcli.kernels.paged.mla.call import UNSPECIALISED, Call, Pointers, Strides, load_q, with_kv_scale
 from kcli.kernels.paged.mla.epilogue import store_state
-from kcli.kernels.paged.mla.spans import Span, count_tiles, cursor_at, share_of, span_at, table_of
+from kcli.kernels.paged.mla.spans import Span, count_tiles, cursor_at, span_at, table_of, tile_range_of
 
 
 @triton.jit
@@ -108,9 +108,9 @@ def mla_kernel(
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     tile_counts = count_tiles(call, tl.arange(0, SIZES.block_batch), SIZES)
-    share = share_of(tile_counts)
-    cursor = cursor_at(share.begin, tile_counts)
-    while cursor.start < share.end:
-        span = span_at(cursor, share, call, SIZES)
+    tile_range = tile_range_of(tile_counts)
+    cursor = cursor_at(tile_range.begin, tile_counts)
+    while cursor.start < tile_range.end:
+        span = span_at(cursor, tile_range, call, SIZES)
         _attend(span, call, SIZES)
         cursor = span.following

@@ -1,11 +1,9 @@
 """Choosing `mla_decode`'s kernel and preparing its launches, once for each layout."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from kcli.kernels.common.fp8 import FP8_FORMATS
@@ -27,13 +25,20 @@ from kcli.kernels.paged.mla.config import MlaConfig, hopper_mla_config, mla_comb
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE
 from kcli.kernels.paged.mla.hopper.kernel import hopper_mla_kernel
 from kcli.kernels.paged.mla.kernel import mla_kernel
-from kcli.kernels.paged.workspace import workspace_floats
+from kcli.kernels.paged.scheduler import stream_k_grid
+from kcli.kernels.paged.workspace import workspace_allocator
 from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR, check_number
 from kcli.kernels.runtime.compat import FEW_REGISTERS, as_constants
 from kcli.kernels.runtime.config import Config, configured, mma_side
 from kcli.kernels.runtime.device import has_fp8_cast, is_hopper, launch_guard
 from kcli.kernels.runtime.integers import ceil_div, next_power_of_2
-from kcli.kernels.runtime.launch import Launch, cache_by_layout, compiler_options, pdl_options
+from kcli.kernels.runtime.launch import (
+    Launch,
+    cache_by_layout,
+    compiler_options,
+    pdl_options,
+    specialised_options,
+)
 
 _HOPPER_LATENT_DIMS = (256, 512)
 _BLOCK_BATCHES = (32, 128, 512)  # few, since each compiles a variant
@@ -94,16 +99,8 @@ def _triton(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
 def _gluon(tensors: Tensors, options: Options, config: MlaConfig) -> _Kernels:
     sizes = _sizes(tensors, options, SIDE.value, SIDE.value)
     grid, arguments = _grid(tensors.q, sizes, config.sms), _arguments(tensors, options, sizes)
-    # An SM's registers, shared evenly among the warpgroups at the start.
-    compiler = (
-        compiler_options()
-        | FEW_REGISTERS
-        | {
-            "num_warps": 4,
-            "maxnreg": 168,
-            "CONFIG": as_constants(_configured(hopper_mla_config(sizes.fp8 is not None), tensors, options)),
-        }
-    )
+    hopper = as_constants(_configured(hopper_mla_config(sizes.fp8 is not None), tensors, options))
+    compiler = specialised_options(warpgroups=3) | FEW_REGISTERS | {"CONFIG": hopper}
     rows = layout_of(tensors.kv_cache)
     # With strips in place of heads, one box can hold several. They lie together only if a tile is one run.
     strips = rows[:, 0, :, : options.latent_dim].unflatten(2, (-1, SIDE.value)).transpose(1, 2)
@@ -128,21 +125,19 @@ def _with_combine(
     tensors: Tensors,
     options: Options,
 ) -> _Kernels:
+    new_workspace = workspace_allocator(grid, sizes.partial_rows, sizes.block_dv, tensors.q.device)
     if grid[1] == 1:
-        return _Kernels(attend, None, lambda: None)
+        return _Kernels(attend, None, new_workspace)
     config = _configured(mla_combine_config(sizes.partial_rows), tensors, options)
     combine = Launch(
         mla_combine_kernel, grid, Pointers, **arguments, LOADS=config.loads, **compiler_options(config)
     )
-    floats = workspace_floats(math.prod(grid), sizes.partial_rows, sizes.block_dv)
-    return _Kernels(
-        attend, combine, functools.partial(torch.empty, floats, dtype=torch.float32, device=tensors.q.device)
-    )
+    return _Kernels(attend, combine, new_workspace)
 
 
 def _grid(q: Tensor, sizes: Sizes, ctas: int) -> tuple[int, int, int]:
     query_blocks = ceil_div(token_count(q) * sizes.group, sizes.block_m)
-    return query_blocks, max(1, ctas // max(query_blocks, 1)), ceil_div(len(q), sizes.block_batch)
+    return stream_k_grid(query_blocks, ctas, len(q), sizes.block_batch)
 
 
 def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int) -> Sizes:

@@ -10,7 +10,7 @@ from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.scheduler import Schedule, cta_of, first_tile_of, sequence_of, stream_k, visible_keys
 
 
-class Share(NamedTuple):
+class TileRange(NamedTuple):
     """The CTA's tiles are [begin, end) in the schedule's numbering."""
 
     schedule: Schedule
@@ -51,9 +51,9 @@ def count_tiles(call: Call, lanes: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def share_of(tile_counts: tl.tensor) -> Share:
+def tile_range_of(tile_counts: tl.tensor) -> TileRange:
     schedule = stream_k(tile_counts)
-    return Share(
+    return TileRange(
         schedule, first_tile_of(tl.program_id(1), schedule), first_tile_of(tl.program_id(1) + 1, schedule)
     )
 
@@ -65,7 +65,7 @@ def cursor_at(tile: tl.tensor, tile_counts: tl.tensor) -> Cursor:
 
 
 @triton.jit
-def span_at(cursor: Cursor, share: Share, call: Call, SIZES: tl.constexpr) -> Span:
+def span_at(cursor: Cursor, tile_range: TileRange, call: Call, SIZES: tl.constexpr) -> Span:
     sequence, start = _sequence(cursor.sequence, SIZES), cursor.start
     keys = visible_keys(
         tl.load(call.pointers.lens + sequence * call.strides.lens), call.capacity, None, SIZES.block_n
@@ -74,11 +74,11 @@ def span_at(cursor: Cursor, share: Share, call: Call, SIZES: tl.constexpr) -> Sp
         sequence,
         keys.length - call.tokens,
         keys.end,
-        tl.maximum(share.begin - start, 0),
-        tl.minimum(share.end - start, keys.tiles),
-        (start < share.begin) | (start + keys.tiles > share.end),
-        cta_of(start, share.schedule),
-        cta_of(start + keys.tiles - 1, share.schedule),
+        tl.maximum(tile_range.begin - start, 0),
+        tl.minimum(tile_range.end - start, keys.tiles),
+        (start < tile_range.begin) | (start + keys.tiles > tile_range.end),
+        cta_of(start, tile_range.schedule),
+        cta_of(start + keys.tiles - 1, tile_range.schedule),
         Cursor(cursor.sequence + 1, start + keys.tiles),
     )
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from kcli.kernels.common.softmax import merge_partials
 from kcli.kernels.paged.prefill.call import Call
-from kcli.kernels.paged.prefill.epilogue import empty_state, normalised, store_output, store_partial
+from kcli.kernels.paged.prefill.epilogue import empty_state_at, normalised, store_output, store_partial
 from kcli.kernels.paged.prefill.item import Item
 from kcli.kernels.paged.prefill.workspace import (
     close_counter,
@@ -67,7 +67,7 @@ def combine(
     splits = tl.where(is_chained(item.first_slot), 2, item.splits) if SIZES.segment_tiles else item.splits
     for first in tl.range(first_row, end_row, offsets.shape[0], num_stages=1):
         rows = first + offsets
-        state = empty_state(rows, dims)
+        state = empty_state_at(rows, dims)
         for first_split in tl.range(0, splits, SPLITS, num_stages=1):
             output_ptrs, lse_ptrs = partial_at(call, item.first_slot + first_split, rows, SIZES)
             outputs: tl.tuple = ()

@@ -15,7 +15,7 @@ class PrefillConfig(NamedTuple):
     num_stages: Stages
 
 
-class HopperConfig(NamedTuple):
+class HopperPrefillConfig(NamedTuple):
     block_n: Annotated[int, powers_of_2(64, 128)]
     q_stages: Annotated[int, (1, 2)]
     k_stages: Annotated[int, range(2, 9)]
@@ -46,11 +46,11 @@ def prefill_config(block_d: int, itemsize: int, is_hopper: bool) -> PrefillConfi
     )
 
 
-def hopper_config(columns: int, is_fp8: bool) -> HopperConfig:
+def hopper_prefill_config(columns: int, is_fp8: bool) -> HopperPrefillConfig:
     """Each fits an SM's 227 KB of shared memory. More stages that would also fit are no faster."""
     block_n = 64 if columns == 256 else 128
     if is_fp8:
         stages = {64: (2, 3, 3, 5), 128: (1, 2, 2, 2), 256: (1, 2, 2, 1)}[columns]
     else:
         stages = {64: (2, 4, 4, 1), 128: (2, 2, 2, 1), 192: (1, 2, 2, 1), 256: (1, 3, 2, 1)}[columns]
-    return HopperConfig(block_n, *stages)
+    return HopperPrefillConfig(block_n, *stages)

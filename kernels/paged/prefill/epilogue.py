@@ -15,7 +15,8 @@ from kcli.kernels.paged.prefill.workspace import is_chained, partial_at
 
 
 @triton.jit
-def empty_state(rows: tl.tensor, dims: tl.tensor) -> SoftmaxState:
+def empty_state_at(rows: tl.tensor, dims: tl.tensor) -> SoftmaxState:
+    """`empty_state`, in the layouts of these indices."""
     return SoftmaxState(filled(rows[:, None] + dims, 0.0), filled(rows, float("-inf")), filled(rows, 0.0))
 
 

@@ -1,15 +1,46 @@
 """`paged_attention`: the public call, and its operation."""
 
+from typing import Literal, Unpack, overload
+
 import torch
 from torch import Tensor
 
-from kcli.kernels.paged.cache import Scale, check_window, new_output, split_scale
+from kcli.kernels.paged.cache import PagedOptions, Scale, check_window, new_output, split_scale
 from kcli.kernels.paged.prefill.checks import Options, Tensors
 from kcli.kernels.paged.prefill.launch import run
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, check_flag, check_number, check_tensor
 from kcli.kernels.runtime.operation import operation
 
 
+class _Keywords(PagedOptions, total=False):
+    causal: bool
+    first_keys: Tensor | None
+
+
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    seq_lens: Tensor,
+    block_tables: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Tensor, Tensor]: ...
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,

@@ -14,7 +14,7 @@ from kcli.kernels.common.softmax import SoftmaxState, softmax_step
 from kcli.kernels.paged.gather import apply_key_mask, first_invalid_key, gather_tile, locate_tile, upcast
 from kcli.kernels.paged.prefill.call import UNSPECIALISED, Call, Factors, Pointers, Strides
 from kcli.kernels.paged.prefill.combine import arrives_last, combine, expect_splits
-from kcli.kernels.paged.prefill.epilogue import clear_padding, empty_state, store_state
+from kcli.kernels.paged.prefill.epilogue import clear_padding, empty_state_at, store_state
 from kcli.kernels.paged.prefill.item import (
     Item,
     head_offset,
@@ -95,7 +95,7 @@ def _attend(call: Call, item: Item, index: tl.tensor, context: None, SIZES: tl.c
     MASKS_ALL: tl.constexpr = call.pointers.mask is not None or SIZES.segment_tiles > 0
     unmasked = 0 if MASKS_ALL else tl.maximum(end_key // SIZES.block_n - first_unmasked, 0)
 
-    state = empty_state(rows, v_dims)
+    state = empty_state_at(rows, v_dims)
     # Both count from 0. From another start, Triton 3.9 forgets the rows' alignment, and narrows the loads.
     for step in range(unmasked):
         state = _attend_tile(state, q, first_unmasked + step, call, item, scoring, False, SIZES)

@@ -25,10 +25,10 @@ from kcli.kernels.paged.descriptors import describe, has_aligned_rows, layout_of
 from kcli.kernels.paged.gather import page_run
 from kcli.kernels.paged.prefill.call import Factors, OuterStrides, Pointers, Sizes, Strides
 from kcli.kernels.paged.prefill.checks import Options, Tensors, check_call, limits
-from kcli.kernels.paged.prefill.config import PrefillConfig, hopper_config, prefill_config
+from kcli.kernels.paged.prefill.config import PrefillConfig, hopper_prefill_config, prefill_config
 from kcli.kernels.paged.prefill.hopper.kernel import hopper_prefill_kernel
 from kcli.kernels.paged.prefill.kernel import prefill_kernel
-from kcli.kernels.paged.prefill.workspace import workspace_floats
+from kcli.kernels.paged.prefill.workspace import workspace_allocator
 from kcli.kernels.runtime.arguments import SMALLEST_DIVISOR
 from kcli.kernels.runtime.compat import INTERPRETING, NO_FUSED_MULTIPLY_ADD, as_constants
 from kcli.kernels.runtime.config import Config, configured, mma_side
@@ -40,6 +40,7 @@ from kcli.kernels.runtime.launch import (
     layouts_of,
     packed_layouts_of,
     pdl_options,
+    specialised_options,
 )
 
 _L2_BYTES = 20 << 20  # that K and V may take
@@ -123,7 +124,9 @@ def _triton(tensors: Tensors, options: Options, config: PrefillConfig) -> _Kerne
     sizes = _sizes(tensors, options, config.block_m, config.block_n, config.segment_keys)
     ctas = sm_count(device) * config.ctas_per_sm
     arguments = compiler_options(config) | _arguments(tensors, options, sizes)
-    return _Kernel(Launch(prefill_kernel, (ctas,), Pointers, **arguments), _allocator(ctas, sizes, device))
+    return _Kernel(
+        Launch(prefill_kernel, (ctas,), Pointers, **arguments), workspace_allocator(ctas, sizes, device)
+    )
 
 
 def _gluon(tensors: Tensors, options: Options, segment_keys: int) -> Callable[[int, int], _Kernel]:
@@ -132,7 +135,7 @@ def _gluon(tensors: Tensors, options: Options, segment_keys: int) -> Callable[[i
     ctas, is_fp8 = sm_count(device), tensors.k_cache.itemsize == 1
     # DeepSeek's size. Padded to 256, it would waste a quarter of Q·Kᵀ.
     qk_columns = 192 if 128 < tensors.q.shape[2] <= 192 and not is_fp8 else block_d
-    config = _configured(hopper_config(max(qk_columns, block_dv), is_fp8), tensors, options)
+    config = _configured(hopper_prefill_config(max(qk_columns, block_dv), is_fp8), tensors, options)
     sizes = _sizes(tensors, options, 2 * _WARPGROUP_ROWS, config.block_n, segment_keys)
     sizes = sizes._replace(
         block_d=block_d,
@@ -142,9 +145,8 @@ def _gluon(tensors: Tensors, options: Options, segment_keys: int) -> Callable[[i
         part_rows=_WARPGROUP_ROWS,
         page_run=page_run(sizes.page_size, _MAX_BOX_ROWS),
     )
-    arguments = compiler_options() | _arguments(tensors, options, sizes)
-    # An SM's registers, shared evenly among the warpgroups at the start.
-    arguments |= {"CONFIG": as_constants(config), "num_warps": 4, "maxnreg": 128 if is_fp8 else 168}
+    arguments = specialised_options(warpgroups=4 if is_fp8 else 3) | _arguments(tensors, options, sizes)
+    arguments["CONFIG"] = as_constants(config)
     k_layout, v_layout = layout_of(tensors.k_cache), layout_of(tensors.v_cache)
 
     @functools.lru_cache(maxsize=1024)  # a model has caches for each layer
@@ -154,13 +156,9 @@ def _gluon(tensors: Tensors, options: Options, segment_keys: int) -> Callable[[i
             "v_cache": describe(v_address, v_layout, sizes.page_run, block_dv, padding="nan"),
         }
         launch = Launch(hopper_prefill_kernel, (ctas,), Pointers, **caches, **arguments)
-        return _Kernel(launch, _allocator(ctas, sizes, device))
+        return _Kernel(launch, workspace_allocator(ctas, sizes, device))
 
     return at
-
-
-def _allocator(ctas: int, sizes: Sizes, device: torch.device) -> Callable[[], Tensor]:
-    return functools.partial(torch.empty, workspace_floats(ctas, sizes), dtype=torch.float32, device=device)
 
 
 def _sizes(tensors: Tensors, options: Options, block_m: int, block_n: int, segment_keys: int) -> Sizes:

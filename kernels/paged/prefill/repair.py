@@ -12,7 +12,7 @@ from kcli.kernels.common.softmax import SoftmaxState, softmax_step
 from kcli.kernels.paged.gather import in_cache, load_page_ids, upcast
 from kcli.kernels.paged.prefill.call import Call, OuterStrides
 from kcli.kernels.paged.prefill.combine import part_rows
-from kcli.kernels.paged.prefill.epilogue import empty_state, store_state
+from kcli.kernels.paged.prefill.epilogue import empty_state_at, store_state
 from kcli.kernels.paged.prefill.item import (
     Item,
     Queries,
@@ -73,7 +73,7 @@ def repair(
         queries = queries_at(rows, item, SIZES)
         pointers, mask = q_pointers(call, queries, dims, SIZES)
         q, scoring = tl.load(pointers, mask, 0.0).to(tl.float32), scoring_of(call, item, queries, 1.0, SIZES)
-        acc, row_max, row_sum = empty_state(rows, v_dims)
+        acc, row_max, row_sum = empty_state_at(rows, v_dims)
         for key in tl.range(first_key, end_key, num_stages=1):
             page = load_page_ids(table, key, None, SIZES.page_size)
             if call.pointers.mask is not None:

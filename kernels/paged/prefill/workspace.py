@@ -4,8 +4,13 @@ It is uninitialised memory, so calls share nothing and need no memset. A counter
 a tag. Whoever uses one first opens it, and the last user closes it, so nobody ever waits for another CTA.
 """
 
+import functools
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from kcli.kernels.paged.prefill.call import Call, Sizes
 
@@ -23,10 +28,11 @@ SCHEDULER_COUNTERS = tl.constexpr(4)
 _MAX_PARTS = tl.constexpr(2)  # a slot has a counter for each part of its rows
 
 
-def workspace_floats(ctas: int, sizes: Sizes) -> int:
+def workspace_allocator(ctas: int, sizes: Sizes, device: torch.device) -> Callable[[], Tensor]:
     a_slot = 2 * _MAX_PARTS.value + sizes.block_m * (sizes.block_dv + 1)
     slots = _INVARIANT_SLOTS_PER_CTA if sizes.segment_tiles else SLOTS_PER_CTA
-    return int(2 * SCHEDULER_COUNTERS.value + ctas * slots.value * a_slot)
+    floats = 2 * SCHEDULER_COUNTERS.value + ctas * slots.value * a_slot
+    return functools.partial(torch.empty, floats, dtype=torch.float32, device=device)
 
 
 @triton.jit

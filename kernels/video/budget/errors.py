@@ -6,13 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kcli.kernels.common.softmax import SoftmaxState, merge_partials, softmax_finish
+from kcli.kernels.common.softmax import SoftmaxState, empty_state, merge_partials, softmax_finish
 from kcli.kernels.runtime.integers import ceil_div
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.budget.config import ErrorsConfig
 from kcli.kernels.video.layout import BLOCK, BLOCK_TOKENS
 from kcli.kernels.video.problem import configured_for
-from kcli.kernels.video.sparse.kernel import empty_state
 
 CHANNELS = tl.constexpr(16)  # of V, for each tile of queries
 
@@ -57,7 +56,7 @@ def errors_kernel(
     """A CTA owns one tile of queries and one threshold."""
     level, unit = tl.program_id(0) % LEVELS, tl.program_id(0) // LEVELS
     head, tile = unit // tiles, unit % tiles
-    sparse, dense = empty_state(CHANNELS), empty_state(CHANNELS)
+    sparse, dense = empty_state(BLOCK, CHANNELS), empty_state(BLOCK, CHANNELS)
     for split in range(unit * splits, (unit + 1) * splits):
         sparse = _merged_in(sparse, partials, split * (LEVELS + 1) + level)
         dense = _merged_in(dense, partials, split * (LEVELS + 1) + LEVELS)

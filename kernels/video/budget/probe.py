@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.common.softmax import SoftmaxState, softmax_step
+from kcli.kernels.common.softmax import SoftmaxState, empty_state, softmax_step
 from kcli.kernels.runtime.device import sm_count
 from kcli.kernels.runtime.launch import compiler_options
 from kcli.kernels.video.budget.config import ProbeSummariesConfig, probe_config
@@ -32,7 +32,7 @@ from kcli.kernels.video.layout import (
 from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.sparse.block_mask import is_routed
 from kcli.kernels.video.sparse.config import sparse_config
-from kcli.kernels.video.sparse.kernel import attend_tile, empty_state
+from kcli.kernels.video.sparse.kernel import attend_tile
 from kcli.kernels.video.sparse.launch import describe
 from kcli.kernels.video.sparse.pack import Packed, packed_rows
 
@@ -111,7 +111,7 @@ def probe_kernel(
     for level in tl.static_range(LEVELS):
         thresholds += (tl.load(pointers.thresholds + head * LEVELS + level),)
 
-    nothing, row_max, zeros = empty_state(CHANNELS)
+    nothing, row_max, zeros = empty_state(BLOCK, CHANNELS)
     accs, sums = (nothing,) * (LEVELS + 1), (zeros,) * (LEVELS + 1)
     next_priority = tl.load(priorities_ptr + first)
     for start in range(first * BLOCK, end * BLOCK, BLOCK_N):
@@ -167,7 +167,7 @@ def probe_summaries_kernel(
     channel, offsets = unit % tiles % tl.cdiv(HEAD_DIM, CHANNELS) * CHANNELS, tl.arange(0, BLOCK_N)
     key_len = sequence_of(key_lens_ptr, head // heads, video_start, video_len, tokens).key_len
 
-    state = empty_state(CHANNELS)
+    state = empty_state(BLOCK, CHANNELS)
     for start in range(blocks * BLOCK, key_len, BLOCK_N):
         k, v = keys.load([head * rows + start, 0]), values.load([head * rows + start, channel])
         bias = tl.where(start + offsets < key_len, 0.0, float("-inf"))

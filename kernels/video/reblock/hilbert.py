@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kcli.kernels.runtime.arguments import check_count
+from kcli.kernels.runtime.device import CACHED_GRIDS
 from kcli.kernels.video.checks import check_grid
 
 
@@ -22,7 +23,7 @@ def hilbert_midpoint_sample_indices(
     return torch.tensor(_sample(check_grid(grid), check_count("count", count)), device=device)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2 * CACHED_GRIDS)
 def cached_sample(grid: tuple[int, ...], count: int) -> Tensor:
     return torch.from_numpy(_sample(grid, count))
 

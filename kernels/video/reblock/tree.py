@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kcli.kernels.runtime.device import CACHED_GRIDS
+
 CUT_SLOTS = tl.constexpr(16)
 
 
@@ -40,7 +42,7 @@ class Tree(NamedTuple):
     rounds: list[Round]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=CACHED_GRIDS)
 def plan_tree(blocks: int) -> Tree:
     table: list[Span] = []
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kcli.kernels.common.numerics import dot
-from kcli.kernels.common.softmax import LN_2, SoftmaxState, softmax_finish, softmax_step
+from kcli.kernels.common.softmax import LN_2, SoftmaxState, empty_state, softmax_finish, softmax_step
 from kcli.kernels.runtime.compat import as_mask
 from kcli.kernels.video.layout import BLOCK, Strides, ids_at, load_rows, sequence_of, table_width
 from kcli.kernels.video.sparse.block_mask import BlockMask, listed_block
@@ -25,12 +25,6 @@ def _in_registers(q: tl.tensor) -> tl.tensor:
         dims = tl.arange(0, q.shape[1])
         q = tl.dot(q, (dims[:, None] == dims[None, :]).to(q.dtype)).to(q.dtype)
     return q
-
-
-@triton.jit
-def empty_state(CHANNELS: tl.constexpr) -> SoftmaxState:
-    row_max = tl.full([BLOCK], float("-inf"), tl.float32)
-    return SoftmaxState(tl.zeros([BLOCK, CHANNELS], tl.float32), row_max, tl.zeros([BLOCK], tl.float32))
 
 
 @triton.jit
@@ -101,7 +95,7 @@ def sparse_kernel(
     blocks = tl.where(has_route, video_len, sequence.key_len) // BLOCK
     shared = tl.load(mask.kv_counts + route_row * 2, has_route, 0)
     count = tl.load(mask.kv_counts + route_row * 2 + 1, has_route, blocks)
-    list_ptr, state = mask.kv_indices + route_row * length, empty_state(BLOCK_D)
+    list_ptr, state = mask.kv_indices + route_row * length, empty_state(BLOCK, BLOCK_D)
     # Load the index an iteration ahead. Otherwise it takes pipeline stages that should prefetch K and V.
     next_block = listed_block(list_ptr, 0, shared, length, has_route & (count > 0))
     for step in range(1, count + 1):

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, swizzled
 from kcli.kernels.runtime.device import is_hopper, sm_count
 from kcli.kernels.runtime.integers import ceil_div
-from kcli.kernels.runtime.launch import compiler_options
+from kcli.kernels.runtime.launch import compiler_options, specialised_options
 from kcli.kernels.video.layout import BLOCK_TOKENS, Video, head_sizes, strides_of
 from kcli.kernels.video.problem import configured_for
 from kcli.kernels.video.sparse.block_mask import BlockMask
@@ -77,10 +77,8 @@ def attend(
             values=values,
             q_strides=tuple(strides_of(q, heads))[:3],
             K_STAGES=config.k_stages,
-            num_warps=4,
-            maxnreg=168,
             **arguments,
-            **compiler_options(),
+            **specialised_options(warpgroups=3),
         )
     else:
         sparse_kernel[(ctas,)](

@@ -156,7 +156,7 @@ def swept(monkeypatch):
     """The kernels and cases that sweeps plan, in place of running them."""
     planned = []
 
-    def run(self, kernel, series):
+    def run(self, kernel, series, *_):
         planned.extend((kernel.name, case) for each in series for case in each.cases)
 
     monkeypatch.setattr("kcli.sweep.run.Sweep.run", run)

@@ -52,7 +52,7 @@ KERNELS = {
     ),
     "merge": ([PairConfig], dict(tokens=5, heads=3, head_dim=8)),
     "merge-states": ([StatesConfig], dict(states=3, tokens=3, heads=2, head_dim=8)),
-    "mta": (configs_in("mta.scores"), dict(batch=1, seq_len=12, channels=2)),
+    "mta": (configs_in("mta.scores", "mta.partials"), dict(batch=1, seq_len=12, channels=2)),
     "mta-attention": (
         [config for config in configs_in("mta.layer") if config is not LastRowsConfig],
         dict(batch=1, seq_len=5, heads=2, head_dim=16, conv_size=(2, 3)),

@@ -5,7 +5,7 @@ from kcli.api import Doubling, Plugin, Provider, Space
 from kcli.kernels import mta_attention
 from kcli.kernels.mta.layer import config
 from kcli.plugins.common import WARPS, attention_sizes
-from kcli.plugins.mta.layer import case, inputs, mutants, peers
+from kcli.plugins.mta.layer import case, inputs, mutants, peers, suites
 
 _ROWS = {"block_cols": (32, 64, 128, 256), "num_warps": WARPS, "num_stages": (2, 3, 4)}
 _PRODUCTS = {
@@ -41,15 +41,16 @@ plugin = Plugin(
     backward_bytes_moved=case.backward_bytes_moved,
     flops=case.flops,
     backward_flops=lambda shape: 2 * case.flops(shape),
-    verify_cases=case.VERIFY_CASES,
-    full_cases=case.FULL_CASES,
-    bench_cases=case.BENCH_CASES,
-    cpu_bench_cases=case.CPU_BENCH_CASES,
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="seq_len",
     batch_axis="batch",
     quadratic=True,  # for the peers
     for_model=attention_sizes,
     sweep={"seq_len": Doubling(512, 4096)},
     cpu_sweep={"batch": [1], "seq_len": Doubling(32, 128)},
+    grids={"long": {"batch": [1], "seq_len": [8192, 32768]}},
     space=_SPACE,
 )

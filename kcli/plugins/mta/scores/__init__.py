@@ -3,22 +3,22 @@
 from kcli import references
 from kcli.api import Doubling, Plugin, Provider, Space
 from kcli.kernels import multi_token_attention
+from kcli.kernels.mta.partials import SumConfig
 from kcli.kernels.mta.scores.config import (
     ConvolveConfig,
     GemmConfig,
     RowStatsConfig,
-    SumConfig,
     WeightGradConfig,
 )
 from kcli.plugins.common import WARPS
-from kcli.plugins.mta.scores import case, inputs, mutants, peers
+from kcli.plugins.mta.scores import case, inputs, mutants, peers, suites
 
 _SPACE: Space = {
     RowStatsConfig: {"block_rows": (2, 4, 8, 16), "block_cols": (64, 128, 256, 512), "num_warps": WARPS},
     GemmConfig: {"block_m": (16, 32), "block_k": (16, 32)},
     ConvolveConfig: {"num_warps": WARPS, "num_stages": (1, 2), "maxnreg": (128, 168, None)},
     WeightGradConfig: {"block_cols": (32, 64, 128), "splits": (1, 2, 4, 8), "ctas_per_sm": (4, 8, 12, 16)},
-    SumConfig: {"block": (256, 1024, 2048), "num_warps": (4, 8)},
+    SumConfig: {"block_partials": (256, 1024, 2048), "num_warps": (4, 8)},
 }
 
 plugin = Plugin(
@@ -40,10 +40,10 @@ plugin = Plugin(
     backward_bytes_moved=case.backward_bytes_moved,
     flops=case.flops,
     backward_flops=lambda shape: 2 * case.flops(shape),
-    verify_cases=case.VERIFY_CASES,
-    full_cases=case.FULL_CASES,
-    bench_cases=case.BENCH_CASES,
-    cpu_bench_cases=case.CPU_BENCH_CASES,
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="seq_len",
     batch_axis="batch",
     quadratic=True,

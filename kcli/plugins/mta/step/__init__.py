@@ -14,7 +14,7 @@ from kcli.kernels.mta.layer.operands import Weights
 from kcli.plugins.common import WARPS, attention_sizes
 from kcli.plugins.mta.layer import case as layer
 from kcli.plugins.mta.layer import mutants, peers
-from kcli.plugins.mta.step import case
+from kcli.plugins.mta.step import case, suites
 
 
 class _RewoundCache(MTACache):
@@ -76,10 +76,10 @@ plugin = Plugin(
     mutants={name: _last_row(mutant) for name, mutant in mutants.IN_A_STEP.items()},
     bytes_moved=lambda step: layer.bytes_moved(case.as_layer(step)),
     flops=lambda step: layer.flops(case.as_layer(step)),
-    verify_cases=case.VERIFY_CASES,
-    full_cases=case.FULL_CASES,
-    bench_cases=case.BENCH_CASES,
-    cpu_bench_cases=[case.Case(1, 128, 4)],
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
     length_axis="seq_len",
     batch_axis="batch",
     for_model=attention_sizes,

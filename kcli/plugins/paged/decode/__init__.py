@@ -7,7 +7,8 @@ from kcli.kernels.paged.decode.config import DecodeConfig
 from kcli.kernels.paged.scatter import ScatterConfig
 from kcli.kernels.runtime.device import stream_k_sms
 from kcli.plugins.common import WARPS, decoding_fields
-from kcli.plugins.paged.decode import calls, case, fa3_paths, flashinfer_paths, inputs, mutants, peers, suites
+from kcli.plugins.paged import fa3_paths, flashinfer_paths
+from kcli.plugins.paged.decode import calls, case, inputs, mutants, peers, suites
 
 
 def _space(device: torch.device) -> Space:

@@ -11,15 +11,11 @@ from kcli import references
 from kcli.api import Inputs, Provider
 from kcli.kernels import append_kv, flash_decoding_attention, paged_decode
 from kcli.kernels.paged.cache import CHUNK_BYTES
+from kcli.plugins.paged.peers import call
 
 _WRITTEN_WITH = ("k", "v", "k_cache", "v_cache", "k_scale", "v_scale")
 _ONLY_FOR_WRITING = ("k", "v", "slots")
 _PLACES = ("seq_lens", "block_tables")
-
-
-def call(function: Callable[..., Any], **arguments: Any) -> Any:
-    """Runs whatever a provider's `prepare` chose."""
-    return function(**arguments)
 
 
 def writing_first(

@@ -8,16 +8,10 @@ from kcli import references
 from kcli.api import Doubling, Inputs, Plugin, Provider, Space
 from kcli.kernels import mla_decode
 from kcli.kernels.paged.mla.config import HopperMlaConfig, MlaCombineConfig, MlaConfig
-from kcli.kernels.runtime.config import override
 from kcli.kernels.runtime.device import sm_count, stream_k_sms
-from kcli.plugins.common import PLAIN_TRITON_NOTE
-from kcli.plugins.paged.decode.peers import eager
+from kcli.plugins.common import without_gluon
 from kcli.plugins.paged.mla import case, inputs, mutants, peers, suites
-
-
-def _without_gluon(**arguments: Any) -> Any:
-    with override(MlaConfig, gluon=0):
-        return mla_decode(**arguments)
+from kcli.plugins.paged.peers import eager
 
 
 def _prepare_reference(**given: Any) -> Inputs:
@@ -39,6 +33,8 @@ def _space(device: torch.device) -> Space:
     }
 
 
+_KERNELS = Provider(mla_decode, triton=True)
+
 plugin = Plugin(
     summary="paged decoding for multi-head latent attention",
     case=case.Case,
@@ -47,8 +43,8 @@ plugin = Plugin(
     reference=references.mla_decode,
     quantised=("kv_cache",),
     providers={
-        "kcli": Provider(mla_decode, triton=True),
-        "kcli-triton": Provider(_without_gluon, note=PLAIN_TRITON_NOTE, triton=True, variant=True),
+        "kcli": _KERNELS,
+        "kcli-triton": without_gluon(_KERNELS, MlaConfig),
         "eager": eager(_prepare_reference),
         "flashmla": peers.FLASHMLA,
         "flashinfer": peers.FLASHINFER,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Provider, Unsupported, require_one_of
-from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths
-from kcli.plugins.paged.decode.peers import new_tokens, planned, require_hopper
+from kcli.plugins.paged import fa3_paths, flashinfer_paths
+from kcli.plugins.paged.peers import new_tokens, planned, require_hopper
 
 
 def _latent(

@@ -1,7 +1,7 @@
 """The `prefill` plugin."""
 
 from kcli.api import Doubling, Plugin, Space
-from kcli.kernels.paged.prefill.config import HopperConfig, PrefillConfig
+from kcli.kernels.paged.prefill.config import HopperPrefillConfig, PrefillConfig
 from kcli.plugins.common import STAGES
 from kcli.plugins.paged.prefill import calls, case, inputs, mutants, peers, suites
 
@@ -13,7 +13,7 @@ _SPACE: Space = {
         "num_warps": (4, 8),
         "num_stages": STAGES,
     },
-    HopperConfig: {
+    HopperPrefillConfig: {
         "block_n": (64, 128),
         "q_stages": (1, 2),
         "k_stages": (2, 3, 4),

@@ -7,9 +7,9 @@ from kcli import references
 from kcli.api import Inputs, Provider
 from kcli.kernels import paged_attention, write_kv
 from kcli.kernels.paged.prefill.config import PrefillConfig
-from kcli.kernels.runtime.config import override
-from kcli.plugins.common import PLAIN_TRITON_NOTE
-from kcli.plugins.paged.decode.calls import call, writing_first
+from kcli.plugins.common import without_gluon
+from kcli.plugins.paged.decode.calls import writing_first
+from kcli.plugins.paged.peers import call
 
 _PLACES = ("slots",)
 
@@ -22,19 +22,8 @@ def reference(**inputs: Any) -> Any:
     return call(**prepare_reference(**inputs))
 
 
-def _without_gluon(**arguments: Any) -> Any:
-    with override(PrefillConfig, gluon=0):
-        return call(**arguments)
-
-
 KERNELS = Provider(call, functools.partial(writing_first, write_kv, paged_attention, _PLACES), triton=True)
-PLAIN_TRITON = Provider(
-    _without_gluon,
-    KERNELS.prepare,
-    note=PLAIN_TRITON_NOTE,
-    triton=True,
-    variant=True,
-)
+PLAIN_TRITON = without_gluon(KERNELS, PrefillConfig)
 BATCH_INVARIANT = Provider(
     functools.partial(call, batch_invariant=True),
     KERNELS.prepare,

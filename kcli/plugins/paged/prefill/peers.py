@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from kcli.api import Inputs, Provider, Unsupported, require_one_of
 from kcli.kernels.runtime.integers import next_power_of_2
-from kcli.plugins.paged.decode import fa3_paths, flashinfer_paths
-from kcli.plugins.paged.decode.peers import (
+from kcli.plugins.common import cudnn_attention
+from kcli.plugins.paged import fa3_paths, flashinfer_paths
+from kcli.plugins.paged.peers import (
     UNPAGED,
     eager,
     for_peer,
@@ -144,11 +143,6 @@ def _prepare_cudnn(
     return {"query": query, "key": key, "value": value, "is_causal": causal and tokens > 1, "scale": scale}
 
 
-def _cudnn(**arguments: Any) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return scaled_dot_product_attention(**arguments, enable_gqa=True)
-
-
 EAGER = eager(prepare_reference)
 FA3 = {
     path: _packed(fa3_paths.plan, "vllm", "window_left", "softcap", splits=splits)
@@ -160,7 +154,7 @@ FLASHINFER = {
 }
 VLLM_TRITON = dataclasses.replace(_packed(_plan_vllm_triton, "vllm", "window_left", "softcap"), note="")
 CUDNN = Provider(
-    _cudnn,
+    cudnn_attention,
     _prepare_cudnn,
     note=UNPAGED,
     gpu_only=True,

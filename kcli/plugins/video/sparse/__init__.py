@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kcli import references
-from kcli.api import Inputs, Plugin, Provider, Space, Stage, in_each_dtype, with_changed_input
+from kcli.api import Inputs, Plugin, Provider, Space, Stage, with_changed_input
 from kcli.kernels import reblock, route_blocks, sparse_attention
 from kcli.kernels.video.budget import config as budget_config
 from kcli.kernels.video.sparse import config
@@ -17,7 +17,7 @@ from kcli.plugins.video import batched, quality
 from kcli.plugins.video.case import SCENE_NOTE, draw, video_first
 from kcli.plugins.video.checks import check_permutation, check_route
 from kcli.plugins.video.reblock import SPACE as REBLOCK_SPACE
-from kcli.plugins.video.sparse import peers
+from kcli.plugins.video.sparse import peers, suites
 from kcli.plugins.video.sparse.budget import BUDGET
 from kcli.plugins.video.sparse.case import Case, if_small, part
 from kcli.plugins.video.sparse.mutants import MUTANTS
@@ -147,28 +147,10 @@ plugin = Plugin(
     part=part,
     mutants={"half the density": with_changed_input(_reference, "density", lambda density: density / 2)},
     bytes_moved=lambda case: 4 * case.tensor_bytes,
-    verify_cases=[
-        *in_each_dtype(
-            Case((3, 8, 8), 1, density=0.5, pattern="noise", max_error=0.1),
-            # Enough blocks that the budget leaves some out, whatever the seed.
-            Case((4, 9, 11), 1, 88, 5, strides="transposed", video_start=3, max_error=0.15),
-        ),
-        Case((1, 8, 8), 1, batch=2, dtype="fp16", pattern="noise"),
-        Case((5, 14, 16), 1, 64, dtype="fp16", layout_reuse="q_from_k", density=0.6),  # many tiles
-        Case((5, 14, 16), 1, 64),  # enough summaries that a fault in them shows in bf16
-        Case((8, 24, 40), 4),
-    ],
-    full_cases=[
-        *in_each_dtype(
-            Case((7, 11, 13), 3, 64, 77, 2, strides="sliced", density=0.3, max_error=0.1),
-            Case((9, 30, 45), 4, 96, layout_reuse="k_from_q", pattern="smooth", video_start=226),
-        ),
-        Case((8, 24, 40), 4, pattern="noise", density=1.0),
-        Case((21, 45, 80), 4, context=512, max_error=0.02),
-        Case(),
-    ],
-    bench_cases=[Case(max_error=0.03), Case(pattern="noise", max_error=0.03)],
-    cpu_bench_cases=[Case((4, 12, 20), 2, dtype="fp32")],
+    verify_cases=suites.VERIFY_CASES,
+    full_cases=suites.FULL_CASES,
+    bench_cases=suites.BENCH_CASES,
+    cpu_bench_cases=suites.CPU_BENCH_CASES,
     sweep={"density": [0.05, 0.1, 0.2]},
     cpu_sweep={"grid": [(4, 12, 20)], "heads": [2], "dtype": ["fp32"], "density": [0.1, 0.2]},
     space=_SPACE,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from kcli.api import Inputs, Provider, Unsupported
+from kcli.plugins.common import cudnn_attention
 from kcli.plugins.video.quality import fixed_layout
 from kcli.references.video.reblock import BLOCK, BlockLayout
 from kcli.references.video.sparse import in_blocks, summaries
@@ -25,12 +25,7 @@ def _in_half(**inputs: Any) -> Inputs:
 def _for_cudnn(**inputs: Any) -> Inputs:
     if inputs["q"].stride(2) % 8:
         raise Unsupported("it needs rows that are aligned to 16 bytes")
-    return _in_half(**inputs)
-
-
-def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return F.scaled_dot_product_attention(q, k, v)
+    return dict(zip(("query", "key", "value"), _in_half(**inputs).values(), strict=True))
 
 
 def every_block_routed(q: Tensor, grid: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -44,7 +39,7 @@ def _as_every_block_routed(out: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
     return out.transpose(1, 2), *every_block_routed(inputs["q"], inputs["grid"])
 
 
-CUDNN = Provider(_cudnn, _for_cudnn, "dense attention", gpu_only=True, finish=_as_every_block_routed)
+CUDNN = Provider(cudnn_attention, _for_cudnn, "dense attention", gpu_only=True, finish=_as_every_block_routed)
 
 
 def _reordered(x: Tensor, perm: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from kcli.kernels.paged.mla.epilogue import as_output, store_partial, store_rows
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE, STAGES, Buffers
 from kcli.kernels.paged.mla.hopper.convert import convert_tile
 from kcli.kernels.paged.mla.hopper.load import Cache, first_pending, load_tile
-from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at
+from kcli.kernels.paged.mla.spans import Cursor, Span, TileRange, span_at
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
 _LOADING_HALF = gl.constexpr(1)
@@ -59,7 +59,7 @@ def _store(
 @gluon.jit
 def accumulate(
     call: Call,
-    share: Share,
+    tile_range: TileRange,
     cursor: Cursor,
     buffers: Buffers,
     cache: Cache,
@@ -70,16 +70,16 @@ def accumulate(
     WIDTH: gl.constexpr = SIZES.block_dv // HALVES
     layout: gl.constexpr = accumulator(WIDTH, WIDTH)
     by_row: gl.constexpr = gl.SliceLayout(1, layout)
-    steps, first_step = share.end - share.begin, gl.to_tensor(0)
+    steps, first_step = tile_range.end - tile_range.begin, gl.to_tensor(0)
     if HALF == _LOADING_HALF:
-        pending = first_pending(cursor, share, call, SIZES)
+        pending = first_pending(cursor, tile_range, call, SIZES)
         for step in range(gl.minimum(steps, STAGES)):
-            pending = load_tile(pending, step, share, call, buffers, cache, SIZES, CONFIG)
+            pending = load_tile(pending, step, tile_range, call, buffers, cache, SIZES, CONFIG)
     if SIZES.fp8 is not None:
         for step in range(gl.minimum(steps, STAGES - 1)):
             convert_tile(buffers, step, HALF, SIZES)
-    while tl.condition(cursor.start < share.end, disable_licm=True):
-        span = span_at(cursor, share, call, SIZES)
+    while tl.condition(cursor.start < tile_range.end, disable_licm=True):
+        span = span_at(cursor, tile_range, call, SIZES)
         acc = gl.full([SIDE, WIDTH], 0.0, gl.float32, layout)
         end_step = first_step + span.end_tile - span.first_tile
         for step in tl.range(first_step, end_step, disable_licm=True):
@@ -100,7 +100,7 @@ def accumulate(
             if step == end_step - 1:
                 _store(
                     acc * normaliser[:, None],
-                    span_at(cursor, share, call, SIZES),
+                    span_at(cursor, tile_range, call, SIZES),
                     call,
                     buffers,
                     stage,
@@ -113,7 +113,7 @@ def accumulate(
                 release(buffers.tiles, step)
             elif step + STAGES < steps:
                 wait_for(buffers.tiles.done, step)
-                pending = load_tile(pending, step + STAGES, share, call, buffers, cache, SIZES, CONFIG)
+                pending = load_tile(pending, step + STAGES, tile_range, call, buffers, cache, SIZES, CONFIG)
             if SIZES.fp8 is not None and step + STAGES - 1 < steps:
                 convert_tile(buffers, step + STAGES - 1, HALF, SIZES)
         cursor, first_step = span.following, end_step

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, swizzled
+from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, UNSWIZZLED, swizzled
 from kcli.kernels.common.hopper.ring import Ring, new_barriers
 
 SIDE = BOX_COLUMNS  # rows in a CTA, keys in a tile, and channels in a strip
@@ -13,7 +13,6 @@ HALVES = gl.constexpr(2)  # of the latent channels, each with a warpgroup of its
 STAGES = gl.constexpr(3)
 TAIL = gl.constexpr(16)  # Q's last latent channels, for which no registers are left
 IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Buffers(NamedTuple):
@@ -31,15 +30,15 @@ class Buffers(NamedTuple):
 @gluon.jit
 def new_buffers(DTYPE: gl.constexpr, SIZES: gl.constexpr, CONFIG: gl.constexpr) -> Buffers:
     rotary = gl.allocate_shared_memory(DTYPE, [STAGES, SIDE, SIDE], swizzled(SIDE))
-    rescale = gl.allocate_shared_memory(gl.float32, [1, SIDE], _UNSWIZZLED)
+    rescale = gl.allocate_shared_memory(gl.float32, [1, SIDE], UNSWIZZLED)
     loaded = new_barriers(STAGES, 1)
     return Buffers(
         Ring(rotary, loaded if SIZES.fp8 is None else new_barriers(STAGES, HALVES), new_barriers(STAGES, 1)),
         loaded,
         gl.allocate_shared_memory(DTYPE, [STAGES * HALVES, SIDE, SIZES.block_dv // HALVES], swizzled(SIDE)),
-        gl.allocate_shared_memory(gl.int32, [STAGES, 1], _UNSWIZZLED),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 1], UNSWIZZLED),
         Ring(rescale, new_barriers(1, 1), new_barriers(1, HALVES)),
-        gl.allocate_shared_memory(gl.float32, [SIDE], _UNSWIZZLED),
+        gl.allocate_shared_memory(gl.float32, [SIDE], UNSWIZZLED),
         new_barriers(STAGES, 1) if CONFIG.delays_values else loaded,
         gl.allocate_shared_memory(DTYPE, [SIDE, SIDE], swizzled(SIDE)),
         gl.allocate_shared_memory(DTYPE, [SIDE, TAIL], swizzled(TAIL)),

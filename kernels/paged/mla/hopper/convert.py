@@ -2,11 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from kcli.kernels.common.hopper.fp8 import from_pairs
 from kcli.kernels.common.hopper.layouts import as_boxes, row_major, swizzled
-from kcli.kernels.common.hopper.ring import barrier_of, stage_of, wait_for
-from kcli.kernels.paged.gather import upcast
+from kcli.kernels.common.hopper.ring import publish, stage_of, wait_for
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, SIDE, Buffers
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier
 
@@ -25,11 +24,9 @@ def _convert(places: gl.shared_memory_descriptor, place: gl.tensor, SIZES: gl.co
     stored = reinterpret(places, gl.float16, [2 * places.shape[0] * STRIPS, SIDE, _PAIRS], swizzled(_PAIRS))
     for strip in gl.static_range(STRIPS):
         pairs = stored.index(loaded_at(place, strip, STRIPS, SIZES)).load(row_major(_PAIRS, 4, 4))
-        pairs = pairs.to(gl.uint16, bitcast=True)
         if strip >= STRIPS // 2:  # from here on, it overwrites sources
             thread_barrier()
-        codes = gl.join(pairs, pairs >> 8).reshape(SIDE, SIDE)
-        as_boxes(places, SIDE).index(place * STRIPS + strip).store(upcast(codes, gl.float16, SIZES.fp8, True))
+        as_boxes(places, SIDE).index(place * STRIPS + strip).store(from_pairs(pairs, SIZES.fp8))
 
 
 @gluon.jit
@@ -40,6 +37,4 @@ def convert_tile(buffers: Buffers, step: gl.tensor, HALF: gl.constexpr, SIZES: g
     _convert(buffers.latents, stage * HALVES + HALF, SIZES)
     if HALF == 0:
         _convert(buffers.tiles.buffers, stage, SIZES)
-    fence_async_shared()
-    thread_barrier()
-    mbarrier.arrive(barrier_of(buffers.tiles.full, step))
+    publish(buffers.tiles, step)

@@ -15,7 +15,7 @@ from kcli.kernels.paged.mla.hopper.accumulate import accumulate
 from kcli.kernels.paged.mla.hopper.buffers import new_buffers
 from kcli.kernels.paged.mla.hopper.load import Cache
 from kcli.kernels.paged.mla.hopper.score import score_tiles
-from kcli.kernels.paged.mla.spans import count_tiles, cursor_at, share_of
+from kcli.kernels.paged.mla.spans import count_tiles, cursor_at, tile_range_of
 
 
 @gluon.jit
@@ -26,16 +26,16 @@ def _run(call: Call, cache: Cache, SIZES: gl.constexpr, PDL: gl.constexpr, CONFI
     pdl_launch_dependents(PDL)
     in_each_warp: gl.constexpr = gl.BlockedLayout([SIZES.block_batch // 32], [32], [4], [0])
     tile_counts = count_tiles(call, gl.arange(0, SIZES.block_batch, in_each_warp), SIZES)
-    share = share_of(tile_counts)
-    cursor = cursor_at(share.begin, tile_counts)
-    if share.begin == share.end:
+    tile_range = tile_range_of(tile_counts)
+    cursor = cursor_at(tile_range.begin, tile_counts)
+    if tile_range.begin == tile_range.end:
         return
     # After the roles: the warps of each but the first, and their threads' registers. The first gets 184.
     gl.warp_specialize(
         [
-            (score_tiles, (call, share, cursor, buffers, SIZES, CONFIG)),
-            (accumulate, (call, share, cursor, buffers, cache, gl.constexpr(0), SIZES, CONFIG)),
-            (accumulate, (call, share, cursor, buffers, cache, gl.constexpr(1), SIZES, CONFIG)),
+            (score_tiles, (call, tile_range, cursor, buffers, SIZES, CONFIG)),
+            (accumulate, (call, tile_range, cursor, buffers, cache, gl.constexpr(0), SIZES, CONFIG)),
+            (accumulate, (call, tile_range, cursor, buffers, cache, gl.constexpr(1), SIZES, CONFIG)),
         ],
         [4, 4],
         [160, 160],

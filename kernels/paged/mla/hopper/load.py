@@ -11,7 +11,7 @@ from kcli.kernels.paged.gather import in_cache, load_page_ids
 from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.mla.hopper.buffers import HALVES, IN_EACH_WARP, SIDE, STAGES, Buffers
 from kcli.kernels.paged.mla.hopper.convert import loaded_at
-from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at, table_of
+from kcli.kernels.paged.mla.spans import Cursor, Span, TileRange, span_at, table_of
 from kcli.kernels.runtime.compat import reinterpret, thread_barrier, tma_load
 
 
@@ -38,8 +38,8 @@ def _pending(span: Span, tile: gl.tensor, call: Call, SIZES: gl.constexpr) -> Pe
 
 
 @gluon.jit
-def first_pending(cursor: Cursor, share: Share, call: Call, SIZES: gl.constexpr) -> Pending:
-    span = span_at(cursor, share, call, SIZES)
+def first_pending(cursor: Cursor, tile_range: TileRange, call: Call, SIZES: gl.constexpr) -> Pending:
+    span = span_at(cursor, tile_range, call, SIZES)
     return _pending(span, span.first_tile, call, SIZES)  # type: ignore[no-any-return]
 
 
@@ -58,7 +58,7 @@ def _as_tma_boxes(
 def load_tile(
     pending: Pending,
     step: gl.tensor,
-    share: Share,
+    tile_range: TileRange,
     call: Call,
     buffers: Buffers,
     cache: Cache,
@@ -94,7 +94,7 @@ def load_tile(
             cache.rotary, [page, 0, slot, HALVES * STRIPS * COLUMNS], loaded, rotary.index(box * RUNS + run)
         )
     tile += 1
-    if (tile == span.end_tile) & (span.following.start < share.end):
-        span = span_at(span.following, share, call, SIZES)
+    if (tile == span.end_tile) & (span.following.start < tile_range.end):
+        span = span_at(span.following, tile_range, call, SIZES)
         tile = span.first_tile
     return _pending(span, tile, call, SIZES)  # type: ignore[no-any-return]

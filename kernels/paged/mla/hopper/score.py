@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from kcli.kernels.common.hopper.hints import computed_now, uniform
-from kcli.kernels.common.hopper.layouts import as_boxes, axes, row_major
+from kcli.kernels.common.hopper.layouts import as_boxes, axes, row_major, split_columns
 from kcli.kernels.common.hopper.ring import barrier_of, buffer_of, stage_of, wait_for, wait_free
 from kcli.kernels.common.hopper.softmax import rescaled, subtract_max, thread_sums
 from kcli.kernels.common.numerics import all_finite, zero_unless_finite
@@ -24,7 +24,7 @@ from kcli.kernels.paged.mla.call import Call
 from kcli.kernels.paged.mla.epilogue import store_lse
 from kcli.kernels.paged.mla.hopper.buffers import IN_EACH_WARP, SIDE, TAIL, Buffers
 from kcli.kernels.paged.mla.hopper.queries import BY_ROW, SCORES, load_queries
-from kcli.kernels.paged.mla.spans import Cursor, Share, Span, span_at
+from kcli.kernels.paged.mla.spans import Cursor, Span, TileRange, span_at
 from kcli.kernels.runtime.compat import thread_barrier
 
 _CLEARED_ROWS = gl.constexpr(32)  # in one step, within the scores' registers
@@ -67,8 +67,8 @@ def _masked(
 ) -> gl.tensor:
     rows, columns = axes(SIDE, SIDE, SCORES)
     position = span.first_position + queries_at(rows, call.tokens, SIZES).token
-    # With the lane's offset moved over, each register's column is a constant.
-    end, columns = gl.minimum(span.end_key, position + 1)[:, None] - tile * SIDE - (columns & 6), columns & -7
+    lane, columns = split_columns(columns)
+    end = gl.minimum(span.end_key, position + 1)[:, None] - tile * SIDE - lane
     visible = (columns < end) & (valid_runs >> columns // SIZES.page_run & 1 != 0)
     return gl.where(visible, scores + 0 * scores, float("-inf"))
 
@@ -88,12 +88,17 @@ def _finish(row_max: gl.tensor, sums: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def score_tiles(
-    call: Call, share: Share, cursor: Cursor, buffers: Buffers, SIZES: gl.constexpr, CONFIG: gl.constexpr
+    call: Call,
+    tile_range: TileRange,
+    cursor: Cursor,
+    buffers: Buffers,
+    SIZES: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     ALL_RUNS: gl.constexpr = (1 << SIDE // SIZES.page_run) - 1
     step = gl.to_tensor(0)
-    while tl.condition(cursor.start < share.end, disable_licm=True):
-        span = span_at(cursor, share, call, SIZES)
+    while tl.condition(cursor.start < tile_range.end, disable_licm=True):
+        span = span_at(cursor, tile_range, call, SIZES)
         q, scale = load_queries(span, call, buffers, SIZES)
         row_max = gl.full([SIDE], float("-inf"), gl.float32, BY_ROW)
         sums = _lane_sums(gl.full([SIDE, SIDE], 0.0, gl.float32, SCORES))

@@ -15,9 +15,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from kcli.kernels.common.hopper.hints import computed_now, opaque, packed, unpacked
-from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, accumulator, axes, pieces_of, row_major
+from kcli.kernels.common.hopper.layouts import (
+    BOX_COLUMNS,
+    accumulator,
+    axes,
+    pieces_of,
+    row_major,
+    split_columns,
+)
 from kcli.kernels.common.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
-from kcli.kernels.common.hopper.softmax import rescaled, subtract_max, thread_sums
+from kcli.kernels.common.hopper.softmax import (
+    finish_weights,
+    rescaled,
+    start_weights,
+    subtract_max,
+    thread_sums,
+)
 from kcli.kernels.common.softmax import SoftmaxState
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.item import Item, unmasked_tiles
@@ -56,9 +69,8 @@ def _scores(
     scoring: Scoring,
     SIZES: gl.constexpr,
 ) -> gl.tensor:
-    columns = axes(SIZES.part_rows, SIZES.block_n, accumulator(SIZES.block_n))[1]
-    # With the lane's offset moved over, each register's column is a constant. Otherwise they spill.
-    first_key, columns = tile * SIZES.block_n + (columns & 6), columns & -7
+    lane, columns = split_columns(axes(SIZES.part_rows, SIZES.block_n, accumulator(SIZES.block_n))[1])
+    first_key = tile * SIZES.block_n + lane
     scores = to_scores(products, first_key, columns, call, scoring, SIZES)
     first_unmasked, end_unmasked = unmasked_tiles(call, item, SIZES)
     if (tile < first_unmasked) | (tile >= end_unmasked):
@@ -117,16 +129,12 @@ def attend_tile(
     scores = _scores(products, tile, call, item, scoring, SIZES)
     row_max = gl.where(done == 0, float("-inf"), last.row_max)
     scores, rescale, row_max = subtract_max(scores, row_max, deferred_scale(call, scoring, SIZES))
-    # A quarter of the exponentials fits the time that P·V has left. More would hold up the release.
-    columns = axes(SIZES.part_rows, SIZES.block_n, accumulator(SIZES.block_n))[1]
-    is_early = (columns & -8) < SIZES.block_n // 4
-    scores = gl.where(is_early, gl.exp2(scores), scores)
-    scores, rescale = computed_now(scores), computed_now(gl.where(done == 0, 1.0, rescale))
+    scores, rescale = start_weights(scores), computed_now(gl.where(done == 0, 1.0, rescale))
     _clear_unused(v, step, tile, item, SIZES)  # its branch also keeps ptxas from moving the next wait up
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
     release(k, step)
 
-    weights = gl.where(is_early, scores, gl.exp2(scores))
+    weights = finish_weights(scores)
     sums = gl.where(done == 0, 0.0, rescaled(last.sums, rescale)) + thread_sums(weights)
     pairs = computed_now(packed(weights.to(v.buffers.dtype)))
     return Progress(pairs, row_max, rescaled(acc, rescale), computed_now(sums))

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from kcli.kernels.common.dependent_launch import pdl_wait
+from kcli.kernels.common.hopper.fp8 import from_pairs
 from kcli.kernels.common.hopper.hints import opaque
 from kcli.kernels.common.hopper.layouts import BOX_COLUMNS, as_boxes, axes, row_major
 from kcli.kernels.common.hopper.mailbox import Mailbox, send
@@ -21,7 +22,7 @@ from kcli.kernels.common.hopper.ring import (
     wait_for,
     wait_free,
 )
-from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids, upcast
+from kcli.kernels.paged.gather import BlockTable, in_cache, load_page_ids
 from kcli.kernels.paged.prefill.call import Call
 from kcli.kernels.paged.prefill.epilogue import clear_padding
 from kcli.kernels.paged.prefill.hopper.mailbox import receive_item
@@ -145,9 +146,8 @@ def _convert_tile(
     wait_for(stored.full, step)
     wait_free(converted, step, LAG)
     for first in gl.static_range(0, SIZES.block_n, ROWS):
-        pairs = buffer_of(stored, step).slice(first, ROWS).load(layout).to(gl.uint16, bitcast=True)
-        codes = gl.join(pairs, pairs >> 8).reshape(ROWS, COLUMNS)
-        buffer_of(converted, step).slice(first, ROWS).store(upcast(codes, gl.float16, SIZES.fp8, True))
+        pairs = buffer_of(stored, step).slice(first, ROWS).load(layout)
+        buffer_of(converted, step).slice(first, ROWS).store(from_pairs(pairs, SIZES.fp8))
     fence_async_shared()
     thread_barrier()
     release(stored, step)

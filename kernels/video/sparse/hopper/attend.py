@@ -11,9 +11,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from kcli.kernels.common.hopper.hints import computed_now, packed, unpacked
-from kcli.kernels.common.hopper.layouts import accumulator
+from kcli.kernels.common.hopper.layouts import accumulator, split_columns
 from kcli.kernels.common.hopper.ring import Ring, buffer_of, release, stage_of, wait_for
-from kcli.kernels.common.hopper.softmax import rescaled, subtract_max, thread_sums
+from kcli.kernels.common.hopper.softmax import (
+    finish_weights,
+    rescaled,
+    start_weights,
+    subtract_max,
+    thread_sums,
+)
 from kcli.kernels.runtime.compat import reinterpret
 from kcli.kernels.video.layout import BLOCK
 from kcli.kernels.video.sparse.hopper.item import TILE
@@ -97,8 +103,8 @@ def first_tile(
 ) -> gl.tuple:
     """Only so many of its keys are visible."""
     bias = gl.load(bias_ptr + _columns(), has_bias, 0.0)
-    # With the lane's offset moved over, each register's column is a constant. Otherwise they spill.
-    bias = gl.where((_columns() & -7) < keys - (_columns() & 6), bias, float("-inf"))
+    lane, columns = split_columns(_columns())
+    bias = gl.where(columns < keys - lane, bias, float("-inf"))
     wait_for(k.full, step)
     products = warpgroup_mma(q, buffer_of(k, step).permute((1, 0)), _zeros(TILE), use_acc=False)
     release(k, step)
@@ -131,17 +137,13 @@ def next_tile(
         logs, rescale, row_max = subtract_max(scores * scale + bias[None, :], state.row_max, 1.0)
     else:
         logs, rescale, row_max = subtract_max(scores, state.row_max, scale)
-    # A quarter of the exponentials fits the time that P·V has left.
-    is_early = (_columns() & -8)[None, :] < TILE // 4
-    logs, rescale = computed_now(gl.where(is_early, gl.exp2(logs), logs)), computed_now(rescale)
+    logs, rescale = start_weights(logs), computed_now(rescale)
     if step < 0:  # never, but a branch keeps ptxas from moving the next wait up
         wait_for(v.full, step)
     acc, p = warpgroup_mma_wait(0, deps=[acc, p])
     release(v, step - 1)
 
-    return _with_weights(
-        State(acc, row_max, state.sums), gl.where(is_early, logs, gl.exp2(logs)), rescale, q.dtype
-    )
+    return _with_weights(State(acc, row_max, state.sums), finish_weights(logs), rescale, q.dtype)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The compile-time constants of a paged kernel."""
+"""The compile-time constants of the decoder."""
 
 from typing import NamedTuple
 

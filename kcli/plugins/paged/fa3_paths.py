@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kcli.api import Inputs, Unsupported, require_one_of
-from kcli.plugins.paged.decode.peers import (
+from kcli.plugins.paged.peers import (
     new_tokens,
     planned,
     require_head_dim_up_to,

@@ -1,0 +1,69 @@
+"""Checking whole lists of cases, in this process or several kernels at once."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kcli.core import cases, machine, processes, registry
+from kcli.core.errors import InputError
+from kcli.core.providers import DeviceLost
+from kcli.correctness.compiling import Compiler
+from kcli.correctness.precompiling import precompiling
+from kcli.correctness.verify import Check, verify_case
+
+Suites = Sequence[tuple[registry.LoadedPlugin, Sequence[Any]]]
+Show = Callable[[int, str], None]
+"""Told how many cases are done, and what runs now."""
+
+
+class Request(NamedTuple):
+    provider_names: Sequence[str]
+    device: torch.device
+    seed: int
+    gradients: bool
+    save_in: Path | None
+
+
+def verify_in_turn(suites: Suites, request: Request, show: Show) -> Iterator[Check]:
+    names, device, seed, gradients, save_in = request
+    work = [(plugin, case) for plugin, suite in suites for case in suite]
+    with precompiling(suites, names, device, gradients), contextlib.closing(Compiler()) as compiler:
+        for done, (plugin, case) in enumerate(work):
+            show(done, f"{plugin.name} {cases.summarise(case)}")
+            yield from verify_case(plugin, case, names, device, seed, gradients, compiler, save_in)
+
+
+def verify_at_once(suites: Suites, request: Request, jobs: int, show: Show) -> Iterator[Check]:
+    """Each kernel has a process of its own, so one that crashes stops no other."""
+    calls = [(plugin.source, list(map(dataclasses.asdict, suite)), request) for plugin, suite in suites]
+    done = 0
+
+    def on_wait(running: list[int]) -> None:
+        show(done, ", ".join(suites[position][0].name for position in running))
+
+    with contextlib.closing(processes.call_each(f"{__name__}:verify_suite", calls, jobs, on_wait)) as ended:
+        for position, result in ended:
+            plugin, suite = suites[position]
+            if isinstance(result, InputError):
+                raise result
+            if isinstance(result, Exception):
+                tested = next(iter(plugin.spec.providers))
+                result = [Check(plugin.name, None, tested, "kernel", "any", {}, "crashed", str(result))]
+            done += len(suite)
+            yield from result
+
+
+def verify_suite(
+    source: registry.Source, suite: Sequence[Mapping[str, Any]], request: Request
+) -> list[Check]:
+    machine.select_device(str(request.device))
+    plugin, checks = registry.load(*source), []
+    own = [(plugin, [plugin.spec.case(**params) for params in suite])]
+    with contextlib.suppress(DeviceLost):  # the last check says so
+        for check in verify_in_turn(own, request, lambda done, activity: None):
+            checks.append(check)
+    return checks
