@@ -21,6 +21,7 @@ def verify(
     context: typer.Context,
     kernel_name: options.KernelName = None,
     full: Annotated[bool, typer.Option("--full", help="Add the kernel's long list of cases.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Check each case in only one dtype.")] = False,
     audit: Annotated[
         bool, typer.Option("--audit", help="Test the check itself, with wrong kernels.")
     ] = False,
@@ -67,6 +68,8 @@ def verify(
             suites.append((plugin, cases.with_settings(listed, given)))
         else:
             suites.append((plugin, cases_in_file(cases_file, plugins, given, {})))
+    if quick:
+        suites = [(plugin, cases.in_one_dtype(suite)) for plugin, suite in suites]
     if folder := None if save is None else options.path(save, "--save"):
         make_folder(folder)
 

@@ -88,8 +88,20 @@ def with_settings(cases: Sequence[Any], settings: Mapping[str, Any]) -> list[Any
 
 def case_dtype(case: Any) -> str | None:
     """The value of the case's first dtype field."""
-    fields = case_fields(type(case))
-    return next((getattr(case, field.name) for field in fields if _names_dtypes(field.type)), None)
+    name = _dtype_field(case)
+    return name and getattr(case, name)
+
+
+def in_one_dtype(cases: Sequence[Any]) -> list[Any]:
+    """Of those that differ only in that field, the first."""
+    kept: dict[str, Any] = {}
+    for case in cases:
+        kept.setdefault(repr(dataclasses.asdict(case) | {_dtype_field(case): None}), case)
+    return list(kept.values())
+
+
+def _dtype_field(case: Any) -> str | None:
+    return next((field.name for field in case_fields(type(case)) if _names_dtypes(field.type)), None)
 
 
 def summarise(case: Any) -> str:

@@ -79,7 +79,8 @@ def call_each(
 
     `on_wait` is told again and again which are running.
     """
-    waiting, running = list(enumerate(calls)), {}
+    waiting = list(enumerate(calls))
+    running: dict[int, tuple[ExitStack, subprocess.Popen[bytes], Path]] = {}
     with ExitStack() as every_call:
         while waiting or running:
             if waiting and len(running) < jobs:

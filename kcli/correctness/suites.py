@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,16 +52,23 @@ def verify_at_once(suites: Suites, request: Request, jobs: int, show: Show) -> I
             if isinstance(result, InputError):
                 raise result
             if isinstance(result, Exception):
-                tested = next(iter(plugin.spec.providers))
-                result = [Check(plugin.name, None, tested, "kernel", "any", {}, "crashed", str(result))]
+                result = [_crash(plugin, result)]
             done += len(suite)
             yield from result
+
+
+def _crash(plugin: registry.LoadedPlugin, error: Exception) -> Check:
+    tested, repeat = next(iter(plugin.spec.providers)), f"kcli verify {shlex.quote(plugin.source.kernel)}"
+    return Check(
+        plugin.name, None, tested, "kernel", "one of its cases", {}, "crashed", str(error), repeat=repeat
+    )
 
 
 def verify_suite(
     source: registry.Source, suite: Sequence[Mapping[str, Any]], request: Request
 ) -> list[Check]:
     machine.select_device(str(request.device))
+    torch.set_num_threads(1)  # the other cores have kernels of their own
     plugin, checks = registry.load(*source), []
     own = [(plugin, [plugin.spec.case(**params) for params in suite])]
     with contextlib.suppress(DeviceLost):  # the last check says so

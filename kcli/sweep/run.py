@@ -15,7 +15,7 @@ from kcli.results.schema import Row
 from kcli.results.store import RunWriter
 from kcli.sweep.messages import Fault, Measure, Probe, ProviderKey
 from kcli.sweep.plan import Series
-from kcli.sweep.precompiling import calls_of, precompile
+from kcli.sweep.precompiling import Call, calls_of, precompile
 from kcli.sweep.probe import Bound
 from kcli.sweep.ranks import Rank
 from kcli.sweep.resume import Finished
@@ -110,7 +110,7 @@ class Sweep:
         return [*inductor, *dict.fromkeys(spec.requires for spec in specs if spec.requires)]
 
     def _precompile(self, work: Work) -> None:
-        calls = []
+        calls: list[Call] = []
         for plugin, planned in work:
             every = _distinct_cases(planned)
             settings = self._settings_for(plugin, len(every))

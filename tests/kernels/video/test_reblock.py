@@ -1,5 +1,6 @@
 import math
 import random as randomness
+import weakref
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import torch
 
 from kcli import kernels, references
 from kcli.kernels import reblock
+from kcli.kernels.runtime.device import CACHED_GRIDS, upload
 from kcli.kernels.video.reblock.cut import first_order
+from kcli.kernels.video.reblock.hilbert import cached_sample
 from kcli.kernels.video.reblock.tree import plan_tree
 from kcli.plugins.video.batched import node_groups
 from kcli.plugins.video.case import Video, draw
@@ -250,10 +253,20 @@ def test_the_whole_method_neither_waits_for_the_gpu_nor_minds_a_graph():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = attend((5, 41, 43))  # a grid whose tables do not exist yet
+    for width in range(4 * CACHED_GRIDS):  # which push its tables out of every cache
+        reblock(q, k, (2, 32, 1 + width))
     for _ in range(2):
         k.normal_()
         graph.replay()
         assert torch.equal(out, attend((5, 41, 43)))
+
+
+def test_the_tables_of_old_grids_are_freed():
+    tables = []
+    for side in range(1, 5 * CACHED_GRIDS):
+        tables += [weakref.ref(table) for table in (cached_sample((1, 2, side), 2), plan_tree(side).table)]
+        upload(tables[-1](), DEVICE)
+    assert [table() for table in tables[:2]] == [None, None]
 
 
 @pytest.mark.gpu
