@@ -4,6 +4,7 @@ The kernels keep theirs in `kcli.kernels.runtime.compat`. Importing that imports
 must not do until it has chosen between the GPU and the interpreter.
 """
 
+import functools
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -64,7 +65,9 @@ def forget_autotuning() -> None:
     """Inductor times its kernels' configs, and stores the winners. On a busy GPU it would pick poor ones."""
     from torch._inductor.runtime.autotune_cache import AutotuneCache
 
-    AutotuneCache.save = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    # Under its own name, since Inductor's cache pickles the method.
+    skip: Any = functools.wraps(AutotuneCache.save)(lambda *args, **kwargs: None)
+    AutotuneCache.save = skip  # type: ignore[method-assign]
 
 
 def check_interpreter() -> None:

@@ -73,6 +73,21 @@ def recorded(skip: bool = False) -> Iterator[list[TritonLaunch]]:
         triton.knobs.runtime.launch_enter_hook.remove(hook)
 
 
+def settle_cache() -> None:
+    """Makes this process find what others that call this compiled, whatever each ran before."""
+    import triton
+    from triton.runtime.jit import DependenciesFinder
+
+    os.environ["TRITON_CACHE_DIR"] = triton.knobs.cache.dir  # or Inductor's first kernel moves it
+    include = DependenciesFinder._update_hash
+
+    def hash_first(finder: Any, callee: Any) -> None:
+        _ = callee.cache_key  # or under Triton 3.6, a key depends on which kernels were hashed before
+        include(finder, callee)
+
+    DependenciesFinder._update_hash = hash_first
+
+
 def _scalars(arguments: object) -> str:
     values = (getattr(leaf, "value", leaf) for leaf in tree_leaves(arguments))  # out of a `tl.constexpr`
     return repr([value for value in values if isinstance(value, int | float | str | tuple | None)])

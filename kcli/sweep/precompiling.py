@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kcli.benchmark.bench import Settings, plan_races
-from kcli.core import machine, processes, registry
+from kcli.core import launches, machine, processes, registry
 from kcli.core.compat import forget_autotuning
 from kcli.core.providers import forget_compiled, load_providers
 from kcli.correctness import calls
@@ -73,6 +73,7 @@ def precompile(
 def make_calls(work: Sequence[Call], device_name: str, folder: str) -> None:
     """Those for which this helper is the first to make a file."""
     device = machine.select_device(device_name)
+    launches.settle_cache()
     forget_autotuning()
     for position, call in enumerate(work):
         try:

@@ -14,7 +14,7 @@ from kcli.benchmark import environment
 from kcli.benchmark.bench import measure_ceilings, method_for, race_rows, run_race
 from kcli.benchmark.race import Race
 from kcli.benchmark.turns import WAITING, own_turn
-from kcli.core import machine, registry
+from kcli.core import launches, machine, registry
 from kcli.core.compat import load_dynamo
 from kcli.core.errors import InputError, one_line
 from kcli.core.providers import (
@@ -92,6 +92,8 @@ class SweepServer(Server):
     last_case = None
 
     def warm_up(self) -> None:
+        if self.device.type == "cuda":
+            launches.settle_cache()
         measure_ceilings(self.device)
 
     def answer(self, request: Probe | Measure) -> Bound | list[Row]:

@@ -26,6 +26,7 @@ from kcli.references.paged.decode import unpage
 
 # As vLLM's backend calls its Triton kernel: small batches of decodes are split into this many segments.
 _VLLM_SEGMENTS, _VLLM_MIN_GRID = 16, 128
+_MOST_EAGER_PAIRS = 1 << 22  # of a token and a key of any sequence, since it takes the sequences in turn
 
 
 def _packed(
@@ -143,7 +144,13 @@ def _prepare_cudnn(
     return {"query": query, "key": key, "value": value, "is_causal": causal and tokens > 1, "scale": scale}
 
 
-EAGER = eager(prepare_reference)
+def _prepare_eager(**inputs: Any) -> Inputs:
+    if inputs["q"].is_cuda and len(inputs["q"]) * int(inputs["seq_lens"].sum()) > _MOST_EAGER_PAIRS:
+        raise Unsupported("it would take longer than all the others together")
+    return prepare_reference(**inputs)
+
+
+EAGER = eager(_prepare_eager)
 FA3 = {
     path: _packed(fa3_paths.plan, "vllm", "window_left", "softcap", splits=splits)
     for path, splits in fa3_paths.SPLITS.items()

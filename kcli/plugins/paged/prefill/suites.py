@@ -67,23 +67,24 @@ FULL_CASES = [
     Case(1, 65536, 1, 63, lengths="random", pattern="planted", return_lse=True),
 ]
 
-_BATCHES = [
+# These also run with large pages, where the peers are at their best.
+_CLOSE_RACES = [
     Case(4, 4096),
     Case(1, 16384),
     Case(16, 1024),
-    Case(16, 2048, lengths="random"),
     Case(1, 16384, 2048),
     Case(1, 32768, 128),
-    Case(1, 8192, 1024, decodes=64),
     Case(1, 256, decodes=127),
+    Case(64, 4096, 1),
+]
+BENCH_CASES = [
+    *(replace(case, page_size=page_size) for page_size in (16, 128) for case in _CLOSE_RACES),
+    Case(16, 2048, lengths="random"),
+    Case(1, 8192, 1024, decodes=64),
     Case(64, 4096, 4),
     Case(1, 32768, 1),
     Case(8, 4096, 1),
-    Case(64, 4096, 1),
     Case(1, 65536, 1, decodes=63, lengths="random"),
-]
-BENCH_CASES = [
-    *(replace(case, page_size=page_size) for page_size in (16, 128) for case in _BATCHES),
     Case(head_dim=64),
     Case(head_dim=256, heads=16),
     Case(head_dim=512, heads=16, kv_heads=2),
