@@ -38,9 +38,9 @@ FULL_CASES = [
 ]
 
 BENCH_CASES = [
-    *(Case(seq_len=length) for length in (32, 256, 1024, 4095, 4096)),
-    Case(seq_len=2048, channels=16, kernel_size=5, groups=16),
-    Case(seq_len=2048, channels=16),
-    Case(seq_len=2048, dtype="fp32", sparse=True),
+    *(Case(seq_len=length) for length in (32, 256, 1023, 1024, 4096)),
+    Case(channels=16, kernel_size=5, groups=16),
+    Case(channels=16),
+    Case(dtype="fp32", sparse=True),
 ]
 CPU_BENCH_CASES = [Case(seq_len=128)]

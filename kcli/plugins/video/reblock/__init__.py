@@ -54,5 +54,7 @@ plugin = Plugin(
     full_cases=suites.FULL_CASES,
     bench_cases=suites.BENCH_CASES,
     cpu_bench_cases=suites.CPU_BENCH_CASES,
+    sweep={"layout_reuse": ["independent", "q_from_k"]},
+    cpu_sweep={"grid": [(4, 12, 20)], "heads": [2], "dtype": ["fp32"]},
     space=SPACE,
 )

@@ -26,6 +26,6 @@ FULL_CASES = [
     Video(),
 ]
 
-BENCH_CASES = [Video(), Video(_SMALL_GRID, 8, pattern="smooth", beta=1.0)]
+BENCH_CASES = [Video(heads=8), Video(_SMALL_GRID, 8, pattern="smooth", beta=1.0)]
 
 CPU_BENCH_CASES = [Video((4, 12, 20), 2, dtype="fp32")]

@@ -27,7 +27,7 @@ FULL_CASES = [
 
 BENCH_CASES = [
     Case(max_error=0.03),
-    Case(pattern="noise", max_error=0.03),
+    Case(heads=6, pattern="noise", max_error=0.03),
     Case((4, 32, 32), 6, 64, max_error=0.03),
 ]
 
