@@ -78,9 +78,7 @@ def settle_cache() -> None:
     import triton
     from triton.runtime.jit import DependenciesFinder
 
-    # Unless these are set, Inductor's first kernel changes them for the rest of the process.
-    os.environ["TRITON_CACHE_DIR"] = triton.knobs.cache.dir
-    os.environ["TRITON_PTXAS_PATH"] = triton.knobs.nvidia.ptxas.path
+    os.environ["TRITON_CACHE_DIR"] = triton.knobs.cache.dir  # or Inductor's first kernel moves it
     include = DependenciesFinder._update_hash
 
     def hash_first(finder: Any, callee: Any) -> None:

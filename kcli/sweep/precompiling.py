@@ -52,8 +52,10 @@ def calls_of(plugin: registry.LoadedPlugin, case: Any, settings: Settings) -> It
 def precompile(
     work: Sequence[Call], device: torch.device, jobs: int, timeout: float, show: Callable[[int, str], None]
 ) -> None:
-    # Neighbours would wait for the same library's build. Inductor is slowest, so it goes first.
-    work = sorted(random.Random(0).sample(work, len(work)), key=lambda call: not call.uses_inductor)
+    shuffled = list(enumerate(work))
+    random.Random(0).shuffle(shuffled)  # neighbours would wait for the same library's build
+    # Inductor is slowest, so it goes first. It has helpers of its own, since it switches a process's ptxas.
+    lists = [[(n, call) for n, call in shuffled if call.uses_inductor == own] for own in (True, False)]
     quiet: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TimeoutError):
         last_done, deadline = 0, time.monotonic() + timeout
@@ -66,16 +68,16 @@ def precompile(
                 raise TimeoutError
             show(done, f"compiling in {len(running)} process(es)")
 
-        helpers = [(work, str(device), folder)] * min(jobs, len(work))
+        helpers = [(listed, str(device), folder) for listed in lists for _ in listed[:jobs]]
         list(processes.call_each(f"{__name__}:make_calls", helpers, jobs, on_wait, **quiet))
 
 
-def make_calls(work: Sequence[Call], device_name: str, folder: str) -> None:
+def make_calls(work: Sequence[tuple[int, Call]], device_name: str, folder: str) -> None:
     """Those for which this helper is the first to make a file."""
     device = machine.select_device(device_name)
     launches.settle_cache()
     forget_autotuning()
-    for position, call in enumerate(work):
+    for position, call in work:
         try:
             (claim := Path(folder, str(position))).touch(exist_ok=False)
         except FileExistsError:
