@@ -1,4 +1,4 @@
-"""The plugin API: all that a kernel's plugin may use of the toolkit. docs/plugins.md is its manual."""
+"""The plugin API: all that a kernel's plugin may use of the toolkit. See docs/toolkit/plugins.md."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace

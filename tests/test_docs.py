@@ -30,29 +30,31 @@ PEERS = {
     "vllm-cuda": "vLLM",
     "liger": "Liger",
     "cudnn": "dense cuDNN",
+    "cudnn-unpaged": "cuDNN, unpaged",
+    "sdpa-unpaged": "SDPA, unpaged",
 }
 RAGGED = "--batch 64 --heads 32 --kv-heads 8 --kv-len 65536 --lengths ragged --page-size 16"
 DINOV2 = "--dinov2-layer 5 --dtype fp16 --grid 1x64x64 --head-dim 64 --heads 6 --video-start 1"
+# A kernel alone stands for the mean of all its cases.
 HEADLINES = [
-    ("decode", "forward", RAGGED, "fa3"),
-    ("decode", "forward", "--batch 64 --heads 32 --kv-dtype e4m3 --kv-heads 8 --page-size 16", "flashinfer"),
-    ("shared-prefix", "forward", "(none)", "fa3"),
-    ("prefill", "forward", "(none)", "fa3"),
-    ("prefill", "forward", "--page-size 128", "fa3"),
-    ("prefill", "forward", "--head-dim 192 --heads 16 --kv-heads 16 --v-head-dim 128", "fa3"),
-    ("prefill", "forward", "--batch 1 --decodes 64 --kv-len 8192 --new-tokens 1024", "fa3"),
-    ("mla", "forward", "(none)", "flashmla"),
-    ("mla", "forward", "(none)", "flashinfer"),
-    ("mla", "forward", "--heads 128 --new-tokens 2", "fa3"),
-    ("merge", "forward", "(none)", "flashinfer"),
-    ("merge", "forward", "(none)", "vllm-cuda"),
-    ("mta", "full", "--seq-len 4096", "torch.compile"),
-    ("mta", "full", "--seq-len 4096", "liger"),
-    ("mta-attention", "full", "(none)", "torch.compile"),
-    ("mta-step", "forward", "(none)", "torch.compile"),
-    ("sparse budget", "forward", "--max-error 0.03", "cudnn"),
-    ("sparse budget", "forward", "--max-error 0.03 --pattern noise", "cudnn"),
-    ("sparse budget", "forward", DINOV2, "cudnn"),
+    "decode",
+    ("decode", "forward", RAGGED),
+    ("decode", "forward", "--batch 64 --heads 32 --kv-dtype e4m3 --kv-heads 8 --page-size 16"),
+    ("shared-prefix", "forward", "(none)"),
+    "prefill",
+    ("prefill", "forward", "--page-size 128"),
+    ("prefill", "forward", "--batch 16 --kv-len 1024"),
+    ("prefill", "forward", "--batch 1 --decodes 64 --kv-len 8192 --new-tokens 1024"),
+    "mla",
+    ("mla", "forward", "(none)"),
+    ("mla", "forward", "--heads 128 --new-tokens 2"),
+    ("merge", "forward", "(none)"),
+    ("mta", "full", "--seq-len 4096"),
+    ("mta-attention", "full", "(none)"),
+    ("mta-step", "forward", "(none)"),
+    ("sparse budget", "forward", "--max-error 0.03"),
+    ("sparse budget", "forward", "--max-error 0.03 --pattern noise"),
+    ("sparse budget", "forward", DINOV2),
 ]
 
 
@@ -78,7 +80,7 @@ def anchors(page):
 def test_links_lead_to_a_file_and_its_heading():
     links = [
         (page.parent / path if path else page, anchor)
-        for page in (README, *ROOT.glob("docs/*.md"))
+        for page in (README, ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md"))
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
     ]
     assert links
@@ -104,20 +106,35 @@ def test_the_readmes_table_is_what_the_published_rows_give(races):
     def time(row):
         return f"{number(row.median_us)} µs" if row.median_us < 1000 else f"{number(row.median_us / 1000)} ms"
 
-    def speedup(race, peer):
-        return race[peer].median_us / race["kcli"].median_us
+    def strongest(race):
+        peers = [row for row in race.values() if row.role == "peer" and row.median_us]
+        peer = min(peers, key=lambda row: row.median_us)
+        return peer, peer.median_us / race["kcli"].median_us
 
-    decoding = [race for key, race in races.items() if key[0] == "decode"]
-    leads = [
-        min(speedup(race, peer) for peer in ("flashinfer", "fa3") if race[peer].median_us)
-        for race in decoding
-    ]
-    wanted = [f"| the better of FlashInfer and FlashAttention-3 | {number(geometric_mean(leads))}× |"]
-    for *key, peer in HEADLINES:
-        race, name = races[tuple(key)], PEERS.get(peer, peer)
-        wanted.append(f"{time(race['kcli'])} | {name}, {time(race[peer])} | {number(speedup(race, peer))}× |")
+    wanted = []
+    for key in HEADLINES:
+        if isinstance(key, str):
+            leads = [strongest(race)[1] for (kernel, *_), race in races.items() if kernel == key]
+            wins = f"each case's; it wins {sum(lead < 1 for lead in leads)} of {len(leads)}"
+            wanted.append(f"| {wins} | {number(geometric_mean(leads))}× |")
+        else:
+            peer, lead = strongest(races[key])
+            name = PEERS.get(peer.provider, peer.provider)
+            wanted.append(f"{time(races[key]['kcli'])} | {name}, {time(peer)} | {number(lead)}× |")
     assert re.findall(r"^\| .*? \| (.*× \|)$", README.read_text(), re.MULTILINE) == wanted
-    assert f"geometric mean of {len(decoding)} cases" in README.read_text()
+
+
+def test_the_readme_names_the_versions_that_were_timed(races):
+    names = {"torch": "torch", "triton": "Triton", "flashinfer-python": "FlashInfer", "vllm": "vLLM"}
+    timed = {
+        f"{names[name]} {version.partition('+')[0]}"
+        for race in races.values()
+        for row in race.values()
+        for name, version in row.versions.items()
+        if name in names
+    }
+    (speed,) = re.findall(r"^## Speed\n(.*?)^##", README.read_text(), re.MULTILINE | re.DOTALL)
+    assert set(re.findall(rf"(?:{'|'.join(names.values())}) \d+\.\d+\.\d+", " ".join(speed.split()))) == timed
 
 
 def test_the_readmes_sample_output_is_a_published_race(races, capsys):
@@ -127,13 +144,15 @@ def test_the_readmes_sample_output_is_a_published_race(races, capsys):
 
 
 def manuals_command(page):
-    (command,) = re.findall(r"^kcli ([^#\n]*docs/results[^#\n]*)", (ROOT / "docs" / page).read_text(), re.M)
+    (command,) = re.findall(
+        r"^kcli ([^#\n]*docs/results[^#\n]*)", (ROOT / "docs/toolkit" / page).read_text(), re.M
+    )
     return command.replace("docs/results", str(PUBLISHED)).split()
 
 
 def test_the_manuals_command_draws_the_published_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert main([*manuals_command("plotting.md"), "--kernel", "mta", "--metric", "speed"]) == 0
+    assert main([*manuals_command("results.md"), "--kernel", "mta", "--metric", "speed"]) == 0
     page = tmp_path / "results/h100.md"
     pictures = [page.parent / path for path in re.findall(r"!\[.*\]\((.*)\)", page.read_text())]
     (in_readme,) = re.findall(r"!\[.*\]\(docs/(.*)\)", README.read_text())

@@ -1,4 +1,4 @@
-"""The rule that says whether a result is close enough to the truth. docs/correctness.md gives its reasons."""
+"""The rule that says whether a result is close enough to the truth. See docs/toolkit/correctness.md."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""One stored row: a case, a provider and a mode. docs/results.md describes each column."""
+"""One stored row: a case, a provider and a mode. docs/toolkit/results.md describes each column."""
 
 import dataclasses
 import json

@@ -105,7 +105,7 @@ def merge_attn_states(
     """Write the state of attention over a prefix's and a suffix's keys together.
 
     The outputs are [T, H, D], and the LSEs fp32 [H, T]. `output` and `output_lse` may be either side's.
-    docs/kernels.md describes the arguments.
+    docs/serving.md describes the arguments.
     """
     if prefill_tokens_with_context is not None:
         prefill_tokens_with_context = check_count("prefill_tokens_with_context", prefill_tokens_with_context)

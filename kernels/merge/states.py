@@ -84,7 +84,7 @@ def merge_states(outputs: Tensor, lses: Tensor, *, base2: bool = False) -> tuple
     """The state of attention over all keys, from n states over disjoint sets of them.
 
     outputs [n, T, H, D] and fp32 lses [n, H, T] give the output [T, H, D] and the log-sum-exp [H, T].
-    docs/kernels.md describes the arguments.
+    docs/serving.md describes the arguments.
     """
     check_tensor("outputs", outputs, ("states", "tokens", "heads", "head_dim"), FLOAT_DTYPES)
     _, tokens, heads, head_dim = outputs.shape

@@ -28,7 +28,7 @@ def append_kv(
     """Write each sequence's new keys and values where `paged_decode` will look for them.
 
     k and v are [B, Hkv, D], or [B, T, Hkv, D] for T new tokens, which `seq_lens` already counts.
-    docs/kernels.md describes the arguments.
+    docs/serving.md describes the arguments.
     """
     if not isinstance(k, Tensor):
         check_new_tokens("k", k)
@@ -80,7 +80,7 @@ def write_kv(
 ) -> None:
     """Write token t of k and v, [tokens, Hkv, D], at `slots[t]` = page · S + slot, if that is in the cache.
 
-    docs/kernels.md describes the arguments.
+    docs/serving.md describes the arguments.
     """
     if not isinstance(k, Tensor) or k.ndim != 3:
         check_tensor("k", k, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)

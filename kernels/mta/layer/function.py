@@ -40,7 +40,7 @@ def mta_attention(
     q is [B, H, queries, D], and k and v are [B, Hkv, L, D]. A q that is shorter than k holds the last
     positions, and its first cq − 1 rows for each convolution are only context: drop them from the result.
     In `doc_ids` [B, L], a run of equal ids is a document, and a negative id is padding. With a `cache`, q, k
-    and v are the new tokens. docs/mta.md describes the arguments.
+    and v are the new tokens. docs/training.md describes the arguments.
 
     Returns q's shape. Gradients go to every tensor, and memory grows linearly in L. Under autocast all
     tensors take its dtype.

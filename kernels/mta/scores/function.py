@@ -35,7 +35,7 @@ def multi_token_attention(
     """Causal softmax of the scores, a 2-D convolution over (query, key), and zeros above the diagonal.
 
     scores [B, C_in, L, L] and weight [C_out, C_in / groups, Kh, Kw] give [B, C_out, L', L']. `sparse` takes
-    sparsemax for softmax. With `causal_conv`, no row reads a later query. docs/kernels.md has the details.
+    sparsemax for softmax. With `causal_conv`, no row reads a later query. docs/training.md has the details.
 
     Gradients go to scores, weight and bias. Under autocast the convolution and the output take its dtype.
     """

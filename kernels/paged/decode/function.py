@@ -64,7 +64,7 @@ def paged_decode(
     """Attention of each sequence's new tokens over a paged KV cache. There is no backward pass.
 
     q is [B, H, D], or [B, T, H, D] for T new tokens, which are already in the caches [pages, Hkv, S, D].
-    Returns q's shape with V's head size, and with `return_lse` the LSE [H, B·T]. docs/kernels.md describes
+    Returns q's shape with V's head size, and with `return_lse` the LSE [H, B·T]. docs/serving.md describes
     the arguments.
     """
     if not isinstance(q, Tensor) or not 3 <= q.ndim <= 4:

@@ -56,7 +56,7 @@ def mla_decode(
     All heads share the cache [pages, S, latent + rotary]. A key is a whole row, and its value is the row's
     first `latent_dim` channels. q is [B, H, latent + rotary] or [B, T, H, latent + rotary], or a pair of its
     two parts. `scale` must be given. Returns q's shape with `latent_dim` channels, and with `return_lse` the
-    LSE [H, B·T]. docs/kernels.md describes the arguments.
+    LSE [H, B·T]. docs/serving.md describes the arguments.
     """
     if scale is None:
         raise TypeError(

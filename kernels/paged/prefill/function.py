@@ -67,7 +67,7 @@ def paged_attention(
 
     q is [tokens, H, D]. Sequence b owns rows `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`, which are its last
     positions in the caches [pages, Hkv, S, D]. Returns q's shape with V's head size, and with `return_lse`
-    the LSE [H, tokens]. docs/kernels.md describes the arguments.
+    the LSE [H, tokens]. docs/serving.md describes the arguments.
     """
     if not isinstance(q, Tensor) or q.ndim != 3:
         check_tensor("q", q, ("tokens", "heads", "head_dim"), FLOAT_DTYPES)

@@ -20,7 +20,7 @@ from kcli.core.errors import InputError
 from tests.kcli import toy
 from tests.support import DEVICE, ROOT, run_python
 
-PAGE = (ROOT / "docs/plugins.md").read_text()
+PAGE = (ROOT / "docs/toolkit/plugins.md").read_text()
 
 
 def follow(heading, folder, monkeypatch, kcli):

@@ -87,7 +87,7 @@ def test_a_bad_row_is_named_by_its_line(content, cause, read):
 
 
 def test_the_manuals_file(tmp_path):
-    (text,) = re.findall(r"```csv\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)
+    (text,) = re.findall(r"```csv\n(.*?)```", (ROOT / "docs/toolkit/commands.md").read_text(), re.DOTALL)
     (tmp_path / "batches.csv").write_text(text)
     found = read_cases(tmp_path / "batches.csv", registry.load("prefill").spec.case, {}, {})
     assert [(case.batch, case.kv_len, case.new_tokens) for case in found] == [
