@@ -7,7 +7,6 @@ import ast
 import functools
 import inspect
 import io
-import os
 import pickle
 import queue
 import subprocess
@@ -30,8 +29,8 @@ _ALIGNMENT = 16
 
 
 class Compiler:
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
+    def __init__(self, cores: int) -> None:
+        self._threads = ThreadPoolExecutor(min(_MOST_WORKERS, cores))
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
         self._workers: list[subprocess.Popen[bytes]] = []
         self._known: dict[tuple[bytes, bytes], Future[Refusal | None]] = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -29,10 +30,12 @@ class Request(NamedTuple):
     save_in: Path | None
 
 
-def verify_in_turn(suites: Suites, request: Request, show: Show) -> Iterator[Check]:
+def verify_in_turn(suites: Suites, request: Request, show: Show, jobs: int = 1) -> Iterator[Check]:
+    """`jobs` such calls share the cores."""
     names, device, seed, gradients, save_in = request
     work = [(plugin, case) for plugin, suite in suites for case in suite]
-    with precompiling(suites, names, device, gradients), contextlib.closing(Compiler()) as compiler:
+    cores = max(len(os.sched_getaffinity(0)) // jobs, 1)
+    with precompiling(suites, names, device, gradients), contextlib.closing(Compiler(cores)) as compiler:
         for done, (plugin, case) in enumerate(work):
             show(done, f"{plugin.name} {cases.summarise(case)}")
             yield from verify_case(plugin, case, names, device, seed, gradients, compiler, save_in)
@@ -40,7 +43,9 @@ def verify_in_turn(suites: Suites, request: Request, show: Show) -> Iterator[Che
 
 def verify_at_once(suites: Suites, request: Request, jobs: int, show: Show) -> Iterator[Check]:
     """Each kernel has a process of its own, so one that crashes stops no other."""
-    calls = [(plugin.source, list(map(dataclasses.asdict, suite)), request) for plugin, suite in suites]
+    # The longest start first, so that none is left to run alone at the end.
+    suites = sorted(suites, key=lambda pair: -len(pair[0].stages) * len(pair[1]))
+    calls = [(plugin.source, list(map(dataclasses.asdict, suite)), request, jobs) for plugin, suite in suites]
     done = 0
 
     def on_wait(running: list[int]) -> None:
@@ -65,13 +70,13 @@ def _crash(plugin: registry.LoadedPlugin, error: Exception) -> Check:
 
 
 def verify_suite(
-    source: registry.Source, suite: Sequence[Mapping[str, Any]], request: Request
+    source: registry.Source, suite: Sequence[Mapping[str, Any]], request: Request, jobs: int
 ) -> list[Check]:
     machine.select_device(str(request.device))
     torch.set_num_threads(1)  # the other cores have kernels of their own
     plugin, checks = registry.load(*source), []
     own = [(plugin, [plugin.spec.case(**params) for params in suite])]
     with contextlib.suppress(DeviceLost):  # the last check says so
-        for check in verify_in_turn(own, request, lambda done, activity: None):
+        for check in verify_in_turn(own, request, lambda done, activity: None, jobs):
             checks.append(check)
     return checks

@@ -66,6 +66,9 @@ class Sweep:
                         workers[ahead].launch(*self._modules(work[ahead][0]))
                     if turn == 0:
                         self._precompile(work)
+                elif turn % self.jobs == 0:  # imports would disturb a race on the CPU, so they run together
+                    for worker in workers[turn : turn + self.jobs]:
+                        worker.launch()
                 place = f" (kernel {turn + 1} of {len(work)})" if len(work) > 1 else ""
                 try:
                     self.run(plugin, planned, workers[turn], place)
