@@ -39,7 +39,10 @@ class Revision:
             raise InputError("--against needs git")
         top = None if _is_installed(home) else _git(home.parent, "rev-parse", "--show-toplevel")
         if not top:
-            raise InputError(f"--against needs a git checkout, and {home} is not in one")
+            raise InputError(
+                f"--against needs a git checkout, and {home} is not in one: "
+                "install a clone with pip install -e"
+            )
         self._root, self._tree = Path(top).resolve(), folder.resolve() / "tree"
         commit = _git(self._root, "rev-parse", "--short", "--verify", "--end-of-options", f"{ref}^{{commit}}")
         if not commit:

@@ -15,6 +15,7 @@ from kcli.results.store import read_file, read_results
 CASE = ("kernel", "stage", "case", "model")
 SOURCE = ("device", "timing_method")
 """Times compare only between rows that agree in these."""
+NO_TAG = "none"
 
 _LABELS = pl.Struct(
     {
@@ -78,18 +79,25 @@ def distinct(rows: pl.DataFrame, column: str) -> list[str]:
     return rows[column].reverse().drop_nulls().unique(maintain_order=True).to_list()
 
 
+def _as_typed(rows: pl.DataFrame, column: str) -> pl.Series:
+    """Rows without a tag go by `none`, unless that is a tag of others."""
+    values = rows[column]
+    return values.fill_null(NO_TAG) if column == "tag" and NO_TAG not in values else values
+
+
 def narrow(rows: pl.DataFrame, column: str, typed: Sequence[str] | None) -> pl.DataFrame:
     """The rows with one of the typed values. A device may be named in part, and a run by its beginning."""
     if not typed:
         return rows
-    there = distinct(rows, column)
+    values = _as_typed(rows, column)
+    there = distinct(values.to_frame(), column)
     pieces = [piece for text in typed for piece in ([text] if text in there else split_list(text))]
     chosen = []
     for piece in pieces:
         if not (found := _matches(column, piece, there)):
             raise _nothing_stored(column.removesuffix("_id"), piece, there)
         chosen += found
-    return rows.filter(pl.col(column).is_in(chosen))
+    return rows.filter(values.is_in(chosen))
 
 
 def narrow_all(rows: pl.DataFrame, **typed: Sequence[str] | None) -> pl.DataFrame:
@@ -146,12 +154,13 @@ def narrow_cases(rows: pl.DataFrame, typed: Mapping[str, str]) -> pl.DataFrame:
 def find_runs(folder: Path, names: Sequence[str]) -> list[pl.DataFrame]:
     """The rows that each name stands for: a tag in the store, a run in it, or else a file or folder."""
     stored = read_results(folder) if folder.expanduser().is_dir() else None
+    tags = [] if stored is None else distinct(_as_typed(stored, "tag").to_frame(), "tag")
+    runs = [] if stored is None else distinct(stored, "run_id")
     found = []
     for name in names:
-        tags, runs = ([] if stored is None else distinct(stored, column) for column in ("tag", "run_id"))
         path = Path(name).expanduser()
         if stored is not None and len(tag := _matches("tag", name, tags)) == 1:
-            found.append(stored.filter(tag=tag[0]))
+            found.append(narrow(stored, "tag", tag))
         elif stored is not None and (run := _matches("run_id", name, runs)):
             found.append(stored.filter(run_id=run[0]))
         elif name and path.exists():

@@ -16,6 +16,7 @@ from kcli.report.plot import panel, strip, style
 from kcli.report.plot.layout import Layout
 from kcli.report.plot.metrics import Measure
 from kcli.report.plot.panel import Trace
+from kcli.results.selection import NO_TAG
 
 _CAPTIONED_FLAGS = ("throttled", "launch-gaps", "above-ceiling")  # the bands show noise
 _LINE = 0.15
@@ -38,7 +39,9 @@ def draw(title: str, layout: Layout, panels: Sequence[pl.DataFrame], measure: Me
 
     several_tags = rows["tag"].n_unique() > 1
     names = [
-        printable(t.provider + (" (floor)" if t.is_floor else "") + (f", {t.tag}" if several_tags else ""))
+        printable(
+            t.provider + (" (floor)" if t.is_floor else "") + (f", {t.tag or NO_TAG}" if several_tags else "")
+        )
         for t in traces
     ]
     base = names[traces.index(timed[0])]

@@ -13,7 +13,7 @@ import polars as pl
 from kcli.core.errors import InputError, match_name
 from kcli.core.spelling import brief_value, describe, printable, some_of, sort_key
 from kcli.core.statuses import SWEEP_MODES
-from kcli.results.selection import SOURCE, default_cases, distinct, newest
+from kcli.results.selection import NO_TAG, SOURCE, default_cases, distinct, newest
 
 MAX_PANELS = 4
 MAX_BARS = 24
@@ -120,8 +120,8 @@ def one_source(rows: pl.DataFrame, like: pl.DataFrame, keep_tags: bool, notice: 
     advice = {"device": "--gpu-filter", "timing_method": "--run", "tag": "--tag"}
     for column in SOURCE if keep_tags else (*SOURCE, "tag"):
         chosen = like[column][-1]
-        if others := [name or "none" for name in rows[column].unique().sort() if name != chosen]:
-            shown = f"{column.replace('_', ' ')}, {chosen or 'none'}"
+        if others := [name or NO_TAG for name in rows[column].unique().sort() if name != chosen]:
+            shown = f"{column.replace('_', ' ')}, {chosen or NO_TAG}"
             notice(f"Showing the newest {shown}. {advice[column]} picks another: {some_of(others)}.")
         rows = rows.filter(pl.col(column).eq_missing(chosen))
     return rows

@@ -182,6 +182,20 @@ def test_devices_and_tags_are_never_mixed_silently(drawn):
     assert len(lines(*drawn("--tag old,new").figures.values())) == 4
 
 
+def test_untagged_rows_go_by_none_unless_that_is_a_tag(drawn, kcli):
+    def first_times(options):
+        return {round(line.get_ydata()[0]) for line in lines(*drawn(options).figures.values())}
+
+    store([*sweep(), row(5, 32)])
+    store([*sweep(), row(7, 32)], "new")
+    assert "picks another: none" in drawn().err
+    assert first_times("--tag none") == {5, 128}
+    assert first_times("--tag None,new") == {5, 7, 128}
+    assert "1 slower" in kcli("compare none new").out
+    store([*sweep(), row(9, 32)], "none")
+    assert first_times("--tag none") == {9, 128}
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
