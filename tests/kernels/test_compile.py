@@ -135,8 +135,8 @@ FOLDERS = {
     "mla": ["kernels/paged/mla/**/*.py"],
     "shared-prefix": ["kernels/paged/prefix/*.py"],
     "merge": ["kernels/merge/*.py"],
-    "mta": ["kernels/mta/scores/*.py"],
-    "mta-attention": ["kernels/mta/layer/*.py"],
+    "mta": ["kernels/mta/partials.py", "kernels/mta/scores/*.py"],
+    "mta-attention": ["kernels/mta/partials.py", "kernels/mta/layer/*.py"],
     "video": ["kernels/video/**/*.py", "kcli/benchmark/*.py"],
 }
 SLOW_CORNERS = {

@@ -105,7 +105,7 @@ def test_the_backward_starters_gradients_are_checked(edit, status, tmp_path, mon
 
 def test_the_docs_install_editable():
     """Or else a benchmark after an edit times the old code."""
-    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
     assert re.findall(r'pip install "?\.', pages) == []
 
 

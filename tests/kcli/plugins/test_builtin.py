@@ -223,7 +223,7 @@ def test_the_truth_of_a_part_is_that_part_of_the_truth(monkeypatch, package, cas
 
 def test_the_truth_of_a_shared_prefix_part_is_that_part_of_the_truth(monkeypatch):
     monkeypatch.setitem(decode.inputs._WHOLE_CHECK_ELEMENTS, DEVICE.type, 0)
-    case = prefix.Case(5, 24, 30, 6, 3, 16, 8, "fp32", "edges", return_lse=True)
+    case = prefix.case.Case(5, 24, 30, 6, 3, 16, 8, "fp32", "edges", return_lse=True)
     (eager,) = load_providers(prefix.plugin, ["eager"])
     assert Trial(prefix.plugin, case, DEVICE, 0, backward=False).check(eager).part
 
@@ -244,7 +244,7 @@ def test_prefill_counts_the_pairs_that_are_seen(options, pairs):
 
 
 def test_the_shared_prefix_is_stored_once():
-    tensors = prefix.plugin.inputs(prefix.Case(3, 32, 17, 2, 1, 16), DEVICE)
+    tensors = prefix.plugin.inputs(prefix.case.Case(3, 32, 17, 2, 1, 16), DEVICE)
     table = tensors["block_tables"]
     assert (table[:, :2] == table[0, :2]).all()
     assert len(table.unique()) == 2 + 3 * 2

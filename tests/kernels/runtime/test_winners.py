@@ -103,5 +103,6 @@ def test_the_configs_of_one_convolution_win_together():
     layer = MultiTokenAttention(2, 4, 2, stride=2, device=DEVICE)
     with watched_sites() as sites:
         layer(torch.randn(1, 2, 18, 18, device=DEVICE, requires_grad=True)).sum().backward()
-    problems = [site.problem for site in sites if site.config_type.__name__ != "RowStatsConfig"]
-    assert sorted(map(problems.count, set(problems))) == [2, 4]
+    fit_any_tile = ("RowStatsConfig", "SumConfig")
+    problems = [site.problem for site in sites if site.config_type.__name__ not in fit_any_tile]
+    assert sorted(map(problems.count, set(problems))) == [2, 3]
