@@ -57,18 +57,11 @@ class Sweep:
         # The others have none of the providers, or of the modes.
         work = [(p, planned) for p, planned in work if plan_races(p, p.spec.case(), self.settings)]
         self._all_cases = sum(len(_distinct_cases(planned)) for _, planned in work)
-        works_ahead, any_lost = self.jobs > 1 and self.settings.device.type == "cuda", False
+        any_lost = False
         with contextlib.ExitStack() as stack:
             workers = [stack.enter_context(contextlib.closing(self._new_worker(p))) for p, _ in work]
             for turn, (plugin, planned) in enumerate(work):
-                if works_ahead:  # the next worker's imports would take as long as many races
-                    for ahead in range(turn + 1 if turn else 0, min(turn + 2, len(work))):
-                        workers[ahead].launch(*self._modules(work[ahead][0]))
-                    if turn == 0:
-                        self._precompile(work)
-                elif turn % self.jobs == 0:  # imports would disturb a race on the CPU, so they run together
-                    for worker in workers[turn : turn + self.jobs]:
-                        worker.launch()
+                self._work_ahead(work, workers, turn)
                 place = f" (kernel {turn + 1} of {len(work)})" if len(work) > 1 else ""
                 try:
                     self.run(plugin, planned, workers[turn], place)
@@ -82,13 +75,8 @@ class Sweep:
         ready = worker.start()
         points = self._points(plugin, planned, worker)
         settings = self._settings_for(plugin, len(points))
-        every, kept = (plugin.providers(s.provider_names) for s in (self.settings, settings))
-        if left_out := ", ".join(
-            dict.fromkeys(p.name for p in every if p.name not in [k.name for k in kept])
-        ):
-            self.notice(
-                f"{plugin.name}: left out {left_out}, which compiles for each case; --provider adds it"
-            )
+        if settings is not self.settings:
+            self._name_left_out(plugin, settings.provider_names)
         own = [point for point in points if point.rank == self.rank.number]
         finished = None if self.overwrite else Finished(self.writer.folder, plugin.name, settings, ready)
         work = [(p, races) for p in own if (races := self._unfinished(plugin, p, settings, finished))]
@@ -106,6 +94,21 @@ class Sweep:
 
     def _new_worker(self, plugin: LoadedPlugin) -> Worker:
         return Worker("kcli.sweep.worker:SweepServer", plugin.source, self.settings, self.timeout)
+
+    def _work_ahead(self, work: Work, workers: Sequence[Worker], turn: int) -> None:
+        """A worker's imports would take as long as many races."""
+        if self.jobs == 1:
+            return
+        if self.settings.device.type != "cuda":
+            if turn % self.jobs == 0:  # imports would disturb a race on the CPU, so they run together
+                for worker in workers[turn : turn + self.jobs]:
+                    worker.launch()
+            return
+        coming = slice(turn + 1, turn + 2) if turn else slice(2)
+        for (plugin, _), worker in zip(work[coming], workers[coming], strict=True):
+            worker.launch(*self._modules(plugin))
+        if turn == 0:
+            self._precompile(work)
 
     def _modules(self, plugin: LoadedPlugin) -> list[str]:
         specs = [provider.spec for provider in plugin.providers(self.settings.provider_names)]
@@ -163,6 +166,12 @@ class Sweep:
             return self.settings
         kept = [p.name for p in plugin.providers() if p.role == "kernel" or not p.spec.compile]
         return dataclasses.replace(self.settings, provider_names=list(dict.fromkeys(kept)))
+
+    def _name_left_out(self, plugin: LoadedPlugin, kept: Sequence[str]) -> None:
+        if left_out := ", ".join(dict.fromkeys(p.name for p in plugin.providers() if p.name not in kept)):
+            self.notice(
+                f"{plugin.name}: left out {left_out}, which compiles for each case; --provider adds it"
+            )
 
     def _unfinished(
         self, plugin: LoadedPlugin, point: _Point, settings: Settings, finished: Finished | None

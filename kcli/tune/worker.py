@@ -24,7 +24,6 @@ _FINAL_SEED_STEP = 1000
 
 class TuneServer(Server):
     def warm_up(self) -> None:
-        super().warm_up()
         self._folder = winners.chosen_folder() or ""
         os.environ[winners.VARIABLE] = winners.OFF  # a candidate is a change to the heuristic
         self._provider = load_providers(self.plugin.spec)[0]

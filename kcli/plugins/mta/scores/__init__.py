@@ -4,12 +4,7 @@ from kcli import references
 from kcli.api import Doubling, Plugin, Provider, Space
 from kcli.kernels import multi_token_attention
 from kcli.kernels.mta.partials import SumConfig
-from kcli.kernels.mta.scores.config import (
-    ConvolveConfig,
-    GemmConfig,
-    RowStatsConfig,
-    WeightGradConfig,
-)
+from kcli.kernels.mta.scores.config import ConvolveConfig, GemmConfig, RowStatsConfig, WeightGradConfig
 from kcli.plugins.common import WARPS
 from kcli.plugins.mta.scores import case, inputs, mutants, peers, suites
 

@@ -1,11 +1,7 @@
 """The `shared-prefix` plugin: decoding, where the batch's tables begin with the same pages."""
 
 from kcli import references
-from kcli.api import (
-    Plugin,
-    Provider,
-    Space,
-)
+from kcli.api import Plugin, Provider, Space
 from kcli.kernels import paged_decode, shared_prefix_decode
 from kcli.kernels.paged.prefix.config import PrefixConfig, SuffixConfig
 from kcli.plugins.common import decoding_fields

@@ -4,11 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Annotated
 
-from kcli.api import (
-    DType,
-    itemsize,
-    require_at_least,
-)
+from kcli.api import DType, itemsize, require_at_least
 from kcli.kernels.paged.prefix.launch import MAX_PREFIX_HEAD_DIM
 from kcli.plugins.paged.decode import case as decode
 

@@ -2,9 +2,7 @@
 
 import torch
 
-from kcli.api import (
-    Inputs,
-)
+from kcli.api import Inputs
 from kcli.plugins.paged.decode import case as decode
 from kcli.plugins.paged.decode.inputs import draw_tensors, laid_out
 from kcli.plugins.paged.prefix.case import Case

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from kcli import references
-from kcli.api import (
-    with_changed_input,
-)
+from kcli.api import with_changed_input
 from kcli.plugins.paged.decode import mutants
 
 

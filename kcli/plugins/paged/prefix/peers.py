@@ -2,9 +2,7 @@
 
 import dataclasses
 
-from kcli.api import (
-    Provider,
-)
+from kcli.api import Provider
 from kcli.plugins.paged import fa3_paths, flashinfer_paths
 
 

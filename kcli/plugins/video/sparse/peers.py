@@ -16,16 +16,17 @@ from kcli.references.video.reblock import BLOCK, BlockLayout
 from kcli.references.video.sparse import in_blocks, summaries
 
 
-def _in_half(**inputs: Any) -> Inputs:
+def _in_half(**inputs: Any) -> list[Tensor]:
     if inputs["q"].dtype == torch.float32:
         raise Unsupported("it takes fp16 and bf16")
-    return {name: inputs[name].transpose(1, 2) for name in "qkv"}
+    return [inputs[name].transpose(1, 2) for name in "qkv"]
 
 
 def _for_cudnn(**inputs: Any) -> Inputs:
     if inputs["q"].stride(2) % 8:
         raise Unsupported("it needs rows that are aligned to 16 bytes")
-    return dict(zip(("query", "key", "value"), _in_half(**inputs).values(), strict=True))
+    query, key, value = _in_half(**inputs)
+    return {"query": query, "key": key, "value": value}
 
 
 def every_block_routed(q: Tensor, grid: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,7 +56,7 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 def _prepare_flex(
     summarise: bool, layout: BlockLayout, route: Tensor, video_start: int, **inputs: Any
 ) -> Inputs:
-    q, k, v = (x.roll(-video_start, 2) for x in _in_half(**inputs).values())
+    q, k, v = (x.roll(-video_start, 2) for x in _in_half(**inputs))
     tokens, blocks = q.shape[2], route.shape[2]
     sides = (q, layout.q_perm), (k, layout.k_perm), (v, layout.k_perm)
     query, key, value = (_reordered(x, perm) for x, perm in sides)
