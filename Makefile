@@ -57,7 +57,7 @@ lint: install
 			../../pyproject.toml --no-cache --no-logo
 
 # A kernel that fails does not keep the others from being timed, or out of the report.
-bench-all: SWEEP = --grid standard --sample-time 0.2
+bench-all: SWEEP = --grid standard --sample-time 0.1
 bench-all: VERIFY = --quick
 bench-long: VERIFY = --full
 bench-all bench-long: install
