@@ -53,7 +53,7 @@ HEADLINES = [
     ("mta-attention", "full", "(none)"),
     ("mta-step", "forward", "(none)"),
     ("sparse budget", "forward", "--max-error 0.03"),
-    ("sparse budget", "forward", "--max-error 0.03 --pattern noise"),
+    ("sparse budget", "forward", "--heads 6 --max-error 0.03 --pattern noise"),
     ("sparse budget", "forward", DINOV2),
 ]
 

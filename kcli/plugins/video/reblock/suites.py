@@ -26,6 +26,7 @@ FULL_CASES = [
     Video(),
 ]
 
-BENCH_CASES = [Video(heads=8), Video(_SMALL_GRID, 8, pattern="smooth", beta=1.0)]
+# A whole video's checks take over half a minute, and `sparse` times its reblocking anyway.
+BENCH_CASES = [Video(_SMALL_GRID, 8, pattern="smooth", beta=1.0)]
 
 CPU_BENCH_CASES = [Video((4, 12, 20), 2, dtype="fp32")]
