@@ -112,3 +112,4 @@ def answer(folder: str) -> None:
         result = kind(str(error)) if kind else RuntimeError(one_line(error))
         result.add_note(traceback.format_exc())  # for --debug
     Path(folder, "answer").write_bytes(pickle.dumps(result))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # at exit, Triton 3.9 prints pages about its own leaks

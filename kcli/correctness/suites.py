@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -42,11 +43,39 @@ def verify_in_turn(suites: Suites, request: Request, show: Show, jobs: int = 1) 
 
 
 def verify_at_once(suites: Suites, request: Request, jobs: int, show: Show) -> Iterator[Check]:
+    """A case that lacks memory beside the other kernels is checked again once they are done."""
+    reported, crowded = set(), []
+    for plugin, suite, checks in _in_processes(suites, request, jobs, show):
+        short = set()
+        for check in checks:
+            if _lacked_memory(check):
+                short.add(repr(check.params))
+            else:
+                reported.add(_outcome(check))
+                yield check
+        # A check without parameters stands for its whole process.
+        if again := [case for case in suite if short & {"{}", repr(dataclasses.asdict(case))}]:
+            crowded.append((plugin, again))
+    done = sum(len(suite) for _, suite in suites) - sum(len(again) for _, again in crowded)
+    for _, _, checks in _in_processes(crowded, request, 1, show, done):
+        yield from (check for check in checks if _outcome(check) not in reported)
+
+
+def _lacked_memory(check: Check) -> bool:
+    return check.status != "wrong" and bool(re.search("(out of|too large for) memory", check.reason or ""))
+
+
+def _outcome(check: Check) -> tuple[str | None, ...]:
+    return check.kernel, check.stage, check.provider, check.case, check.status
+
+
+def _in_processes(
+    suites: Suites, request: Request, jobs: int, show: Show, done: int = 0
+) -> Iterator[tuple[registry.LoadedPlugin, Sequence[Any], list[Check]]]:
     """Each kernel has a process of its own, so one that crashes stops no other."""
     # The longest start first, so that none is left to run alone at the end.
     suites = sorted(suites, key=lambda pair: -len(pair[0].stages) * len(pair[1]))
     calls = [(plugin.source, list(map(dataclasses.asdict, suite)), request, jobs) for plugin, suite in suites]
-    done = 0
 
     def on_wait(running: list[int]) -> None:
         show(done, ", ".join(suites[position][0].name for position in running))
@@ -56,10 +85,8 @@ def verify_at_once(suites: Suites, request: Request, jobs: int, show: Show) -> I
             plugin, suite = suites[position]
             if isinstance(result, InputError):
                 raise result
-            if isinstance(result, Exception):
-                result = [_crash(plugin, result)]
             done += len(suite)
-            yield from result
+            yield plugin, suite, [_crash(plugin, result)] if isinstance(result, Exception) else result
 
 
 def _crash(plugin: registry.LoadedPlugin, error: Exception) -> Check:

@@ -10,6 +10,7 @@ from kcli.core import cases, entry_points, registry
 PLUGINS = """
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -21,32 +22,50 @@ class Case:
     width: int = 8
 
 
-def plugin(kernel):
+def plugin(kernel, reference=lambda x: x.tanh(), widths=(8, 3)):
     return Plugin(
         case=Case,
         inputs=lambda case, device: {"x": torch.randn(case.width, 64, device=device)},
-        reference=lambda x: x.tanh(),
+        reference=reference,
         providers={"own": kernel},
-        verify_cases=[Case(), Case(3)],
+        verify_cases=[Case(width) for width in widths],
     )
+
+
+def short_of_memory(once, always=None):
+    def tanh(x):
+        mark = Path(__file__).with_name(str(once))
+        if len(x) == always or (len(x) == once and not mark.exists()):
+            mark.touch()
+            raise MemoryError
+        return x.tanh()
+
+    return tanh
 
 
 dies, right, wrong = plugin(lambda x: os._exit(3)), plugin(lambda x: x.tanh()), plugin(lambda x: x)
+crowded = plugin(short_of_memory(1, always=3), short_of_memory(2), widths=(8, 1, 2, 3))
 """
 
 
-def test_kernels_at_once_keep_their_order_and_their_verdicts(kcli, tmp_path, monkeypatch):
-    names = "dies", "right", "wrong"
-    (metadata := tmp_path / "three-1.0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: three\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text(
-        "\n".join(["[kcli.plugins]", *(f"{n} = three:{n}" for n in names)])
-    )
-    (tmp_path / "three.py").write_text(PLUGINS)
-    sys.path.insert(0, os.fspath(tmp_path))
-    own = {name: entry for name, entry in entry_points.installed().items() if name in names}
-    monkeypatch.setattr(entry_points, "installed", lambda: own)
+@pytest.fixture
+def only_kernels(tmp_path, monkeypatch):
+    def install(*names):
+        (metadata := tmp_path / "toys-1.0.dist-info").mkdir()
+        (metadata / "METADATA").write_text("Name: toys\nVersion: 1.0\n")
+        (metadata / "entry_points.txt").write_text(
+            "\n".join(["[kcli.plugins]", *(f"{n} = toys:{n}" for n in names)])
+        )
+        (tmp_path / "toys.py").write_text(PLUGINS)
+        sys.path.insert(0, os.fspath(tmp_path))
+        own = {name: entry for name, entry in entry_points.installed().items() if name in names}
+        monkeypatch.setattr(entry_points, "installed", lambda: own)
 
+    return install
+
+
+def test_kernels_at_once_keep_their_order_and_their_verdicts(kcli, only_kernels):
+    only_kernels("dies", "right", "wrong")
     result = kcli("verify --jobs 2 --format json")
     assert result.code == 1
     assert [(check["kernel"], check["status"]) for check in result.records] == [
@@ -56,6 +75,13 @@ def test_kernels_at_once_keep_their_order_and_their_verdicts(kcli, tmp_path, mon
     ]
     assert result.records[0]["reason"] == "its process exited with code 3"
     assert [check["params"]["width"] for check in result.records[1:3]] == [8, 3]
+
+
+def test_a_case_that_lacks_memory_beside_other_kernels_is_checked_again_alone(kcli, only_kernels):
+    only_kernels("crowded", "right")
+    checks = kcli("verify --jobs 2 --format json").records
+    statuses = [(check["params"]["width"], check["status"]) for check in checks]
+    assert statuses == [(8, "ok"), (1, "ok"), (2, "ok"), (3, "skipped"), (8, "ok"), (3, "ok")]
 
 
 @pytest.mark.parametrize("command", ["verify merge", "sweep merge"])
