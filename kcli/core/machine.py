@@ -20,6 +20,7 @@ _JOB_BYTES = 5 << 30
 
 # psutil reports the host's memory, whatever a container's limit.
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+TOO_LARGE = "is too large for memory"
 
 
 class TooLarge(InputError):
@@ -81,7 +82,7 @@ def affordable_jobs(device: torch.device) -> int:
     return max(1, min(limits))
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException | str) -> bool:
     # PyTorch's CPU allocator, and sizes beyond 64 bits, raise plain errors.
     pattern = (
         r"can't allocate memory|out of memory|bad_alloc|size calculation overflow|Overflow when unpacking"
@@ -101,13 +102,11 @@ def memory_guard(
             traffic = (stage.bytes_moved, stage.backward_bytes_moved if backward else None)
             needed = COPIES_IN_A_CHECK * sum(count(case) for count in traffic if count)
             if needed > free:
-                raise TooLarge(
-                    f"{label} is too large for memory: it needs about {needed >> 30:,} GiB, and {room}"
-                )
+                raise TooLarge(f"{label} {TOO_LARGE}: it needs about {needed >> 30:,} GiB, and {room}")
             yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise TooLarge(f"{label} is too large for memory: checking it ran out, and {room}") from error
+            raise TooLarge(f"{label} {TOO_LARGE}: checking it ran out, and {room}") from error
         raise
 
 

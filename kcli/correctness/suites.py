@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -62,11 +61,12 @@ def verify_at_once(suites: Suites, request: Request, jobs: int, show: Show) -> I
 
 
 def _lacked_memory(check: Check) -> bool:
-    return check.status != "wrong" and bool(re.search("(out of|too large for) memory", check.reason or ""))
+    reason = check.reason or ""
+    return check.status != "wrong" and (machine.TOO_LARGE in reason or machine.is_out_of_memory(reason))
 
 
 def _outcome(check: Check) -> tuple[str | None, ...]:
-    return check.kernel, check.stage, check.provider, check.case, check.status
+    return check.kernel, check.stage, check.provider, repr(check.params), check.status
 
 
 def _in_processes(
