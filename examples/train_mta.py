@@ -18,14 +18,7 @@ from torch import Tensor, nn
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    LlamaConfig,
-    LlamaForCausalLM,
-    LlamaModel,
-    initialization,
-)
+from transformers import AttentionInterface, AttentionMaskInterface, LlamaConfig, LlamaForCausalLM, LlamaModel
 
 from kcli.kernels import MTAAttention, MTACache
 
@@ -63,13 +56,6 @@ class MTALlamaModel(LlamaModel):
         for layer in self.layers:  # without the gated norm, it starts as the plain model exactly
             layer.self_attn.mta = MTAAttention(config.num_attention_heads, config.head_dim, gated_norm=False)
         self.post_init()
-
-    def _init_weights(self, module: nn.Module) -> None:
-        """`from_pretrained` leaves what a checkpoint lacks uninitialised, unless this fills it."""
-        super()._init_weights(module)
-        if isinstance(module, MTAAttention):
-            for name, identity in module.identities().items():
-                initialization.copy_(getattr(module, name), identity)  # which spares a loaded weight
 
 
 class MTALlama(LlamaForCausalLM):

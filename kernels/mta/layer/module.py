@@ -1,11 +1,14 @@
 """`MTAAttention`: the function with its parameters, and the gated norm that follows it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from kcli.kernels.mta.layer.cache import MTACache
 from kcli.kernels.mta.layer.function import check_conv_size, check_sizes, mta_attention
 from kcli.kernels.mta.layer.operands import Weights
+from kcli.kernels.mta.parameters import parameter_type
 from kcli.kernels.runtime.arguments import FLOAT_DTYPES, Size, as_pair, check_number, check_tensor
 
 
@@ -42,7 +45,7 @@ class MTAAttention(nn.Module):
         post_size = self.conv_size if post_conv_size is None else _conv_size("post_conv_size", post_conv_size)
 
         def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+            return parameter_type(_init_identity)(torch.empty(shape, device=device, dtype=dtype))
 
         self.pre_conv = parameter(heads, 1, *pre_size) if pre_conv else None
         self.pre_mix = parameter(heads, heads) if pre_mix else None
@@ -57,28 +60,10 @@ class MTAAttention(nn.Module):
         """How many earlier queries a row depends on. An `MTACache` keeps them."""
         return Weights(self.pre_conv, self.pre_mix, self.post_conv, self.post_mix).context
 
-    def identities(self) -> dict[str, Tensor]:
-        """The convolutions and mixes that give ordinary attention, by their names, on the CPU."""
-        identities = {}
-        for name, weight in self.named_parameters(recurse=False):
-            if name.endswith("mix"):
-                identities[name] = torch.eye(self.heads, device="cpu")
-            else:
-                identities[name] = torch.zeros(weight.shape, device="cpu")
-                identities[name][:, 0, -1, weight.shape[3] // 2] = 1
-        return identities
-
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for name, identity in self.identities().items():
-            weight = getattr(self, name)
-            if hasattr(weight, "device_mesh"):  # sharded, as by FSDP2
-                from torch.distributed.tensor import distribute_tensor
-
-                identity = distribute_tensor(
-                    identity, weight.device_mesh, weight.placements, src_data_rank=None
-                )
-            weight.copy_(identity)
+        for weight in self.parameters(recurse=False):
+            _init_identity(weight)
         for layer in (self.norm, self.gate):
             if layer is not None:
                 layer.reset_parameters()
@@ -111,6 +96,20 @@ class MTAAttention(nn.Module):
     def extra_repr(self) -> str:
         weights = (f"{name}={list(weight.shape)}" for name, weight in self.named_parameters(recurse=False))
         return ", ".join((f"{self.heads}, {self.head_dim}", *weights, f"scale={self.scale}"))
+
+
+def _init_identity(weight: Any) -> None:
+    """The mix [H, H] or the convolution [H, 1, cq, ck] that gives ordinary attention."""
+    if weight.ndim == 2:
+        identity = torch.eye(len(weight), device="cpu")
+    else:
+        identity = torch.zeros(weight.shape, device="cpu")
+        identity[:, 0, -1, weight.shape[3] // 2] = 1
+    if hasattr(weight, "device_mesh"):  # sharded, as by FSDP2
+        from torch.distributed.tensor import distribute_tensor
+
+        identity = distribute_tensor(identity, weight.device_mesh, weight.placements, src_data_rank=None)
+    weight.copy_(identity)
 
 
 def _conv_size(name: str, size: Size) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from kcli.kernels.mta.parameters import parameter_type
 from kcli.kernels.mta.scores.function import multi_token_attention
 from kcli.kernels.mta.scores.options import check_channels
 from kcli.kernels.runtime.arguments import Size, as_pair, check_flag
@@ -41,16 +42,18 @@ class MultiTokenAttention(nn.Module):
         self.groups = groups
         self.sparse = sparse
         self.causal_conv = check_flag("causal_conv", causal_conv)
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
-        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return parameter_type(_initialise)(torch.empty(shape, device=device, dtype=dtype))
+
+        self.weight = parameter(out_channels, in_channels // groups, *self.kernel_size)
+        self.bias = parameter(out_channels) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.weight.shape[1:].numel() ** -0.5
-        nn.init.uniform_(self.weight, -bound, bound)
+        _initialise(self.weight)
         if self.bias is not None:
-            nn.init.zeros_(self.bias)
+            _initialise(self.bias)
 
     def forward(self, scores: Tensor) -> Tensor:
         return multi_token_attention(
@@ -71,3 +74,11 @@ class MultiTokenAttention(nn.Module):
             f"stride={self.stride}, padding={self.padding}, dilation={self.dilation}, groups={self.groups}, "
             f"bias={self.bias is not None}, sparse={self.sparse}, causal_conv={self.causal_conv}"
         )
+
+
+def _initialise(parameter: Tensor) -> None:
+    if parameter.ndim == 1:  # the bias
+        nn.init.zeros_(parameter)
+    else:
+        bound = parameter.shape[1:].numel() ** -0.5
+        nn.init.uniform_(parameter, -bound, bound)
