@@ -12,7 +12,7 @@ from workloads import NEW_TOKENS, llama_3_8b, prompts
 WORKLOADS = {"chat": (128, 64, 2048), "long": (4, 16000, 16000)}
 
 
-def measure(folder: str, backend: str, compiled: bool, repeats: int) -> dict[str, list[float]]:
+def measure(folder: str, backend: str, repeats: int) -> dict[str, list[float]]:
     from vllm import LLM, SamplingParams
 
     engine = LLM(
@@ -22,7 +22,6 @@ def measure(folder: str, backend: str, compiled: bool, repeats: int) -> dict[str
         skip_tokenizer_init=True,
         enable_prefix_caching=False,  # or a repeat would skip its prompts
         max_num_seqs=128,
-        compilation_config={} if compiled else {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     )
     sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False)
     rates: dict[str, list[float]] = {name: [] for name in WORKLOADS}
@@ -40,7 +39,6 @@ def measure(folder: str, backend: str, compiled: bool, repeats: int) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backends", nargs="*", default=["CUSTOM", "FLASH_ATTN", "TRITON_ATTN"])
-    parser.add_argument("--compile", action="store_true", help="with vLLM's default torch.compile and graphs")
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
     args = parser.parse_args()
 
@@ -50,7 +48,7 @@ def main() -> None:
         for backend in args.backends:
             # An engine gives its memory back only when its process ends.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                rates = process.submit(measure, folder, backend, args.compile, args.repeats).result()
+                rates = process.submit(measure, folder, backend, args.repeats).result()
             cells = (f"{statistics.median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates.values())
             lines.append(f"| {backend} | {' | '.join(cells)} |")
     print(*lines, sep="\n")
