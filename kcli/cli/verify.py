@@ -112,6 +112,9 @@ def _verify(suites: "Suites", request: "Request", jobs: int, output_format: str)
             emit(output_format, [dataclasses.asdict(check) for check in checks], check_sections(checks))
     if not any_ran:
         raise InputError(f"nothing was checked: {checks[0].reason if checks else 'no provider to check'}")
+    crowded = [check.reason for check in checks if machine.CROWDED in (check.reason or "")]
+    if crowded and not failed:
+        raise InputError(f"{len(crowded)} check(s) were left out, since the GPU is in use: {crowded[0]}")
     return failed
 
 

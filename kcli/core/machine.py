@@ -17,10 +17,12 @@ from kcli.core.errors import InputError
 
 COPIES_IN_A_CHECK = 3  # inputs are kept to compare, and results to compare with a rerun
 _JOB_BYTES = 5 << 30
+_OWN_CONTEXT_BYTES = 3 << 30  # the CUDA contexts of a command and its helper processes
 
 # psutil reports the host's memory, whatever a container's limit.
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 TOO_LARGE = "is too large for memory"
+CROWDED = "other programs hold"
 
 
 class TooLarge(InputError):
@@ -74,6 +76,15 @@ def free_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().available, *(int(limit) - in_use for limit in limits)])
 
 
+def held_by_others(device: torch.device) -> tuple[int, int]:
+    """The bytes of a GPU that other programs hold, and its capacity."""
+    if device.type != "cuda":
+        return 0, 0
+    free, capacity = torch.cuda.mem_get_info(device)
+    held = capacity - free - torch.cuda.memory_reserved(device)
+    return held if held > _OWN_CONTEXT_BYTES else 0, capacity
+
+
 def affordable_jobs(device: torch.device) -> int:
     """How many processes have a core each, and room for a check."""
     limits = [len(os.sched_getaffinity(0)), free_memory(torch.device("cpu")) // _JOB_BYTES]
@@ -95,18 +106,25 @@ def memory_guard(
     device: torch.device, label: str, stage: Stage[Any], case: Any, backward: bool
 ) -> Iterator[None]:
     """Refuse a case that cannot fit, and turn running out of memory into the same error."""
-    free = free_memory(device)
-    room = f"{device} has {free / 2**30:,.1f} GiB free"
+    free, needed = free_memory(device), 0
+
+    def too_large(cause: str) -> TooLarge:
+        held, capacity = held_by_others(device)
+        others = f", while {CROWDED} about {held >> 30:,} GiB" if held and needed < capacity else ""
+        return TooLarge(
+            f"{label} {TOO_LARGE}: {cause}, and {device} has {free / 2**30:,.1f} GiB free{others}"
+        )
+
     try:
         with _heap_limit(free) if device.type == "cpu" else nullcontext():
             traffic = (stage.bytes_moved, stage.backward_bytes_moved if backward else None)
             needed = COPIES_IN_A_CHECK * sum(count(case) for count in traffic if count)
             if needed > free:
-                raise TooLarge(f"{label} {TOO_LARGE}: it needs about {needed >> 30:,} GiB, and {room}")
+                raise too_large(f"it needs about {needed >> 30:,} GiB")
             yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise TooLarge(f"{label} {TOO_LARGE}: checking it ran out, and {room}") from error
+            raise too_large("checking it ran out") from error
         raise
 
 

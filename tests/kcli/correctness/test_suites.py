@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kcli.core import cases, entry_points, registry
+from kcli.core import cases, entry_points, machine, registry
 
 PLUGINS = """
 import os
@@ -22,13 +22,14 @@ class Case:
     width: int = 8
 
 
-def plugin(kernel, reference=lambda x: x.tanh(), widths=(8, 3)):
+def plugin(kernel, reference=lambda x: x.tanh(), widths=(8, 3), **more):
     return Plugin(
         case=Case,
         inputs=lambda case, device: {"x": torch.randn(case.width, 64, device=device)},
         reference=reference,
         providers={"own": kernel},
         verify_cases=[Case(width) for width in widths],
+        **more,
     )
 
 
@@ -43,6 +44,7 @@ def short_of_memory(once, always=None):
     return tanh
 
 
+large = plugin(torch.tanh, bytes_moved=lambda case: 5 << 30 if case.width == 3 else 1)
 dies, right, wrong = plugin(lambda x: os._exit(3)), plugin(lambda x: x.tanh()), plugin(lambda x: x)
 crowded = plugin(short_of_memory(1, always=3), short_of_memory(2), widths=(8, 1, 2, 3))
 """
@@ -82,6 +84,22 @@ def test_a_case_that_lacks_memory_beside_other_kernels_is_checked_again_alone(kc
     checks = kcli("verify --jobs 2 --format json").records
     statuses = [(check["params"]["width"], check["status"]) for check in checks]
     assert statuses == [(8, "ok"), (1, "ok"), (2, "ok"), (3, "skipped"), (8, "ok"), (3, "ok")]
+
+
+@pytest.mark.parametrize(
+    ("held_gib", "capacity_gib", "code"), [(70, 80, 2), (0, 80, 0), (4, 8, 0)], ids=["full", "idle", "small"]
+)
+def test_a_case_that_other_programs_leave_no_memory_for_is_no_pass(
+    kcli, only_kernels, monkeypatch, held_gib, capacity_gib, code
+):
+    only_kernels("large")
+    monkeypatch.setattr(machine, "free_memory", lambda device: 4 << 30)
+    monkeypatch.setattr(machine, "held_by_others", lambda device: (held_gib << 30, capacity_gib << 30))
+    monkeypatch.setattr("kcli.correctness.verify.is_small", lambda stage, case: True)
+    result = kcli("verify --format json")
+    assert result.code == code
+    assert [check["status"] for check in result.records] == ["ok", "skipped"]
+    assert ("other programs hold about 70 GiB" in result.err) == (code == 2)
 
 
 @pytest.mark.parametrize("command", ["verify merge", "sweep merge"])
