@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from kcli.correctness.tensors import PoisonedAllocations
 from kcli.kernels import MTAAttention, MultiTokenAttention
 
 
@@ -25,17 +26,11 @@ class Model(PreTrainedModel):
         self.post_init()
 
 
-@pytest.fixture
-def empty_is_nan():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_from_pretrained_initialises_only_what_the_checkpoint_lacks(empty_is_nan, dtype):
+def test_from_pretrained_initialises_only_what_the_checkpoint_lacks(dtype):
     saved = {"layers.whole.post_mix": torch.randn(3, 3)}
-    loaded = Model.from_pretrained(None, config=PreTrainedConfig(), state_dict=saved, dtype=dtype).layers
+    with PoisonedAllocations(again=False):
+        loaded = Model.from_pretrained(None, config=PreTrainedConfig(), state_dict=saved, dtype=dtype).layers
     assert torch.equal(loaded.whole.post_mix, saved["layers.whole.post_mix"].to(dtype))
     for name in ("whole.pre_conv", "whole.pre_mix", "whole.post_conv", "given.bias"):
         assert torch.equal(loaded.get_parameter(name), layers().get_parameter(name).to(dtype)), name
